@@ -1,0 +1,1 @@
+"""traso beside its peers. docs/benchmarks.md gives the commands and their results."""

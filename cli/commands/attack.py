@@ -1,0 +1,80 @@
+"""`traso attack`."""
+
+import logging
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from traso.cli import options
+from traso.cli.frame import Outcome, step_command
+from traso.cli.terminal import Table
+from traso.errors import InputError, check_choice
+
+if TYPE_CHECKING:
+    from traso.cli.step import Step
+
+log = logging.getLogger(__name__)
+
+
+@step_command("attack", "model", "data")
+def attack(
+    step: "Step",
+    method: Annotated[
+        list[str] | None,
+        Option(metavar="NAMES", help=f"{options.METHODS_HELP} By default pgd.", rich_help_panel=options.ATTACKS),
+    ] = None,
+    suite: options.Suite = None,
+    eps: options.Eps = None,
+    norm: options.Norm = None,
+    steps: options.Steps = None,
+    step_size: options.StepSize = None,
+    restarts: options.Restarts = None,
+    target: Annotated[
+        str | None, Option(help="A class to reach, by name or index, or random.", rich_help_panel=options.ATTACKS)
+    ] = None,
+    param: options.Param = None,
+    quantize: options.Quantize = False,
+) -> Outcome:
+    """Make and store adversarial examples of the test images.
+
+    Example: traso attack --model model.h5 --data cifar10 --method pgd-20,cw --eps 8/255 --limit 1000
+    """
+    from traso.attacks.findings import explain
+    from traso.attacks.methods import column_names
+    from traso.attacks.verify import generate
+    from traso.cli.attack_plan import fingerprint, plan
+    from traso.store.adversarial import write_adversarial
+
+    settings = options.attack_settings(param, steps=steps, step_size=step_size, restarts=restarts)
+    budgets = step.inputs.budgets(options.numbers(eps), norm, quantize=quantize)
+    attacks = plan(options.words(method), "pgd", suite, budgets, settings, _target(step, target))
+    if not attacks:
+        raise InputError("Name an attack, such as --method pgd.")
+    images = step.inputs.test_images().sample(step.limit, step.seed)
+    runtime, found = step.runtime(images), Counter[str]()
+    metrics: dict[str, float | None] = {"n": len(images)}
+    rows = []
+    with step.journal(fingerprint(attacks), step.limit) as journal:
+        for label, one in zip(column_names([(a.name, a.budget) for a in attacks]), attacks, strict=True):
+            blocks = generate(
+                runtime, images, one, seed=step.seed, findings=found, progress=step.progress, journal=journal
+            )
+            with step.output("adversarial", label=label if len(attacks) > 1 else "") as writer:
+                success, distance = write_adversarial(writer, one, blocks)
+            metrics[f"success_rate/{label}"] = success.value
+            rows.append([one.name, one.budget, success, distance])
+    for finding in explain(found, len(images)).values():
+        log.warning(finding.text)
+    header = ["attack", "budget", "success", "median distance"]
+    caption = "Success is out of the images that were classified correctly, with its 95% interval."
+    return Outcome(metrics, [Table(f"Attacks on {len(images)} images", header, rows, caption)])
+
+
+def _target(step: "Step", target: str | None) -> int | str | None:
+    if target is None or target == "random":
+        return target
+    names = step.inputs.model.card.classes
+    if target in names or not target.isdecimal():
+        return names.index(check_choice(target, names, "target class"))
+    return int(target)

@@ -1,0 +1,113 @@
+"""`traso detect`."""
+
+import csv
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from traso.cli import options
+from traso.cli.frame import Outcome, step_command
+from traso.cli.terminal import Table
+
+if TYPE_CHECKING:
+    from traso.cli.step import Step
+    from traso.data.dataset import Dataset
+    from traso.data.images import Images
+    from traso.detect.detection import Verdicts
+
+
+@dataclass(frozen=True)
+class _Subject:
+    images: "Images"
+    files: Sequence[str]  # of each image, or ""
+
+
+@step_command("detect", "detector", "model", "data", "adversarial")
+def detect(
+    step: "Step",
+    images: Annotated[
+        Path | None, Option(metavar="PATH", help="An image, or a folder of them.", rich_help_panel=options.INPUTS)
+    ] = None,
+    csv_file: Annotated[
+        Path | None,
+        Option("--csv", metavar="FILE", help="Also write each verdict here.", rich_help_panel=options.OUTPUT),
+    ] = None,
+) -> Outcome:
+    """Give each image a verdict: benign, too fragile or too robust.
+
+    Example: traso detect --detector detector.h5 --images uploads/ --csv verdicts.csv
+    """
+    from traso.detect import detection
+    from traso.rates import Rate
+    from traso.store.detections import write_detections
+
+    detector = step.inputs.detector(required=True)
+    assert detector is not None
+    subjects = _subjects(step, images, detector.shape)
+    for subject in subjects.values():
+        detection.check_shape(detector, subject.images)
+    runtime = step.runtime(next(iter(subjects.values())).images, labelled=False)
+    verdicts = {label: detection.detect(runtime, detector, s.images, step.progress) for label, s in subjects.items()}
+    with step.output("detections") as writer:
+        write_detections(writer, verdicts, [name for subject in subjects.values() for name in subject.files])
+    if csv_file:
+        _write_csv(csv_file, subjects, verdicts, step.inputs.model.card.classes)
+    rows = [
+        [label, Rate.of(found.flagged), int((found.side > 0).sum()), int((found.side < 0).sum())]
+        for label, found in verdicts.items()
+    ]
+    header = ["images", "flagged", "too fragile", "too robust"]
+    return Outcome(writer.results, [Table(f"Verdicts under {detector.transform}", header, rows)])
+
+
+def _subjects(step: "Step", path: Path | None, shape: Sequence[int]) -> dict[str, _Subject]:
+    """All that an option names; else the adversarial sets in the pipe; else the test images."""
+    from traso.attacks.methods import column_names
+    from traso.data.folders import read_unlabelled
+    from traso.models.classifier import Classifier
+    from traso.models.pairing import images_for
+
+    inputs, named, subjects = step.inputs, step.inputs.resolver.is_named, {}
+
+    def subject(images: "Images", dataset: "Dataset | None" = None) -> _Subject:
+        images = images.sample(step.limit, step.seed)
+        names = getattr(dataset.splits["test"].images, "names", None) if dataset else None
+        return _Subject(images, [names[row] if names else "" for row in images.index.tolist()])
+
+    if path is not None:
+        # Files are brought to the size that the detector was calibrated on, even for a model of no fixed size.
+        sized = Classifier(inputs.model.network, inputs.model.card.told(input_size=tuple(shape)))
+        files = read_unlabelled(path, step.progress)
+        subjects["images"] = subject(images_for(sized, files), files)
+    if named("adversarial") or not (subjects or named("dataset")):
+        sets = inputs.sets(of_dataset=False)
+        labels = column_names([(stored.name, stored.budget) for stored in sets])
+        subjects |= {label: subject(stored.images) for label, stored in zip(labels, sets, strict=True)}
+    if named("dataset") or not subjects:
+        subjects["clean"] = subject(images_for(inputs.model, inputs.dataset), inputs.dataset)
+    return subjects
+
+
+def _write_csv(
+    path: Path, subjects: Mapping[str, _Subject], verdicts: Mapping[str, "Verdicts"], classes: Sequence[str]
+) -> None:
+    from traso.detect.detection import SIDES
+
+    def text(cell: str) -> str:
+        # A spreadsheet would run a cell that starts like a formula.
+        return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerow(["set", "index", "file", "prediction", "class", "distance", "flagged", "verdict"])
+        for label, found in verdicts.items():
+            columns = (values.tolist() for values in (found.source_index, found.prediction, found.distance, found.side))
+            for name, index, prediction, distance, side in zip(subjects[label].files, *columns, strict=True):
+                known = classes[prediction] if 0 <= prediction < len(classes) else ""
+                writer.writerow(
+                    [text(label), index, text(name), prediction, text(known), distance, int(side != 0), SIDES[side]]
+                )

@@ -1,0 +1,53 @@
+"""`traso inspect`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+from typer import Argument
+
+from traso.cli import options, pipe
+from traso.cli.terminal import Table
+from traso.errors import InputError
+
+_MOST_ARRAYS, _MOST_CHARACTERS = 24, 300
+
+
+def inspect(
+    artifact: Annotated[str, Argument(help="A file, a name from `traso list`, or the start of a digest.")],
+    store: options.StoreFolder = options.DEFAULT_STORE,
+    as_json: options.Json = False,
+) -> None:
+    """Check an artifact against its digest, and show what it holds and came from.
+
+    Example: traso inspect model-3f9c12
+    """
+    from traso.store.artifact import name_of
+    from traso.store.catalog import Store
+
+    found = Store(store).find(artifact)
+    if found is None:
+        raise InputError(f"{artifact} is no traso artifact. See `traso list`.")
+    arrays = {name: {"shape": array.shape, "dtype": str(array.dtype)} for name, array in found.arrays.items()}
+    facts = {"kind": found.kind, "digest": found.digest, "path": str(found.path), "run_id": found.run_id or None}
+    parts = {
+        "inputs": found.inputs,
+        "settings": found.settings,
+        "results": found.results,
+        "provenance": found.provenance,
+    }
+    inputs = [[kind, name_of(kind, digest)] for kind, digests in found.inputs.items() for digest in digests]
+    listed = [[name, array["shape"], array["dtype"]] for name, array in list(arrays.items())[:_MOST_ARRAYS]]
+    more = f"And {len(arrays) - len(listed)} more; --json lists them." if len(arrays) > len(listed) else ""
+    tables = [Table(found.name, ["", ""], list(facts.items())), Table("Inputs", ["", ""], inputs)]
+    tables += [Table(key.title(), ["", ""], list(_flat(parts[key]))) for key in ("settings", "results", "provenance")]
+    tables.append(Table("Arrays", ["", "", ""], listed, more))
+    record = {"command": "inspect", **facts, **parts, "arrays": arrays}
+    pipe.emit(record, [table for table in tables if table.rows], as_json=as_json)
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield (prefix + key, value if len(str(value)) <= _MOST_CHARACTERS else f"{str(value)[:_MOST_CHARACTERS]}…")

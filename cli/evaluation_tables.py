@@ -1,0 +1,53 @@
+"""An evaluation as tables."""
+
+from collections.abc import Sequence
+
+from traso.cli.terminal import Table, percent
+from traso.detect.detector import Detector
+from traso.detect.performance import Performance
+from traso.evaluation.result import Evaluation
+from traso.rates import Rate
+
+
+def evaluation_tables(
+    result: Evaluation, classes: Sequence[str], detector: Detector | None, guarded: Performance | None
+) -> list[Table]:
+    tables = [_by_attack(result)] if result.columns else []
+    if detector and guarded:
+        tables.append(_detection(detector, guarded))
+    return [*tables, _by_budget(result, classes)]
+
+
+def _by_attack(result: Evaluation) -> Table:
+    rows = [
+        [label, column.budget, result.accuracy(column), result.median_distance(column)]
+        for label, column in result.columns.items()
+    ]
+    return Table("Accuracy under each attack", ["attack", "budget", "accuracy", "median distance"], rows)
+
+
+def _by_budget(result: Evaluation, classes: Sequence[str]) -> Table:
+    robust = {str(budget): result.robust(budget) for budget in result.budgets if result.columns}
+    rows = []
+    for name, hits in {"clean": result.correct, **robust}.items():
+        worst, rate = result.worst_class(hits)
+        worst_name = classes[worst] if classes else f"class {worst}"
+        rows.append([name, Rate.of(hits), percent(result.balanced(hits)), f"{percent(rate.value)} ({worst_name})"])
+    caption = "In brackets: counts, and the 95% interval."
+    if robust:
+        caption += " An image is robust only if no example within the budget breaks it."
+    title = "Clean and robust accuracy" + ("" if result.reliable else ": UNRELIABLE, for the reasons above")
+    return Table(title, ["budget", "accuracy", "balanced", "worst class"], rows, caption)
+
+
+def _detection(detector: Detector, guarded: Performance) -> Table:
+    rows: list[list[object]] = [["clean", guarded.fpr, None, None]]
+    rows += [[label, a.tpr, a.auc, percent(a.undetected.value)] for label, a in guarded.attacks.items()]
+    rows += [["worst case", None, None, percent(guarded.undetected.value)]] if guarded.attacks else []
+    caption = (
+        f"False positives are guaranteed at most {detector.thresholds.fpr_bound:.2%}. "
+        f"Clean images right and accepted: {guarded.accepted}. Flagged is out of the successful examples, and "
+        "undetected out of the images that were right. None of these attacks knows the detector."
+    )
+    title = f"Detector ({detector.transform}), on {guarded.fpr.total} report images"
+    return Table(title, ["images", "flagged", "AUC", "undetected"], rows, caption)

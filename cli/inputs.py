@@ -1,0 +1,157 @@
+"""A step's inputs, loaded, and checked to belong together."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from traso.budget import Budget, choose_budgets
+from traso.cli.resolution import OPTIONS, Resolver
+from traso.data import sources
+from traso.data.dataset import Dataset
+from traso.data.images import Images
+from traso.detect.detector import Detector
+from traso.errors import InputError
+from traso.evaluation.run import AdversarialSet
+from traso.models.building import assemble, describe
+from traso.models.classifier import Classifier
+from traso.models.pairing import images_for
+from traso.store import trust
+from traso.store.adversarial import read_adversarial
+from traso.store.artifact import Artifact
+from traso.store.dataset import read_dataset, write_dataset
+from traso.store.detector import read_detector
+from traso.store.model import read_model, read_seen_keys, write_model
+from traso.usercode import SourceFile
+
+if TYPE_CHECKING:
+    from traso.cli.step import Step
+
+log = logging.getLogger(__name__)
+
+
+class Inputs:
+    def __init__(self, step: "Step", values: Mapping[str, Any], piped: Mapping[str, list[Path]]) -> None:
+        self._step = step
+        named = {kind: _listed(values[option]) for kind, option in OPTIONS.items() if option in values}
+        self.resolver = Resolver(step.store, named, piped, {"dataset": self._import_data, "model": self._import_model})
+        self.piped = self.resolver.piped
+        self._used: dict[str, Artifact] = {}
+        if values.get("trust"):
+            trust.remember(SourceFile.read(values["trust"]))
+
+    @property
+    def used(self) -> list[Artifact]:
+        return list(self._used.values())
+
+    def use(self, artifact: Artifact) -> Artifact:
+        """Make it part of the lineage of the step's outputs."""
+        return self._used.setdefault(artifact.digest, artifact)
+
+    @cached_property
+    def model_artifact(self) -> Artifact:
+        def fits(model: Artifact) -> bool:
+            return all(_belong(model, dataset) for dataset in self.resolver.given("dataset"))
+
+        return self.use(self.resolver.required("model", fits))
+
+    @cached_property
+    def dataset_artifact(self) -> Artifact:
+        def fits(dataset: Artifact) -> bool:
+            return all(_belong(model, dataset) for model in self.used if model.kind == "model")
+
+        return self.use(self.resolver.required("dataset", fits))
+
+    @cached_property
+    def model(self) -> Classifier:
+        return read_model(self.model_artifact)
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        return read_dataset(self.dataset_artifact)
+
+    def test_images(self) -> Images:
+        """The test split, less any images that the model was trained on."""
+        images = images_for(self.model, self.dataset)
+        unseen = images[~torch.isin(images.keys, read_seen_keys(self.model_artifact))]
+        if not len(unseen):
+            raise InputError("The model was trained on all of these images. Give it others, with --data.")
+        if len(unseen) < len(images):
+            log.info("Using the %d of %d images that the model was not trained on.", len(unseen), len(images))
+        return unseen
+
+    def sets(self, *, of_dataset: bool = True) -> list[AdversarialSet]:
+        sets = []
+        for artifact in self.resolver.given("adversarial"):
+            if of_dataset and artifact.inputs["dataset"] != [self.dataset_artifact.digest]:
+                raise InputError(f"{artifact.name} was made from other data. Leave --data out, or attack this data.")
+            stored = read_adversarial(self.use(artifact), self.model_artifact)
+            if (
+                of_dataset
+                and (shape := stored.images[:1].read().shape) != images_for(self.model, self.dataset)[:1].read().shape
+            ):
+                raise InputError(
+                    f"{artifact.name} has images of shape {tuple(shape[1:])}, which is not this model's. "
+                    "An adversarial set is never resized."
+                )
+            sets.append(stored)
+        return sets
+
+    def detector(self, *, required: bool) -> Detector | None:
+        if not required and not self.resolver.given("detector"):
+            return None
+
+        def fits(detector: Artifact) -> bool:
+            model = self.resolver.inherited("model")
+            return model is None or detector.inputs["model"] == [model.digest]
+
+        artifact = self.use(self.resolver.required("detector", fits))
+        if artifact.inputs["model"] != [self.model_artifact.digest]:
+            raise InputError(
+                f"{artifact.name} guards another model than {self.model_artifact.name}. "
+                "Calibrate a detector for this one."
+            )
+        return read_detector(artifact)
+
+    def budgets(
+        self, sizes: Sequence[float], norm: str | None, sets: Sequence[AdversarialSet] = (), *, quantize: bool = False
+    ) -> list[Budget]:
+        """The ones given, else the adversarial sets', else the model's, else L∞ 8/255."""
+        known = [stored.budget for stored in sets if stored.budget.bounded]
+        trained_for = self.model.card.budget
+        return choose_budgets(sizes, norm, known or ([trained_for] if trained_for else []), quantize=quantize)
+
+    def _import_data(self, source: str) -> Artifact:
+        saved: list[Artifact] = []
+        with self._step.writing("dataset", [], saved) as writer:
+            write_dataset(writer, sources.read_dataset(source, self._step.progress))
+        return saved[0]
+
+    def _import_model(self, spec: str) -> Artifact:
+        if Path(spec).is_file() and not spec.endswith(".py"):
+            raise InputError(
+                f"{spec} is no traso model. Import it first: traso import-model ARCHITECTURE --weights {spec}"
+            )
+        card, source = describe(spec)
+        model, saved = assemble(card, source, None, self._step.seed), list[Artifact]()
+        if source:
+            trust.remember(source)
+        with self._step.writing("model", [], saved) as writer:
+            write_model(writer, model.card, model.state_dict())
+        return saved[0]
+
+
+def _listed(value: str | list[str] | None) -> list[str]:
+    return [value] if isinstance(value, str) else value or []
+
+
+def _belong(model: Artifact, dataset: Artifact) -> bool:
+    classifier, images = read_model(model), read_dataset(dataset)
+    try:
+        images_for(classifier, images)
+    except InputError:
+        return False
+    return True

@@ -1,0 +1,123 @@
+"""What a command's body works with: its inputs, a runtime, and a way to save."""
+
+import platform
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from traso import __version__
+from traso.callbacks import Journal, Progress
+from traso.cli.inputs import Inputs
+from traso.data.images import Images
+from traso.evaluation.reliability import warn_if_near_chance
+from traso.runtime import Runtime, RuntimeOptions
+from traso.store.artifact import Artifact
+from traso.store.catalog import Store, check_destination, copy_out
+from traso.store.tracking import Tracker
+from traso.store.workspace import Workspace
+from traso.store.writer import Writer
+
+# What no longer belongs in the record once a step has made a new model or dataset.
+_OUTDATED_BY = {
+    "model": ("strategy", "adversarial", "detector", "detections", "evaluation"),
+    "dataset": ("adversarial", "detections", "evaluation"),
+}
+
+
+class Step:
+    def __init__(
+        self, command: str, values: Mapping[str, Any], piped: dict[str, list[Path]], progress: Progress
+    ) -> None:
+        self.command, self.progress, self._values = command, progress, values
+        self.seed: int = values["seed"]
+        self.limit: int | None = values.get("limit")
+        self.options = RuntimeOptions(
+            values.get("device", "auto"),
+            values.get("precision", "auto"),
+            values.get("batch_size"),
+            values.get("compiled"),
+        )
+        self.store, self.tracker = Store(values["store"]), Tracker()
+        self.inputs = Inputs(self, values, piped)
+        self.outputs: list[Artifact] = []
+        self.last_epoch = 0  # the MLflow step of the final metrics
+        self._workspace = Workspace(self.store.root)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """One MLflow run, which ends with the status that the step really had."""
+        if self._values["out"]:
+            check_destination(self._values["out"])
+        with self._workspace:
+            status = "FAILED"
+            try:
+                if not self._values["no_track"]:
+                    given = {key: value for key, value in self._values.items() if value is not None}
+                    self.tracker.start(self.store.root, self.command, given)
+                    self._workspace.remember_run(str(self.tracker.run_id))
+                self._workspace.tidy(self.tracker.mark_killed if self.tracker.run_id else None)
+                yield
+                status = "FINISHED"
+            except KeyboardInterrupt:
+                status = "KILLED"
+                raise
+            finally:
+                self.tracker.log_lineage(self.inputs.used, self.outputs)
+                self.tracker.end(status)
+
+    def runtime(self, images: Images, *, labelled: bool = True) -> Runtime:
+        runtime = Runtime(self.inputs.model, images, self.options)
+        if labelled:
+            warn_if_near_chance(runtime, images)
+        return runtime
+
+    def journal(self, *job: object) -> AbstractContextManager[Journal]:
+        """Lets the same command, on the same inputs, go on from where it was killed."""
+        inputs = [artifact.digest for artifact in self.inputs.used]
+        return self._workspace.journal([self.command, inputs, self.seed, repr(self.options), _versions(), *job])
+
+    @contextmanager
+    def writing(self, kind: str, inputs: Sequence[Artifact], saved: list[Artifact]) -> Iterator[Writer]:
+        """Write an artifact into the store, whole or not at all, and add it to `saved`."""
+        writer = Writer(self._workspace.draft())
+        try:
+            yield writer
+            provenance = {"created": datetime.now(UTC).isoformat(), "command": self.command, "seed": self.seed}
+            provenance |= {"arguments": sys.argv[1:], "versions": _versions()}
+            digest = writer.finish(kind, inputs, self.tracker.run_id or "", provenance)
+        finally:
+            writer.close()
+        saved.append(self.store.add(writer.path, kind, digest))
+
+    @contextmanager
+    def output(self, kind: str, *, label: str = "") -> Iterator[Writer]:
+        """One of the step's results, made from all its inputs. `label` tells several apart in `--out`'s name."""
+        with self.writing(kind, self.inputs.used, self.outputs) as writer:
+            if "limit" in self._values:
+                writer.settings |= {"seed": self.seed, "limit": self.limit}
+            yield writer
+        out: Path | None = self._values["out"]
+        if out is not None:
+            suffix = re.sub(r"[^\w.-]", "-", f"-{label}") if label else ""
+            self.outputs[-1] = copy_out(self.outputs[-1], out.with_stem(out.stem + suffix))
+
+    def artifact_paths(self) -> dict[str, list[Path]]:
+        """All that came in and went out, less what a new model or dataset has made obsolete."""
+        by_kind: dict[str, dict[str, Path]] = {}
+        outdated = {kind for made in self.outputs for kind in _OUTDATED_BY.get(made.kind, ())}
+        came_in = [artifact for artifact in (*self.inputs.piped, *self.inputs.used) if artifact.kind not in outdated]
+        for artifact in (*came_in, *self.outputs):
+            paths = by_kind.setdefault(artifact.kind, {})
+            paths.pop(artifact.digest, None)
+            paths[artifact.digest] = artifact.path
+        return {kind: list(paths.values()) for kind, paths in by_kind.items()}
+
+
+def _versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("torch", "numpy", "h5py", "pymoo", "pyautoattack", "torchattacks")}
+    return {"traso": __version__, "python": platform.python_version(), **libraries}

@@ -1,0 +1,106 @@
+"""What a person reads: tables on stdout, and messages and progress on stderr."""
+
+import logging
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+from rich import box, progress, table
+from rich.console import Console
+from rich.text import Text
+
+from traso.callbacks import Progress, no_progress
+
+stderr = Console(stderr=True, highlight=False)
+_LOG_FILE_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    caption: str = ""
+
+
+def plain(value: object) -> Text:
+    """A user's text stays text: no markup is read from it, and no control character reaches the terminal."""
+    text = "–" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+    return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text))
+
+
+def percent(fraction: float | None) -> str | None:
+    return None if fraction is None else f"{fraction:.2%}"
+
+
+def say(message: str) -> None:
+    stderr.print(plain(message), soft_wrap=True)
+
+
+def show(tables: Sequence[Table], console: Console | None = None) -> None:
+    console = console or Console(highlight=False)
+    for content in tables:
+        grid = table.Table(box=box.SIMPLE_HEAD, show_header=any(content.header), show_edge=False)
+        for heading in content.header:
+            grid.add_column(plain(heading), overflow="fold")
+        for row in content.rows:
+            grid.add_row(*map(plain, row))
+        console.print(plain(content.title), style="bold")
+        console.print(grid)
+        if content.caption:
+            console.print(plain(content.caption), style="dim")
+        console.print()
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
+
+
+@contextmanager
+def reporting(*, quiet: bool) -> Iterator[Progress]:
+    """Show traso's messages and progress. Warnings are shown even when quiet."""
+    logger, handler = logging.getLogger("traso"), _Messages()
+    logger.setLevel(logging.WARNING if quiet else logging.INFO)
+    # A user's model file may configure the root logger, which would print each message again.
+    logger.propagate = False
+    logger.addHandler(handler)
+    bars = _Bars()
+    try:
+        yield no_progress if quiet else bars.update
+    finally:
+        bars.display.stop()
+        logger.removeHandler(handler)
+        logger.propagate = True
+
+
+class _Bars:
+    """Bars with the time left on a terminal, and a line now and then in a log file."""
+
+    def __init__(self) -> None:
+        name = progress.TextColumn("{task.description}", markup=False)
+        left = (progress.TimeElapsedColumn(), "left", progress.TimeRemainingColumn())
+        self.display = progress.Progress(
+            name, progress.BarColumn(), progress.TaskProgressColumn(), *left,
+            console=stderr, transient=True, redirect_stdout=False, speed_estimate_period=3600,
+            disable=not stderr.is_terminal,
+        )  # fmt: skip
+        self._tasks: dict[str, progress.Task] = {}
+        self._last_line = time.monotonic()
+
+    def update(self, job: str, done: float, total: float) -> None:
+        if job not in self._tasks:
+            self.display.start()
+            self.display.add_task(plain(job).plain, total=total)
+            self._tasks[job] = self.display.tasks[-1]
+        task = self._tasks[job]
+        self.display.update(task.id, completed=done)
+        if done >= total:
+            self.display.remove_task(self._tasks.pop(job).id)
+        elif not stderr.is_terminal and done and time.monotonic() - self._last_line > _LOG_FILE_SECONDS:
+            left = timedelta(seconds=round((task.elapsed or 0) * (total - done) / done))
+            say(f"{job}: {done / total:.0%}, {left} left")
+            self._last_line = time.monotonic()

@@ -1,0 +1,1 @@
+"""Detecting adversarial examples by how far a transformation moves the classifier's output."""

@@ -1,0 +1,99 @@
+"""The nine image transformations. Each takes NCHW images in [0, 1], a variant and a strength."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from traso.data.pixels import Array, pixel_keys
+
+_DCT_BLOCK = 8
+
+
+def noise(images: Tensor, variant: str, strength: float) -> Tensor:
+    """`strength` is a standard deviation, or the share of pixels for salt and pepper."""
+
+    def noisy(image: Array, random: np.random.Generator) -> Array:
+        if variant == "poisson":
+            return random.poisson(image / strength**2) * strength**2
+        if variant in ("gaussian", "speckle"):
+            return image + random.normal(0, strength, image.shape) * (image if variant == "speckle" else 1)
+        salt_share = {"salt": 1.0, "pepper": 0.0, "salt-pepper": 0.5}[variant]
+        draw = random.random(image.shape[1:]) / strength
+        return np.where(draw < 1, draw < salt_share, image)
+
+    # Each image seeds its own noise, so that it gets the same verdict in any batch.
+    pixels = images.numpy(force=True)
+    seeds = pixel_keys(pixels).view(np.uint64)
+    result = [noisy(image, np.random.default_rng(seed)) for image, seed in zip(pixels, seeds, strict=True)]
+    return torch.from_numpy(np.stack(result).astype(np.float32)).to(images.device).clamp(0, 1)
+
+
+def smooth(images: Tensor, variant: str, strength: float) -> Tensor:
+    """A filter over a square window of side `strength`, with the edge pixels repeated."""
+    side = int(strength)
+    padded = F.pad(images, (side // 2, (side - 1) // 2) * 2, mode="replicate")
+    if variant in ("maximum", "minimum"):
+        sign = 1 if variant == "maximum" else -1
+        return sign * F.max_pool2d(sign * padded, side, 1)
+    windows = padded.unfold(2, side, 1).unfold(3, side, 1).flatten(4)
+    if variant == "median":
+        return windows.kthvalue(side * side // 2 + 1, 4).values
+    offsets = torch.arange(side, device=images.device) - (side - 1) / 2
+    bell = torch.exp(-0.5 * (offsets / (side / 4)) ** 2) if variant == "gaussian" else torch.ones_like(offsets)
+    return (windows * (bell.outer(bell) / bell.sum() ** 2).flatten()).sum(4).clamp(0, 1)
+
+
+def bit_depth(images: Tensor, variant: str, strength: float) -> Tensor:
+    levels = 2 ** int(strength) - 1
+    return (images * levels).round() / levels
+
+
+def compress(images: Tensor, variant: str, strength: float) -> Tensor:
+    """Keep the lowest share `strength` of the DCT coefficients in each 8×8 block, in JPEG's order of frequency."""
+    side, (height, width) = _DCT_BLOCK, images.shape[2:]
+    index = torch.arange(side, dtype=torch.float64)
+    basis = torch.cos(math.pi * index[:, None] * (index + 0.5) / side) * math.sqrt(2 / side)
+    basis[0] /= math.sqrt(2)
+    lowest = (index[:, None] + index).flatten().argsort(stable=True)[: max(1, round(strength * side**2))]
+    kept = torch.kron(basis, basis)[lowest]
+    padded = F.pad(images, (0, -width % side, 0, -height % side), mode="replicate")
+    blocks = F.pixel_unshuffle(padded[:, :, None], side)
+    filtered = torch.einsum("ij,ncjhw->ncihw", (kept.T @ kept).float().to(images.device), blocks)
+    return F.pixel_shuffle(filtered, side)[:, :, 0, :height, :width].clamp(0, 1)
+
+
+def translate(images: Tensor, variant: str, strength: float) -> Tensor:
+    right, down = {"down": (0, 1), "up": (0, -1), "right": (1, 0), "left": (-1, 0)}[variant]
+    (height, width), shift = images.shape[2:], int(strength)
+    top, left = shift * (1 - down), shift * (1 - right)
+    return F.pad(images, (shift,) * 4)[:, :, top : top + height, left : left + width]
+
+
+def flip(images: Tensor, variant: str, strength: float) -> Tensor:
+    return images.flip(3 if variant == "horizontal" else 2)
+
+
+def rotate(images: Tensor, variant: str, strength: float) -> Tensor:
+    """Anticlockwise, in degrees."""
+    cosine, sine = math.cos(math.radians(strength)), math.sin(math.radians(strength))
+    return _warp(images, cosine, -sine, sine, cosine)
+
+
+def shear(images: Tensor, variant: str, strength: float) -> Tensor:
+    return _warp(images, 1, strength, 0, 1) if variant == "horizontal" else _warp(images, 1, 0, strength, 1)
+
+
+def scale(images: Tensor, variant: str, strength: float) -> Tensor:
+    """Zoom about the centre, keeping the size."""
+    return _warp(images, 1 / strength, 0, 0, 1 / strength)
+
+
+def _warp(images: Tensor, xx: float, xy: float, yx: float, yy: float) -> Tensor:
+    """Take the pixel at (x, y) from (xx·x + xy·y, yx·x + yy·y), measured from the centre. Outside is black."""
+    aspect = images.shape[2] / images.shape[3]
+    matrix = images.new_tensor([[[xx, xy * aspect, 0], [yx / aspect, yy, 0]]])
+    grid = F.affine_grid(matrix, [1, *images.shape[1:]], align_corners=False)
+    return F.grid_sample(images, grid.expand(len(images), -1, -1, -1), align_corners=False).clamp(0, 1)

@@ -1,0 +1,46 @@
+"""The `adversarial` artifact."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from traso.attacks.methods import Attack
+from traso.attacks.verify import Arrays
+from traso.data.images import Images
+from traso.evaluation.run import AdversarialSet
+from traso.rates import Rate
+from traso.store.artifact import Artifact, RowsOnDisk
+from traso.store.budgets import decode_budget, encode_budget
+from traso.store.writer import Writer
+
+
+def write_adversarial(writer: Writer, attack: Attack, blocks: Iterable[Arrays]) -> tuple[Rate, float | None]:
+    """Returns the success rate, and the median distance of the successes."""
+    distances, attempts, count = [], 0, 0
+    for block in blocks:
+        for name, rows in block.items():
+            writer.append(name, rows)
+        distances.append(block["distance"][block["success"]])
+        attempts, count = attempts + int(block["attempted"].sum()), count + len(block["success"])
+    successes = torch.cat(distances)
+    rate, median = Rate(len(successes), attempts), float(successes.median()) if len(successes) else None
+    writer.settings |= {"attack": attack.describe(), "budget": encode_budget(attack.budget)}
+    writer.results |= {"n": count, "success_rate": rate.value, "median_distance": median}
+    return rate, median
+
+
+def read_adversarial(artifact: Artifact, model: Artifact) -> AdversarialSet:
+    """As a set for `model`: one that was made on another model is a transfer attack, and is named so."""
+    rows, index = RowsOnDisk(artifact.arrays["images"]), artifact.tensor("source_index")
+    sources = index.numpy()
+    images = Images(
+        lambda wanted: rows[np.searchsorted(sources, wanted)],
+        index,
+        artifact.tensor("labels"),
+        artifact.tensor("source_key"),
+    )
+    prefix = "" if artifact.inputs["model"] == [model.digest] else "transfer-"
+    return AdversarialSet(
+        prefix + artifact.settings["attack"]["name"], decode_budget(artifact.settings["budget"]), images
+    )

@@ -1,0 +1,126 @@
+"""Reading an artifact. It may be anyone's, so it is checked before it is believed."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import torch
+from torch import Tensor
+
+from traso.data.pixels import Array
+from traso.errors import InputError, blame_input
+from traso.store.digest import ArrayHash, digest_of
+
+FORMAT_VERSION = 1
+KINDS = ("dataset", "model", "strategy", "adversarial", "detector", "detections", "evaluation")
+JSON_ATTRIBUTES = ("inputs", "settings", "results", "provenance")
+_PIECE_BYTES = 16 << 20
+_MAX_LINKS = 200_000
+
+
+@dataclass(frozen=True)
+class Artifact:
+    path: Path
+    kind: str
+    digest: str
+    run_id: str
+    inputs: dict[str, list[str]]  # digests, by kind
+    settings: dict[str, Any]
+    results: dict[str, Any]
+    provenance: dict[str, Any]  # what the digest leaves out: time, command, library versions
+
+    @classmethod
+    def open(cls, path: Path) -> "Artifact":
+        """Read the root attributes. The arrays are checked on first use."""
+        with blame_input(f"{path} is not a whole traso artifact"), _open(path) as file:
+            if (version := int(file.attrs["format_version"])) > FORMAT_VERSION:
+                raise InputError(f"{path} has format {version}, and this traso reads {FORMAT_VERSION}. Upgrade traso.")
+            kind, digest, run_id = (str(file.attrs[key]) for key in ("kind", "digest", "run_id"))
+            parts = {key: dict(json.loads(file.attrs[key])) for key in JSON_ATTRIBUTES}
+            digests = [digest, *(each for group in parts["inputs"].values() for each in group)]
+            if not {kind, *parts["inputs"]} <= set(KINDS) or not all(re.fullmatch("[0-9a-f]{64}", d) for d in digests):
+                raise ValueError("its kind or a digest is not valid")
+        return cls(path.absolute(), kind, digest, run_id, **parts)
+
+    @property
+    def name(self) -> str:
+        return name_of(self.kind, self.digest)
+
+    @cached_property
+    def arrays(self) -> dict[str, h5py.Dataset]:
+        """Every array by its path, once they are known to lie in this file and to match the digest."""
+        with blame_input(f"{self.path} is damaged"):
+            arrays = _own_arrays(_open(self.path), self.path)
+            described = {name: _describe(array) for name, array in arrays.items()}
+            if digest_of(self.kind, described, self.inputs, self.settings, self.results) != self.digest:
+                raise InputError(f"{self.path} does not match its digest: it was edited or damaged. Make it again.")
+        return arrays
+
+    def tensor(self, name: str) -> Tensor:
+        return torch.from_numpy(np.asarray(self.arrays[name][()]))
+
+    def texts(self, name: str) -> list[str]:
+        return [entry.decode() for entry in self.arrays[name][()]]
+
+    def group(self, prefix: str) -> dict[str, Tensor]:
+        return {name.removeprefix(prefix): self.tensor(name) for name in self.arrays if name.startswith(prefix)}
+
+
+def name_of(kind: str, digest: str) -> str:
+    return f"{kind}-{digest[:16]}"
+
+
+@dataclass(frozen=True)
+class RowsOnDisk:
+    """Any rows in any order. h5py wants them increasing, and is much faster with slices than with lists."""
+
+    array: h5py.Dataset
+
+    def __getitem__(self, rows: Array) -> Array:
+        wanted, places = np.unique(rows, return_inverse=True)
+        runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
+        pieces = [self.array[run[0] : run[-1] + 1] for run in runs]
+        found = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+        return found if np.array_equal(wanted, rows) else found[places]
+
+
+def _open(path: Path) -> h5py.File:
+    # A finished artifact is never written to, so it needs no lock. Without a cache, a row costs only itself.
+    return h5py.File(path, "r", locking=False, rdcc_nbytes=0)
+
+
+def _own_arrays(file: h5py.File, path: Path) -> dict[str, h5py.Dataset]:
+    links: dict[str, Any] = {}
+
+    def collect(name: str, link: Any) -> bool | None:
+        links[name] = link
+        return len(links) > _MAX_LINKS or None
+
+    # Links are listed and not followed, since following one may open another file.
+    if file.visititems_links(collect) or not all(isinstance(link, h5py.HardLink) for link in links.values()):
+        raise InputError(f"{path} holds links, or over {_MAX_LINKS:,} arrays, which traso never writes.")
+    arrays = {name: item for name in links if isinstance(item := file[name], h5py.Dataset)}
+    for name, array in arrays.items():
+        if array.external or array.is_virtual or array.id.get_create_plist().get_nfilters():
+            raise InputError(f"{path} keeps {name} in another file or behind a filter, which traso never does.")
+        if array.dtype.kind not in "biufS":
+            raise InputError(f"{path} holds {name} of type {array.dtype}, which traso never writes.")
+    if sum(array.nbytes for array in arrays.values()) > path.stat().st_size:
+        raise InputError(f"{path} declares more data than it holds.")
+    return arrays
+
+
+def _describe(array: h5py.Dataset) -> list[Any]:
+    hashed = ArrayHash()
+    if array.nbytes <= _PIECE_BYTES:
+        hashed.update(np.asarray(array[()], dtype=array.dtype))
+    else:
+        rows = max(1, _PIECE_BYTES * len(array) // array.nbytes)
+        for start in range(0, len(array), rows):
+            hashed.update(array[start : start + rows])
+    return hashed.describe(array)

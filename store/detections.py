@@ -1,0 +1,24 @@
+"""The `detections` artifact: a verdict for each image, and no copy of the image."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from traso.detect.detection import Verdicts
+from traso.store.writer import Writer
+
+
+def write_detections(writer: Writer, sets: Mapping[str, Verdicts], names: Sequence[str]) -> None:
+    """The sets follow one another, and `set` says which each row is from. `names` has each row's file, or ""."""
+    for key in ("distance", "flagged", "side", "prediction", "source_index"):
+        writer.put(key, torch.cat([getattr(verdicts, key) for verdicts in sets.values()]))
+    sizes = torch.tensor([len(verdicts.distance) for verdicts in sets.values()])
+    writer.put("set", torch.repeat_interleave(sizes))
+    if any(names):
+        writer.put_texts("names", names)
+    writer.settings["sets"] = list(sets)
+    flagged = {label: int(verdicts.flagged.sum()) for label, verdicts in sets.items()}
+    writer.results |= {"n": int(sizes.sum()), "flagged": sum(flagged.values())}
+    if len(sets) > 1:
+        for label, size in zip(sets, sizes.tolist(), strict=True):
+            writer.results |= {f"n/{label}": size, f"flagged/{label}": flagged[label]}

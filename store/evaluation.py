@@ -1,0 +1,26 @@
+"""The `evaluation` artifact: every verdict behind the figures, and no images."""
+
+from collections.abc import Mapping, Sequence
+
+from traso.attacks.methods import Attack
+from traso.evaluation.result import Evaluation
+from traso.store.budgets import encode_budget
+from traso.store.writer import Writer
+
+
+def write_evaluation(
+    writer: Writer, result: Evaluation, attacks: Sequence[Attack], metrics: Mapping[str, float | None]
+) -> None:
+    clean = {"source_index": result.source_index, "source_key": result.keys, "labels": result.labels}
+    writer.put_all("", clean | {"predictions": result.predictions, "robust": result.robust(result.budget)})
+    if result.scores is not None:
+        writer.put("detector_distance", result.scores)
+    for number, column in enumerate(result.columns.values()):
+        arrays = {"predictions": column.predictions, **{f"distance_{n}": d for n, d in column.distances.items()}}
+        if column.scores is not None:
+            arrays["detector_distance"] = column.scores
+        writer.put_all(f"columns/{number}/", arrays)
+    writer.settings["columns"] = [{"label": k, "budget": encode_budget(c.budget)} for k, c in result.columns.items()]
+    writer.settings["attacks"] = [attack.describe() for attack in attacks]
+    writer.settings["budgets"] = [encode_budget(budget) for budget in result.budgets]
+    writer.results |= {**metrics, "findings": {key: finding.text for key, finding in result.findings.items()}}

@@ -1,0 +1,75 @@
+"""The `model` artifact: weights and preprocessing, and for a trained model its other checkpoints and its history."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from traso.errors import InputError, check_choice
+from traso.models.building import build
+from traso.models.classifier import Classifier, ModelCard
+from traso.models.weights import State, load_weights
+from traso.store import trust
+from traso.store.artifact import Artifact
+from traso.store.budgets import decode_budget, encode_budget
+from traso.store.writer import Writer
+from traso.training.checkpoints import Checkpoint
+
+
+def write_model(writer: Writer, card: ModelCard, weights: State, seen_keys: Tensor | None = None) -> None:
+    """`seen_keys` are those of test-split images that it was trained on."""
+    writer.settings["model"] = asdict(card) | {"budget": card.budget and encode_budget(card.budget)}
+    writer.put_all("weights/", _storable(weights))
+    if seen_keys is not None and len(seen_keys):
+        writer.put("seen_keys", seen_keys)
+
+
+def write_training(
+    writer: Writer, checkpoints: Mapping[str, Checkpoint], chosen: str, history: Sequence[Mapping[str, float]]
+) -> None:
+    writer.settings["checkpoint"] = chosen
+    writer.results["checkpoints"] = {name: {"epoch": c.epoch, **c.scores} for name, c in checkpoints.items()}
+    for epoch, weights in {c.epoch: c.weights for c in checkpoints.values()}.items():
+        if epoch != checkpoints[chosen].epoch:
+            writer.put_all(f"checkpoints/{epoch}/", _storable(weights))
+    writer.put_all("history/", {key: np.array([figures[key] for figures in history]) for key in history[0]})
+
+
+def read_card(artifact: Artifact) -> ModelCard:
+    saved = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in artifact.settings["model"].items()
+    }
+    return ModelCard(**saved | {"budget": saved["budget"] and decode_budget(saved["budget"])})  # type: ignore[arg-type]
+
+
+def read_weights(artifact: Artifact, checkpoint: str | None = None) -> State:
+    if checkpoint is not None:
+        kept = artifact.results.get("checkpoints")
+        if not kept:
+            raise InputError(f"{artifact.name} has no other checkpoints. Give the model that `traso train` wrote.")
+        if other := artifact.group(f"checkpoints/{kept[check_choice(checkpoint, kept, 'checkpoint')]['epoch']}/"):
+            return other
+    return artifact.group("weights/")
+
+
+def read_model(artifact: Artifact) -> Classifier:
+    # The weights first: reading them checks the digest, and with it the card.
+    weights, card = read_weights(artifact), read_card(artifact)
+    source = trust.recall(card.source, card.architecture.rpartition(":")[0]) if card.source else None
+    network = build(card, source)
+    load_weights(network, weights)
+    return Classifier(network, card)
+
+
+def read_seen_keys(artifact: Artifact) -> Tensor:
+    return artifact.tensor("seen_keys") if "seen_keys" in artifact.arrays else torch.zeros(0, dtype=torch.long)
+
+
+def _storable(weights: State) -> State:
+    """A classifier's state, under the names that its network gives it. NumPy has no bfloat16."""
+    return {
+        key.removeprefix("network."): value.float() if value.is_floating_point() else value
+        for key, value in weights.items()
+    }

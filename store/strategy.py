@@ -1,0 +1,35 @@
+"""The `strategy` artifact: every generation of every search."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import numpy as np
+
+from traso.budget import Budget
+from traso.errors import InputError
+from traso.search.strategy import Search, Strategy, search_space
+from traso.store.artifact import Artifact
+from traso.store.budgets import decode_budget, encode_budget
+from traso.store.writer import Writer
+
+
+def write_strategy(writer: Writer, searches: Sequence[Search], budget: Budget) -> None:
+    for number, search in enumerate(searches):
+        writer.put_all(f"searches/{number}/", {"population": search.population, "fitness": search.fitness})
+    records = [
+        {"epoch": s.epoch, "lr": s.lr, **asdict(s.best), "fitness": s.best_fitness, "evaluations": s.evaluations}
+        for s in searches
+    ]
+    writer.put_all("records/", {key: np.array([record[key] for record in records]) for key in records[0]})
+    writer.settings["budget"] = encode_budget(budget)
+    writer.results |= {key: value for key, value in records[-1].items() if key not in ("epoch", "lr")}
+
+
+def read_strategy(artifact: Artifact, budget: Budget) -> Strategy:
+    """The result of the last search. For another budget than its own, it is scaled in proportion."""
+    eps, step_size, steps = (artifact.arrays[f"records/{key}"][-1] for key in ("eps", "step_size", "steps"))
+    own = decode_budget(artifact.settings["budget"])
+    if own.norm != budget.norm:
+        raise InputError(f"{artifact.name} was found for {own}, and this run is for {budget}. Leave one of them out.")
+    scale = budget.eps / own.eps
+    return Strategy.of(np.array([min(eps * scale, search_space(budget)[1][0]), step_size * scale, steps]))

@@ -1,0 +1,112 @@
+"""One MLflow run a step."""
+
+import logging
+import math
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from filelock import FileLock
+
+from traso.errors import InputError, first_line
+from traso.store.artifact import Artifact
+from traso.store.digest import to_json
+
+log = logging.getLogger(__name__)
+EXPERIMENT = "traso"
+# Read by MLflow when it is imported. A user's own values stand.
+_ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_DISABLE_AGENT_HINT": "1",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    # By default a dead server is tried for minutes.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "4",
+}
+
+
+class Tracker:
+    """Logs nothing until it is started. After that a failure costs the record, and never the work."""
+
+    def __init__(self) -> None:
+        self.run_id: str | None = None
+        self._client: Any = None
+        self._warned = False
+
+    def start(self, store_root: Path, command: str, parameters: Mapping[str, Any]) -> None:
+        for key, value in _ENVIRONMENT.items():
+            os.environ.setdefault(key, value)
+        from mlflow import MlflowClient
+        from mlflow.entities import Param
+
+        server = os.environ.get("MLFLOW_TRACKING_URI")
+        try:
+            # MLflow takes no lock when it creates its tables, and the stages of a pipe start together.
+            with FileLock(store_root / "mlflow.lock"):
+                client = MlflowClient(server or f"sqlite:///{quote((store_root / 'mlflow.db').as_posix(), safe='/: ')}")
+                experiment = client.get_experiment_by_name(EXPERIMENT)
+                location = None if server else (store_root / "mlruns").as_uri()
+                number = experiment.experiment_id if experiment else client.create_experiment(EXPERIMENT, location)
+            self.run_id = client.create_run(number, tags={"traso.command": command}, run_name=command).info.run_id
+        except Exception as error:
+            where = "MLFLOW_TRACKING_URI" if server else store_root / "mlflow.db"
+            raise InputError(
+                f"Cannot track in {where}: {first_line(error)[:160]}\nFix that, or use --no-track."
+            ) from error
+        self._client = client
+        with self._forgiving():
+            client.log_batch(self.run_id, params=[Param(key, str(value)[:6000]) for key, value in parameters.items()])
+
+    def log_metrics(self, metrics: Mapping[str, float | None], step: int = 0) -> None:
+        if self._client is None:
+            return
+        from mlflow.entities import Metric
+
+        now = int(time.time() * 1000)
+        known = {key: float(value) for key, value in metrics.items() if value is not None and math.isfinite(value)}
+        with self._forgiving():
+            self._client.log_batch(self.run_id, [Metric(_key(key), value, now, step) for key, value in known.items()])
+
+    def log_lineage(self, inputs: Sequence[Artifact], outputs: Sequence[Artifact]) -> None:
+        if self._client is None:
+            return
+        from mlflow.entities import Dataset, DatasetInput, InputTag
+
+        def entry(artifact: Artifact) -> DatasetInput:
+            source = to_json({"uri": str(artifact.path)})
+            dataset = Dataset(artifact.name, artifact.digest[:32], "local", source)
+            return DatasetInput(dataset, [InputTag("mlflow.data.context", artifact.kind)])
+
+        with self._forgiving():
+            self._client.log_inputs(self.run_id, [entry(artifact) for artifact in inputs])
+            self._client.set_tag(self.run_id, "traso.outputs", " ".join(a.name for a in outputs)[:5000])
+
+    def end(self, status: str) -> None:
+        if self._client is not None:
+            with self._forgiving():
+                self._client.set_terminated(self.run_id, status)
+
+    def mark_killed(self, run_id: str) -> None:
+        # The run may belong to another server, or have been deleted.
+        with suppress(Exception):
+            if self._client.get_run(run_id).info.status == "RUNNING":
+                self._client.set_terminated(run_id, "KILLED")
+
+    @contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._warned:
+                log.warning("Tracking failed (%s). The work goes on, and its artifacts are kept.", first_line(error))
+            self._warned = True
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[^\w./ -]", "_", name)[:250]

@@ -1,0 +1,6 @@
+"""`python -m traso`."""
+
+from traso.cli.app import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Attacks. Each is a function of a `Task`, is listed in `methods`, and is judged by `verify`."""

@@ -1,0 +1,105 @@
+"""The default attack of `evaluate`: AutoAttack's verdicts for a fraction of its passes."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from traso.attacks.ascent import ascend
+from traso.attacks.authors import SQUARE_QUERIES, square
+from traso.attacks.bypass import Bypass
+from traso.attacks.masking import gradients_predict, unbounded_attack_succeeds
+from traso.attacks.task import Task
+from traso.attacks.tournament import cosine_step, tournament
+
+_SAMPLE, _SAMPLE_QUERIES = 8, 150
+_FINISHING_STEPS = 20
+
+
+@dataclass
+class _Best:
+    """The best example of each image so far, as float32 judges it."""
+
+    task: Task
+    images: Tensor
+    broken: Tensor
+    gain: Tensor  # in the lead over the label; known only for images that stand
+    clean_lead: Tensor
+
+    @property
+    def standing(self) -> Tensor:
+        """Nearest to breaking first."""
+        rows = (~self.broken).nonzero().squeeze(1)
+        return rows[(self.gain[rows] / self.clean_lead[rows]).argsort(stable=True)]
+
+    def offer(self, rows: Tensor, images: Tensor) -> Tensor:
+        """Keep those that are better. Returns their gains."""
+        task = self.task[rows]
+        logits = task.runtime.logits(task.admit(images))
+        gain = task.lead(logits) - self.clean_lead[rows]
+        better = gain > self.gain[rows]
+        self.images[rows[better]], self.gain[rows[better]] = images[better], gain[better]
+        self.broken[rows] |= task.is_won(logits)
+        return gain
+
+
+def ensemble(task: Task) -> Tensor:
+    """Follow gradients, check on a sample that they could be followed, and if not go on without them."""
+    search = replace(task, stop_early=True)
+    images, broken = tournament(search)
+    if not broken.all():
+        rest = search[~broken]
+        lead = rest.lead(rest.runtime.logits(rest.images))
+        best = _Best(rest, rest.images.clone(), torch.zeros_like(lead, dtype=torch.bool), torch.zeros_like(lead), lead)
+        best.offer(best.standing.sort().values, images[~broken])
+        _check_and_go_on(best)
+        images[~broken] = best.images
+    if task.stop_early:
+        return images
+    # An example that is kept or shown to a detector is not left at the first point that fooled the model.
+    return ascend(task, images, cosine_step(_FINISHING_STEPS, 1.0), _FINISHING_STEPS, keep_best=True).images
+
+
+def _check_and_go_on(best: _Best) -> None:
+    task = best.task
+    twin: nn.Module = task.runtime.fast
+    if not len(best.standing):
+        return
+    sample, bypass = task[best.standing[:_SAMPLE]], Bypass(task.runtime.exact)
+    honest = gradients_predict(sample) and unbounded_attack_succeeds(sample, twin)
+    if not honest or _stuck(best).any() or _gradients_differ(sample, bypass):
+        rows, before = best.standing, best.gain.clone()
+        best.offer(rows, tournament(task[rows], bypass)[0])
+        if (best.gain[rows] > 1.1 * before[rows]).float().mean() > 0.25:
+            task.findings["bypassed"] += 1
+            twin, honest = bypass, False
+    if honest and len(rows := best.standing[:_SAMPLE]):
+        honest = not _square_beats_gradients(best, rows, _SAMPLE_QUERIES) and not best.broken[rows].any()
+    rows = best.standing
+    if not len(rows := rows[_stuck(best)[rows]] if honest else rows):
+        return
+    stuck, beaten = _stuck(best), _square_beats_gradients(best, rows)
+    if len(standing := best.standing):
+        masked = not honest and (beaten or not unbounded_attack_succeeds(task[standing[:_SAMPLE]], twin))
+        task.findings["masked"] += masked
+        task.findings["zero_gradients"] += not masked and bool(stuck[standing].any())
+
+
+def _stuck(best: _Best) -> Tensor:
+    """Images that no attack has moved at all, though their budget allows a change."""
+    return ~best.broken & (best.gain <= 0)
+
+
+def _gradients_differ(task: Task, bypass: Bypass) -> bool:
+    """Whether the model does more to its input than rescale it."""
+    own, around = (task.runtime.gradient(task.images, task.lead, twin)[1] for twin in (task.runtime.exact, bypass))
+    return bool(F.cosine_similarity(own.flatten(1), around.flatten(1), eps=1e-20).mean() < 0.9)
+
+
+def _square_beats_gradients(best: _Best, rows: Tensor, queries: int = SQUARE_QUERIES) -> bool:
+    """Run Square. An attack that only asks for outputs should not get further than one that has the gradients."""
+    before = best.gain[rows]
+    gain = best.offer(rows, square(best.task[rows], queries))
+    best.task.findings["broken_by_square"] += int(best.broken[rows].sum())
+    return bool((gain > 1.1 * before).float().mean() >= 0.25)

@@ -1,0 +1,53 @@
+"""What attacks and checks can find out about a model, in plain words."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Finding:
+    text: str
+    unreliable: bool = False
+
+
+FINDINGS = {
+    "margin_for_dlr": Finding("The model has too few classes for the DLR loss, so the logit margin was used."),
+    "untargeted_for_dlr": Finding(
+        "The model has too few classes for the targeted DLR loss, so AutoAttack ran untargeted DLR in its place "
+        "(three classes) or cross-entropy alone (two)."
+    ),
+    "bypassed": Finding(
+        "The model hides its gradients behind a step that is not differentiable. The attack went around that step."
+    ),
+    "masked": Finding(
+        "The model masks its gradients: they are zero, or do not predict what it does. Attacks that follow them "
+        "can miss examples, so the true accuracy may be lower.",
+        unreliable=True,
+    ),
+    "zero_gradients": Finding(
+        "Some images have a zero gradient, so attacks that follow gradients may have missed examples.", unreliable=True
+    ),
+    "inner_gradients": Finding(
+        "The model computes gradients inside its forward pass. Such a defence needs an attack written for it.",
+        unreliable=True,
+    ),
+    "square_warning": Finding(
+        "Square, which uses no gradients, lowered the accuracy by over 0.2 points after the gradient attacks. "
+        "The gradients mislead, and a stronger attack may lower it further.",
+        unreliable=True,
+    ),
+    "not_attacked": Finding("No attack was run at the budget of the robust accuracy.", unreliable=True),
+    "weak_attacks": Finding(
+        "These attacks can flatter a model. For a figure to rely on, add --attack ensemble, which is the default."
+    ),
+    "one_answer": Finding("The model gives the same answer for every image.", unreliable=True),
+}
+_SQUARE_GAIN = 0.002
+
+
+def explain(counts: Mapping[str, int], images: int) -> dict[str, Finding]:
+    """The findings behind these counts, from attacks on so many images."""
+    found = {key for key, count in counts.items() if count}
+    if counts.get("broken_by_square", 0) > _SQUARE_GAIN * images:
+        found.add("square_warning")
+    return {key: finding for key, finding in FINDINGS.items() if key in found}

@@ -1,0 +1,27 @@
+"""An attack function, and what must be known in order to run it."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from traso.budget import STANDARD_EPS
+
+
+@dataclass(frozen=True)
+class Method:
+    run: Callable[..., Tensor]  # (task, **settings) -> images
+    bounded: bool = True  # False: it seeks the nearest example, and takes no budget
+    targeted: bool = False  # whether it follows `task.targets`
+    thorough: bool = False  # whether its figure alone can be trusted
+    checks_gradients: bool = False  # whether it looks for masked gradients itself
+    norms: tuple[str, ...] = tuple(STANDARD_EPS)
+    settings: Mapping[str, Any] | None = None  # with their defaults; None: those of `run`
+
+    @property
+    def defaults(self) -> Mapping[str, Any]:
+        if self.settings is not None:
+            return self.settings
+        return {p.name: p.default for p in list(inspect.signature(self.run).parameters.values())[1:]}

@@ -1,0 +1,125 @@
+"""The table of attacks, and how they are asked for by name."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from traso.attacks.apgd import apgd, apgd_t
+from traso.attacks.authors import autoattack, fab, square
+from traso.attacks.cw import cw
+from traso.attacks.deepfool import deepfool
+from traso.attacks.ensemble import ensemble
+from traso.attacks.method import Method
+from traso.attacks.pgd import bim, fgsm, pgd
+from traso.attacks.torchattacks import torchattacks_method
+from traso.budget import Budget
+from traso.errors import InputError, look_up
+from traso.usercode import names_file, read_reference
+
+METHODS = {
+    "fgsm": Method(fgsm, targeted=True),
+    "bim": Method(bim, targeted=True),
+    "pgd": Method(pgd, targeted=True),
+    "apgd": Method(apgd, targeted=True),
+    "apgd-t": Method(apgd_t),
+    "cw": Method(cw, bounded=False, targeted=True),
+    "deepfool": Method(deepfool, bounded=False),
+    "ensemble": Method(ensemble, thorough=True, checks_gradients=True),
+    "autoattack": Method(autoattack, thorough=True),
+    "fab": Method(fab),
+    "square": Method(square),
+}
+_COUNTS = ("steps", "restarts", "rivals", "candidates", "queries", "search")
+_MAX_COUNT = 1_000_000
+
+
+@dataclass(frozen=True)
+class Attack:
+    """A method with its budget and settings: one column of a table, or one adversarial set."""
+
+    name: str  # as asked for, such as "pgd-20"
+    method: Method
+    budget: Budget
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    target: int | str | None = None  # a class, or "random"
+    source: str | None = None  # the SHA-256 of a user's file
+
+    def describe(self) -> dict[str, Any]:
+        """All that decides its examples, apart from the budget and the seed."""
+        settings = {**self.method.defaults, **self.settings}
+        plain = {key: value for key, value in settings.items() if isinstance(value, int | float | str | None)}
+        return {"name": self.name, "settings": plain, "target": self.target, "source": self.source}
+
+
+def plan_attacks(
+    names: Sequence[str],
+    budgets: Sequence[Budget],
+    settings: Mapping[str, Any] | None = None,
+    target: int | str | None = None,
+) -> list[Attack]:
+    """Each named attack at each budget. A setting goes to the attacks that take it, and one of them must."""
+    attacks, settings = [], settings or {}
+    for name in dict.fromkeys(names):
+        name, method, fixed, source = _find_method(name)
+        own = {key: value for key, value in settings.items() if key in method.defaults} | fixed
+        for key, value in own.items():
+            _check_setting(name, key, value, method.defaults[key])
+        if target is not None and not method.targeted:
+            aimed = ", ".join(key for key, known in METHODS.items() if known.targeted)
+            raise InputError(f"{name} takes no target. These do: {aimed}.")
+        unbounded = Budget(math.inf, "l2", budgets[0].quantize)
+        for budget in budgets if method.bounded else [unbounded]:
+            if method.bounded and budget.norm not in method.norms:
+                raise InputError(f"{name} needs --norm {method.norms[0]}.")
+            label = f"{name}-targeted" if target is not None else name
+            attacks.append(Attack(label, method, budget, own, target, source))
+    taken = sorted({key for attack in attacks for key in attack.method.defaults})
+    if unused := [key for key in settings if key not in taken]:
+        raise InputError(
+            f"No attack among {', '.join(names) or 'none'} has the setting {unused[0]!r}. "
+            + (f"They have: {', '.join(taken)}." if taken else "Leave it out.")
+        )
+    return attacks
+
+
+def column_names(named: Sequence[tuple[str, Budget]]) -> list[str]:
+    """Distinct labels. Where there are several budgets, each label carries its own."""
+    several = len({(budget.norm, budget.eps) for _, budget in named if budget.bounded}) > 1
+    labels: list[str] = []
+    for name, budget in named:
+        label = f"{name}/{budget.key}" if several and budget.bounded else name
+        free = (label, *(f"{label}.{number}" for number in range(2, len(named) + 2)))
+        labels.append(next(candidate for candidate in free if candidate not in labels))
+    return labels
+
+
+def _find_method(name: str) -> tuple[str, Method, dict[str, int], str | None]:
+    if names_file(name):
+        source, function = read_reference(name)
+        return function, Method(source.load(function)), {}, source.digest
+    if name.startswith("torchattacks:"):
+        return name, torchattacks_method(name.partition(":")[2]), {}, None
+    name = name.lower()
+    counted = re.fullmatch(r"(.+)-([0-9]{1,9})", name)
+    method = look_up(counted[1] if counted else name, METHODS, "attack")
+    if counted and "steps" not in method.defaults:
+        raise InputError(f"{counted[1]} takes no number of steps. Use {counted[1]!r}.")
+    return name, method, {"steps": int(counted[2])} if counted else {}, None
+
+
+def _check_setting(attack: str, key: str, value: Any, default: Any) -> None:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if key in _COUNTS:
+        fits, expected = type(value) is int and 1 <= value <= _MAX_COUNT, f"a count from 1 to {_MAX_COUNT:,}"
+    elif key in ("step_size", "lr", "c"):
+        fits, expected = is_number and value > 0, "a number above 0"
+    elif isinstance(default, bool):
+        fits, expected = isinstance(value, bool), "true or false"
+    elif isinstance(default, int | float):
+        fits, expected = (is_number and (value >= 0 or key not in ("confidence", "overshoot")), "a number, 0 or more")
+    else:
+        return
+    if not fits:
+        raise InputError(f"{key} of {attack} must be {expected}; got {value!r}.")

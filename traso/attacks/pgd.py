@@ -1,0 +1,35 @@
+"""FGSM (Goodfellow et al., 2015), BIM (Kurakin et al., 2017) and PGD (Madry et al., 2018)."""
+
+from torch import Tensor
+
+from traso.attacks.ascent import Ascent, Climb, StepRule, ascend, restart
+from traso.attacks.norms import NORMS
+from traso.attacks.task import Task
+
+
+def fixed_step(size: float) -> StepRule:
+    def step(climb: Climb, value: Tensor, gradient: Tensor, number: int) -> Tensor:
+        direction = NORMS[climb.task.budget.norm].direction(gradient)
+        return climb.task.project(climb.point.add(direction, alpha=size))
+
+    return step
+
+
+def pgd(
+    task: Task, steps: int = 10, step_size: float | None = None, restarts: int = 1, random_start: bool = True
+) -> Tensor:
+    """The step is ε/4, or longer where so few steps could not cross the budget."""
+    rule = fixed_step(task.budget.eps * max(1 / 4, 1.25 / steps) if step_size is None else step_size)
+
+    def attempt(task: Task, rows: Tensor) -> Ascent:
+        return ascend(task, task.random_start() if random_start else task.images, rule, steps)
+
+    return restart(task, [attempt] * restarts)
+
+
+def bim(task: Task, steps: int = 10, step_size: float | None = None) -> Tensor:
+    return pgd(task, steps, step_size, random_start=False)
+
+
+def fgsm(task: Task) -> Tensor:
+    return bim(task, 1, task.budget.eps)

@@ -1,0 +1,31 @@
+"""The sets of attacks that the two papers report."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from traso.attacks.methods import Attack, plan_attacks
+from traso.budget import Budget
+
+
+def paper_training(budgets: Sequence[Budget]) -> list[Attack]:
+    """The columns of the TRA²SO tables, which are at L∞ 8/255."""
+    return plan_attacks(["fgsm", "pgd-10", "pgd-20", "pgd-50", "autoattack", "cw"], budgets)
+
+
+def paper_detection(budgets: Sequence[Budget]) -> list[Attack]:
+    """The sixteen settings of the detection paper. It gives no step sizes or counts: those are traso's."""
+    strengths = [Budget(eps, "linf", budgets[0].quantize) for eps in (0.1, 0.2, 0.3)]
+    attacks = plan_attacks(["fgsm", "bim"], strengths, {"step_size": 2 / 255})
+    for budget in strengths:
+        attacks += plan_attacks(["pgd"], [budget], {"steps": 40, "step_size": budget.eps / 30})
+    attacks += plan_attacks(["deepfool"], strengths)
+    for confidence in (0.0, 0.5, 1.0, 1.5):
+        (attack,) = plan_attacks(["cw"], strengths, {"confidence": confidence})
+        attacks.append(replace(attack, name=f"cw/confidence-{confidence:g}"))
+    return attacks
+
+
+SUITES: dict[str, Callable[[Sequence[Budget]], list[Attack]]] = {
+    "paper-training": paper_training,
+    "paper-detection": paper_detection,
+}

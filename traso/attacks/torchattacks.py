@@ -1,0 +1,52 @@
+"""The attacks of the torchattacks library, as `torchattacks:NAME`."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from traso.attacks.authors import NORM_NAMES, LibraryModel, library_run
+from traso.attacks.method import Method
+from traso.attacks.task import Task
+from traso.errors import InputError, blame_input, look_up
+
+# These take a fixed number of steps and judge nothing themselves, so bfloat16 can serve them.
+_ONLY_SEARCH = {"BIM", "DIFGSM", "EOTPGD", "FFGSM", "FGSM", "MIFGSM", "NIFGSM", "PGD", "PGDL2", "RFGSM", "SINIFGSM"}
+_ONLY_SEARCH |= {"TIFGSM", "UPGD", "VMIFGSM", "VNIFGSM"}
+_SET_BY_TRASO = ("model", "eps", "norm", "n_classes", "seed", "verbose")
+
+
+def torchattacks_method(name: str) -> Method:
+    import torchattacks
+
+    if name.lower() == "autoattack":
+        raise InputError("torchattacks' AutoAttack runs a tenth of the real one's iterations. Use 'autoattack'.")
+    classes: dict[str, Any] = {
+        key.lower(): value
+        for key, value in vars(torchattacks).items()
+        if inspect.isclass(value) and key not in ("AutoAttack", "MultiAttack", "LGV")
+    }
+    attack_class = look_up(name.lower(), classes, "torchattacks attack")
+    name = attack_class.__name__
+    defaults = {key: value.default for key, value in inspect.signature(attack_class).parameters.items()}
+
+    def run(task: Task, **settings: Any) -> Tensor:
+        twin = task.runtime.fast if name in _ONLY_SEARCH else task.runtime.exact
+        with library_run(task) as seed, blame_input(f"torchattacks:{name} failed"), torch.enable_grad():
+            ours = {"eps": task.budget.eps, "norm": NORM_NAMES[task.budget.norm], "seed": seed}
+            ours["n_classes"] = min(task.runtime.classes, 10) if name == "APGDT" else task.runtime.classes
+            if "alpha" in defaults and "eps" in defaults:
+                # The library's step suits its own default budget; keep their ratio.
+                ours["alpha"] = defaults["alpha"] / defaults["eps"] * task.budget.eps
+            chosen = {key: value for key, value in ours.items() if key in defaults} | settings
+            attack = attack_class(LibraryModel(task, twin), **chosen)
+            batches = [task[rows] for rows in task.runtime.batches(len(task))]
+            return torch.cat([attack(batch.images, batch.labels).detach() for batch in batches])
+
+    return Method(
+        run,
+        bounded="eps" in defaults,
+        norms=tuple(NORM_NAMES) if "norm" in defaults else ("l2",) if name.endswith("L2") else ("linf",),
+        settings={key: value for key, value in defaults.items() if key not in _SET_BY_TRASO},
+    )

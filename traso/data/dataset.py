@@ -1,0 +1,69 @@
+"""A data set as it was imported, before any model has had a say in its size or labels."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from traso.data.pixels import Array
+
+Shape = tuple[int, int, int]
+
+
+class Rows(Protocol):
+    """An array, in memory or on disk, that gives the rows asked for."""
+
+    def __getitem__(self, rows: Array, /) -> Array: ...
+
+
+@dataclass(frozen=True)
+class Files:
+    """Image files, kept encoded so that each model can resize them once, in its own way."""
+
+    read: Callable[[int], bytes]
+    names: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Split:
+    images: Rows | Files
+    labels: Array
+    keys: Array
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    splits: dict[str, Split]  # "test", and perhaps "train" and "validation"
+    classes: tuple[str, ...]  # empty where the images have no labels
+    channels: int
+    size: tuple[int, int] | None  # None where sizes are mixed
+    flips: bool = True  # whether a mirrored image keeps its class
+
+    @property
+    def shape(self) -> Shape | None:
+        return (self.channels, *self.size) if self.size else None
+
+    @property
+    def from_files(self) -> bool:
+        return isinstance(self.splits["test"].images, Files)
+
+
+SPLIT_NAMES = {
+    "train": "train",
+    "training": "train",
+    "val": "validation",
+    "valid": "validation",
+    "validation": "validation",
+    "test": "test",
+    "testing": "test",
+}
+
+
+def with_test_split(splits: dict[str, Split]) -> dict[str, Split]:
+    """Without a test split the validation images serve as one, and data with a single split is all test."""
+    if "test" in splits:
+        return splits
+    stand_in = "validation" if "validation" in splits else "train"
+    return {"test" if name == stand_in else name: split for name, split in splits.items()}

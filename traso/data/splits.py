@@ -1,0 +1,38 @@
+"""Parts of a data set. They follow from the pixels, so no seed, order or sample moves an image."""
+
+import torch
+from torch import Tensor
+
+from traso.data.images import Images
+
+DETECTOR_PARTS = {"fit": (0.0, 0.2), "calibration": (0.2, 0.5), "report": (0.5, 1.0)}
+_HALF_KEY = 1 << 32
+
+
+def in_part(keys: Tensor, part: str) -> Tensor:
+    """Which images belong to one of the three parts that detector work cuts the test split into."""
+    start, end = DETECTOR_PARTS[part]
+    position = ((keys >> 32) % _HALF_KEY).double() / _HALF_KEY
+    return (position >= start) & (position < end)
+
+
+def detector_part(images: Images, part: str) -> Images:
+    return images[in_part(images.keys, part)]
+
+
+def held_out(labels: Tensor, keys: Tensor, share: float) -> Tensor:
+    """Which images to hold out, the same share of each class. Copies of an image stay together."""
+    # The low half of a key, since the high half decides the detector's parts.
+    order = keys % _HALF_KEY
+    chosen = torch.zeros(len(keys), dtype=torch.bool)
+    for label in labels.unique():
+        distinct = order[labels == label].unique()
+        count = min(max(1, round(share * len(distinct))), len(distinct) - 1)
+        chosen |= (labels == label) & (order < distinct[count])
+    return chosen
+
+
+def hold_out(images: Images, share: float) -> tuple[Images, Images]:
+    """The images kept, and those held out."""
+    chosen = held_out(images.labels, images.keys, share)
+    return images[~chosen], images[chosen]

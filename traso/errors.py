@@ -1,0 +1,49 @@
+"""Errors that a user can act on."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from difflib import get_close_matches
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class InputError(ValueError):
+    """Bad usage or input. The message names the cause and the fix."""
+
+
+def check_choice(name: str, choices: Collection[str], what: str) -> str:
+    if name in choices:
+        return name
+    close = get_close_matches(name, choices, n=1)
+    hint = f"Did you mean {close[0]!r}? " if close else ""
+    listed = f"Choose from: {', '.join(choices)}." if 0 < len(choices) <= 40 else ""
+    raise InputError(f"Unknown {what} {name!r}. {hint}{listed}".strip())
+
+
+def look_up(name: str, table: Mapping[str, T], what: str) -> T:
+    return table[check_choice(name, table, what)]
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
+
+
+@contextmanager
+def blame_input(context: str, fix: str = "") -> Iterator[None]:
+    """Report a failure of the user's own file or code, which can raise anything, as bad input."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise InputError(f"{context}: {first_line(error).rstrip('.')}. {fix}".strip()) from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # torch's CPU and MPS allocators raise a plain RuntimeError.
+    text = str(error)
+    return isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text

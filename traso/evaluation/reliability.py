@@ -1,0 +1,61 @@
+"""Whether an evaluation's figures can be believed."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+
+from traso.attacks.findings import Finding, explain
+from traso.attacks.masking import differentiates_inside, gradients_predict, has_zero_gradient, unbounded_attack_succeeds
+from traso.attacks.methods import Attack
+from traso.attacks.task import Task
+from traso.attacks.verify import Block
+from traso.data.images import Images
+from traso.evaluation.result import Evaluation
+from traso.rates import Rate
+from traso.runtime import Runtime
+from traso.seeds import generator
+
+log = logging.getLogger(__name__)
+_SAMPLE, _FEW = 64, 8
+
+
+def warn_if_near_chance(runtime: Runtime, images: Images) -> None:
+    """Wrong labels or preprocessing give a believable figure and no error, so say it before the work starts."""
+    if len(images) < _SAMPLE // 2:
+        return
+    rate = Rate.of(Block.of(runtime, images.sample(_SAMPLE, seed=0)).correct)
+    if rate.count / rate.total <= 0.1 + 0.9 / runtime.classes:
+        log.warning(
+            "The model gets %d of %d clean images right, which is near chance. "
+            "Check its --weights, --mean, --std and --classes.",
+            rate.count,
+            rate.total,
+        )
+
+
+def assess(
+    runtime: Runtime, images: Images, result: Evaluation, attacks: Sequence[Attack], found: Counter[str]
+) -> dict[str, Finding]:
+    """Add the checks on the whole result to what the attacks found out."""
+    found, budget = found.copy(), result.budget
+    # Some image stands at the smallest budget if any does at all.
+    standing = images[result.robust(result.budgets[0])]
+    if result.columns and len(standing):
+        sample = standing.sample(min(_SAMPLE, runtime.block_size), seed=0)
+        labels = sample.labels.to(runtime.device)
+        task = Task(runtime, sample.read(runtime.device), labels, budget, generator("checks"))
+        found["inner_gradients"] += differentiates_inside(runtime, task.images)
+        if not any(attack.method.checks_gradients for attack in attacks):
+            few = task[:_FEW]
+            masked = not (gradients_predict(few) and unbounded_attack_succeeds(few, runtime.fast))
+            found["masked"] += masked
+            found["zero_gradients"] += not masked and bool(has_zero_gradient(task).any())
+        budgets = [column.budget for column in result.columns.values() if column.budget.bounded]
+        found["not_attacked"] += not any(own.norm == budget.norm and own.eps >= budget.eps for own in budgets)
+        found["weak_attacks"] += not any(attack.method.thorough for attack in attacks)
+    findings = explain(found, len(images))
+    if not len(standing):
+        # An attack cannot have missed anything where nothing stands.
+        findings = {key: finding for key, finding in findings.items() if not finding.unreliable}
+    one_answer = len(result.predictions.unique()) == 1 < len(result.labels.unique())
+    return findings | explain({"one_answer": one_answer}, len(images))

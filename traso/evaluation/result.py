@@ -1,0 +1,97 @@
+"""An evaluation's verdicts, and its figures."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from traso.attacks.findings import Finding
+from traso.budget import SLACK, Budget
+from traso.rates import Rate, balanced_rate, rates_by_class
+
+
+@dataclass(frozen=True)
+class Column:
+    """One attack's result on each image."""
+
+    budget: Budget
+    predictions: Tensor
+    distances: dict[str, Tensor]  # by norm
+    scores: Tensor | None = None  # a detector's
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    source_index: Tensor
+    keys: Tensor
+    labels: Tensor
+    predictions: Tensor  # on the clean images
+    scores: Tensor | None
+    columns: dict[str, Column]
+    budgets: list[Budget]  # smallest first; the last gives the headline
+    findings: dict[str, Finding]
+
+    @property
+    def budget(self) -> Budget:
+        return self.budgets[-1]
+
+    @property
+    def correct(self) -> Tensor:
+        return self.predictions == self.labels
+
+    @property
+    def clean_accuracy(self) -> Rate:
+        return Rate.of(self.correct)
+
+    @property
+    def robust_accuracy(self) -> Rate:
+        return Rate.of(self.robust(self.budget))
+
+    @property
+    def reliable(self) -> bool:
+        return not any(finding.unreliable for finding in self.findings.values())
+
+    def broken_by(self, column: Column) -> Tensor:
+        return self.correct & (column.predictions != self.labels)
+
+    def accuracy(self, column: Column) -> Rate:
+        return Rate.of(self.correct & ~self.broken_by(column))
+
+    def success_rate(self, column: Column) -> Rate:
+        return Rate.of(self.broken_by(column)[self.correct])
+
+    def median_distance(self, column: Column) -> float | None:
+        distances = column.distances[column.budget.norm][self.broken_by(column)]
+        return float(distances.median()) if len(distances) else None
+
+    def robust(self, budget: Budget) -> Tensor:
+        """The images that are right, and that no example within the budget makes wrong, whichever attack made it."""
+        broken = torch.zeros_like(self.correct)
+        for column in self.columns.values():
+            broken |= self.broken_by(column) & (column.distances[budget.norm] <= budget.eps + SLACK)
+        return self.correct & ~broken
+
+    def balanced(self, hits: Tensor) -> float:
+        return balanced_rate(hits, self.labels)
+
+    def worst_class(self, hits: Tensor) -> tuple[int, Rate]:
+        return min(rates_by_class(hits, self.labels).items(), key=lambda entry: entry[1].count / entry[1].total)
+
+    def metrics(self) -> dict[str, float | None]:
+        found: dict[str, float | None] = {"n": len(self.labels), **self._figures("clean_accuracy", self.correct)}
+        found |= {f"accuracy/{label}": self.accuracy(column).value for label, column in self.columns.items()}
+        if self.columns:
+            found |= self._figures("robust_accuracy", self.robust(self.budget)) | {"eps": self.budget.eps}
+        if self.columns and len(self.budgets) > 1:
+            found |= {f"robust_accuracy/{budget.key}": Rate.of(self.robust(budget)).value for budget in self.budgets}
+        return found | {"reliable": self.reliable}
+
+    def _figures(self, name: str, hits: Tensor) -> dict[str, float | None]:
+        rate = Rate.of(hits)
+        return {
+            name: rate.value,
+            f"{name}_low": rate.interval[0],
+            f"{name}_high": rate.interval[1],
+            f"balanced_{name}": self.balanced(hits),
+            f"worst_class_{name}": self.worst_class(hits)[1].value,
+        }

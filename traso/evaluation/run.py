@@ -1,0 +1,102 @@
+"""Put each image through each attack, and keep only the verdicts."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from traso.attacks.methods import Attack, column_names
+from traso.attacks.norms import NORMS, admit
+from traso.attacks.verify import Arrays, Block, expected_gradients, pack_findings, take_findings
+from traso.budget import Budget
+from traso.callbacks import Journal, Progress, no_journal, no_progress
+from traso.data.images import Images
+from traso.errors import InputError
+from traso.evaluation.reliability import assess
+from traso.evaluation.result import Column, Evaluation
+from traso.models.outputs import predict
+from traso.runtime import Runtime
+
+# A detector's score for each image, from the images and their logits.
+Scorer = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class AdversarialSet:
+    """Examples made earlier. They keep their source images' rows, labels and keys."""
+
+    name: str
+    budget: Budget
+    images: Images
+
+
+def shared_images(images: Images, sets: Sequence[AdversarialSet]) -> Images:
+    """The images that every set has an example for."""
+    for stored in sets:
+        images = images.at_rows(stored.images.index)
+    if not len(images):
+        raise InputError("The adversarial sets have no test image in common. Make them with one --limit and --seed.")
+    return images
+
+
+def evaluate(
+    runtime: Runtime,
+    images: Images,
+    attacks: Sequence[Attack],
+    budgets: Sequence[Budget],
+    sets: Sequence[AdversarialSet] = (),
+    *,
+    scorer: Scorer | None = None,
+    seed: int = 0,
+    progress: Progress = no_progress,
+    journal: Journal = no_journal,
+) -> Evaluation:
+    """An image is left alone once it is broken, unless a `scorer` needs the finished example."""
+    if budgets[0].quantize:
+        sets = [replace(stored, budget=replace(stored.budget, quantize=True)) for stored in sets]
+    sources: list[Attack | AdversarialSet] = [*attacks, *sets]
+    labels = column_names([(source.name, source.budget) for source in sources])
+
+    def clean(block: Callable[[], Block]) -> Arrays:
+        return scored({"predictions": predict(block().logits)}, block().images, block().logits)
+
+    def attacked(block: Callable[[], Block], source: Attack | AdversarialSet) -> Arrays:
+        found: Counter[str] = Counter()
+        if isinstance(source, Attack):
+            examples, _, found = block().attack(source, seed, stop_early=scorer is None)
+        else:
+            stored = replace(source.images, index=block().source.index).read(runtime.device)
+            examples = admit(stored, block().images, source.budget)
+        logits, verdicts = block().judge(examples)
+        return scored({key: verdicts[key] for key in ("predictions", *NORMS)} | pack_findings(found), examples, logits)
+
+    def scored(arrays: Arrays, pixels: Tensor, logits: Tensor) -> Arrays:
+        scores = {"scores": scorer(pixels, logits)} if scorer else {}
+        return {key: value.cpu() for key, value in (arrays | scores).items()}
+
+    # Where broken images leave, about a third take every step.
+    runtime.expect(len(images) * sum(map(expected_gradients, attacks)) / (1 if scorer else 3))
+    findings: Counter[str] = Counter()
+    parts: dict[str | None, list[Arrays]] = {label: [] for label in (None, *labels)}
+    done, total = 0, len(images) * len(parts)
+    progress("evaluating", 0, total)
+    for number, rows in enumerate(images.blocks(runtime.block_size)):
+        # Read only if something is left to do on it.
+        block = cache(partial(Block.of, runtime, rows))
+        jobs = [partial(clean, block), *(partial(attacked, block, source) for source in sources)]
+        for (label, blocks), job in zip(parts.items(), jobs, strict=True):
+            blocks.append(journal(f"{label} {number}", job))
+            findings.update(take_findings(blocks[-1]))
+            progress("evaluating", done := done + len(rows), total)
+    joined = {label: {key: torch.cat([b[key] for b in blocks]) for key in blocks[0]} for label, blocks in parts.items()}
+    columns = {
+        label: Column(source.budget, own["predictions"], {norm: own[norm] for norm in NORMS}, own.get("scores"))
+        for label, source in zip(labels, sources, strict=True)
+        for own in [joined[label]]
+    }
+    predictions, scores = joined[None]["predictions"], joined[None].get("scores")
+    result = Evaluation(images.index, images.keys, images.labels, predictions, scores, columns, list(budgets), {})
+    return replace(result, findings=assess(runtime, images, result, attacks, findings))

@@ -1,0 +1,1 @@
+"""Classifiers: what they are made of, and how they take their images."""

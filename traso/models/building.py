@@ -1,0 +1,139 @@
+"""From a name such as `resnet18`, `timm:NAME` or `FILE.py:FACTORY` to a classifier."""
+
+import inspect
+import logging
+from dataclasses import replace
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from traso.errors import InputError, blame_input, check_choice, look_up
+from traso.models.builtin import ARCHITECTURES
+from traso.models.classifier import Classifier, ModelCard
+from traso.models.weights import State, load_weights, without_wrappers
+from traso.seeds import seeded
+from traso.usercode import SourceFile, names_file, read_reference
+
+log = logging.getLogger(__name__)
+# torchvision's published weights change these attributes, so a rebuilt network must be told of them.
+_SET_BY_WEIGHTS = ("transform_input", "aux_logits", "image_size")
+_ARGUMENTS = ("num_classes", "in_chans", *_SET_BY_WEIGHTS)
+
+
+def describe(spec: str) -> tuple[ModelCard, SourceFile | None]:
+    """What the name alone says about a model, and the user's file if it names one."""
+    if names_file(spec):
+        source, factory = read_reference(spec)
+        return ModelCard(f"{source.path.name}:{factory}", source=source.digest), source
+    library, _, name = spec.partition(":")
+    if library == "timm":
+        return ModelCard(spec, **_timm_facts(name)), None
+    if library == "torchvision":
+        return ModelCard(spec, **_torchvision_facts(name)), None
+    return ModelCard(check_choice(spec, ARCHITECTURES, "model")), None
+
+
+def build(card: ModelCard, source: SourceFile | None = None, *, pretrained: bool = False, seed: int = 0) -> nn.Module:
+    """A new network. Only `pretrained` downloads anything."""
+    arguments = {check_choice(key, _ARGUMENTS, "model argument"): int(n) for key, n in card.arguments.items()}
+    library, _, name = card.architecture.rpartition(":")
+    with blame_input(f"Cannot build {card.architecture}"), seeded(seed, "weights"):
+        if source is not None:
+            factory = source.load(name)
+            accepted = inspect.signature(factory).parameters
+            network = factory(**{key: value for key, value in arguments.items() if key in accepted})
+        elif library == "timm":
+            network = _timm(name).create_model(name, pretrained=pretrained, **arguments)
+        elif library == "torchvision":
+            if arguments.pop("in_chans", 3) != 3:
+                raise InputError("torchvision's models take three channels. Use a built-in or timm model.")
+            network = _torchvision(name).get_model(name, weights="DEFAULT" if pretrained else None, **arguments)
+        else:
+            network = look_up(card.architecture, ARCHITECTURES, "model")(**arguments)
+    if not isinstance(network, nn.Module):
+        raise InputError(f"{card.architecture} returned {type(network).__name__}; expected a torch.nn.Module.")
+    return network
+
+
+def assemble(card: ModelCard, source: SourceFile | None, weights: State | None, seed: int = 0) -> Classifier:
+    """A user's model: with the weights given, else the published ones, else those that it is built with."""
+    published = card.architecture.startswith(("timm:", "torchvision:"))
+    if weights is None and card.architecture in ARCHITECTURES:
+        log.warning("%s has random weights, since no --weights were given.", card.architecture)
+        sizes = {"num_classes": len(card.classes), "in_chans": card.input_size[0] if card.input_size else 0}
+        card = replace(card, arguments={key: size for key, size in sizes.items() if size})
+    network = build(card, source, pretrained=published and weights is None, seed=seed)
+    if weights is not None:
+        if sizes := _sizes_in(weights, network):
+            # A published model's class names do not describe a head of another size.
+            classes = card.classes if len(card.classes) == sizes.get("num_classes", len(card.classes)) else ()
+            card = replace(card, arguments=sizes, classes=classes if published else card.classes)
+            network = build(card, source, seed=seed)
+        load_weights(network, weights)
+    if card.architecture.startswith("torchvision:"):
+        kept = {key: int(getattr(network, key)) for key in _SET_BY_WEIGHTS if hasattr(network, key)}
+        card = replace(card, arguments=card.arguments | kept)
+    return Classifier(network, card)
+
+
+def _sizes_in(weights: State, network: nn.Module) -> dict[str, int]:
+    """The classes and channels of a checkpoint, where they are not the architecture's usual ones."""
+    weights = without_wrappers(weights, network)
+    own = [(key, tensor) for key, tensor in network.named_parameters() if tensor.ndim > 1 and key in weights]
+    changed = [(tensor, weights[key]) for key, tensor in own if tensor.shape != weights[key].shape]
+    sizes = {}
+    for tensor, saved in changed:
+        if tensor.shape[1:] == saved.shape[1:]:
+            sizes["num_classes"] = saved.shape[0]
+        elif tensor.ndim == saved.ndim == 4 and tensor.shape[1] == 3:
+            sizes["in_chans"] = saved.shape[1]
+    return sizes
+
+
+def _timm(name: str) -> ModuleType:
+    with blame_input("timm:NAME needs the timm library", "Install timm."):
+        import timm
+
+    # Also keeps out "hf-hub:" and "local-dir:" names, which would fetch or read a configuration.
+    check_choice(name.partition(".")[0], timm.list_models(), "timm model")
+    if "/" in name or ":" in name:
+        raise InputError(f"Expected a timm name such as resnet18.a1_in1k, got {name!r}.")
+    return timm
+
+
+def _timm_facts(name: str) -> dict[str, Any]:
+    timm = _timm(name)
+    with blame_input(f"timm does not know {name}"):
+        config = timm.get_pretrained_cfg(name)
+    if config is None:
+        return {}
+    subset = timm.data.infer_imagenet_subset(config.to_dict())
+    return {
+        "mean": tuple(config.mean),
+        "std": tuple(config.std),
+        "input_size": tuple(config.input_size),
+        "resize": int(min(config.input_size[1:]) / config.crop_pct),
+        "interpolation": config.interpolation,
+        "classes": tuple(timm.data.ImageNetInfo(subset).label_descriptions()) if subset else (),
+    }
+
+
+def _torchvision(name: str) -> ModuleType:
+    from torchvision import models
+
+    check_choice(name, models.list_models(models), "torchvision classifier")
+    return models
+
+
+def _torchvision_facts(name: str) -> dict[str, Any]:
+    weights = _torchvision(name).get_model_weights(name).DEFAULT
+    steps = weights.transforms()
+    return {
+        "mean": tuple(steps.mean),
+        "std": tuple(steps.std),
+        "input_size": (3, steps.crop_size[0], steps.crop_size[0]),
+        "resize": steps.resize_size[0],
+        "interpolation": steps.interpolation.value,
+        "classes": tuple(weights.meta["categories"]),
+    }

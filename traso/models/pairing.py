@@ -1,0 +1,56 @@
+"""A data set's images and labels as one model needs them."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from traso.data.dataset import Dataset, Files, Shape, Split
+from traso.data.decoding import Framing, decode, to_image
+from traso.data.images import Images
+from traso.data.labels import match_classes
+from traso.data.pixels import Array, as_float
+from traso.errors import InputError
+from traso.models.classifier import Classifier, ModelCard
+from traso.models.outputs import Logits
+
+
+def input_shape(card: ModelCard, dataset: Dataset) -> Shape:
+    """The shape that the model will get. Files are resized to it; arrays only for a model that says how."""
+    if card.input_size is None:
+        if dataset.shape is None:
+            raise InputError("The images differ in size, and the model has none. Give it --input-size C,H,W.")
+        channels = max(len(card.mean), len(card.std), dataset.channels if not dataset.from_files else 1)
+        if not dataset.from_files and channels != dataset.channels:
+            raise InputError(f"The model takes {channels} channels, but the images have {dataset.channels}.")
+        return (channels if channels > 1 else dataset.channels, *dataset.shape[1:])
+    if dataset.shape != card.input_size and not dataset.from_files and card.resize is None:
+        raise InputError(
+            f"The model takes images of shape {card.input_size}, but the data's are {dataset.shape}. "
+            "Use a model and data that belong together."
+        )
+    return card.input_size
+
+
+def images_for(model: Classifier, dataset: Dataset, split: str = "test") -> Images:
+    card, part = model.card, dataset.splits[split]
+    framing = Framing(input_shape(card, dataset), card.resize, card.interpolation)
+    fetch = _fetcher(part, framing, dataset.shape)
+    labels = torch.from_numpy(part.labels)
+    if dataset.classes:
+        outputs = Logits(model, as_float(torch.from_numpy(fetch(np.zeros(2, dtype=int))))).classes
+        if card.classes and len(card.classes) != outputs:
+            raise InputError(f"The model has {outputs} outputs but {len(card.classes)} class names. Check --classes.")
+        labels = torch.tensor(match_classes(dataset.classes, card.classes, outputs))[labels]
+    return Images(fetch, torch.arange(len(part)), labels, torch.from_numpy(part.keys))
+
+
+def _fetcher(split: Split, framing: Framing, shape: Shape | None) -> Callable[[Array], Array]:
+    images = split.images
+    if isinstance(images, Files):
+        return lambda rows: np.stack([framing(decode(images.read(row), images.names[row])) for row in rows])
+    if shape == framing.shape:
+        return images.__getitem__
+    if images[np.zeros(1, dtype=int)].dtype != np.uint8 or shape is None or shape[0] not in (1, 3):
+        raise InputError(f"Only 8-bit grey or RGB arrays are resized. Give images of shape {framing.shape}.")
+    return lambda rows: np.stack([framing(to_image(pixels)) for pixels in images[rows]])

@@ -1,0 +1,49 @@
+"""What a pass costs, counted and not timed, so that every choice made from it is the same in every run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# Values in a batch's largest activation. Past this a CPU leaves its cache; below it a GPU idles.
+_BATCH_VALUES = {"cpu": 1 << 21, "cuda": 1 << 26, "mps": 1 << 24}
+_MAX_BATCH = {"cpu": 512, "cuda": 2048, "mps": 512}
+# Multiply-adds in one forward pass over a block, which is the work that a kill can lose.
+_BLOCK_WORK = {"cpu": 4e10, "cuda": 4e12, "mps": 4e11}
+_BLOCK_VALUES = {"cpu": 1 << 22, "cuda": 1 << 24, "mps": 1 << 22}
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of one image."""
+
+    multiply_adds: int
+    largest_activation: int
+    pixels: int
+
+    def batch_size(self, device: torch.device) -> int:
+        return _power_of_two(_BATCH_VALUES[device.type] / self.largest_activation, 4, _MAX_BATCH[device.type])
+
+    def block_size(self, device: torch.device) -> int:
+        """How many images are in work at once: enough to keep batches full as broken ones leave."""
+        by_work = max(_BLOCK_WORK[device.type] / max(1, self.multiply_adds), 2 * self.batch_size(device))
+        return _power_of_two(min(by_work, _BLOCK_VALUES[device.type] / self.pixels), 8, 4096)
+
+
+def measure_cost(model: nn.Module, sample: Tensor) -> Cost:
+    work, sizes = [0], [sample.numel()]
+
+    def count(module: nn.Module, inputs: Any, output: Any) -> None:
+        if isinstance(module, nn.Conv2d | nn.Linear) and torch.is_tensor(output):
+            work.append(output.numel() * module.weight[0].numel())
+        if torch.is_tensor(output):
+            sizes.append(output.numel())
+
+    with nn.modules.module.register_module_forward_hook(count), torch.no_grad():
+        model(sample.clone())
+    return Cost(sum(work) // len(sample), max(sizes) // len(sample), sample[0].numel())
+
+
+def _power_of_two(value: float, least: int, most: int) -> int:
+    return min(max(1 << max(0, int(value).bit_length() - 1), least), most)

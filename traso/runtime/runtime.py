@@ -1,0 +1,130 @@
+"""A model made ready for one device."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from traso.data.images import Images
+from traso.errors import InputError
+from traso.models.outputs import Logits
+from traso.runtime.agreement import Response, input_gradient, same_logits
+from traso.runtime.copying import copy_model
+from traso.runtime.cost import measure_cost
+from traso.runtime.devices import RuntimeOptions, choose_device, has_native_bfloat16
+from traso.runtime.folding import find_folds
+from traso.runtime.twin import Tuning, Twin
+
+log = logging.getLogger(__name__)
+# A loss for each row, from a batch's logits and its place among all the rows.
+RowLoss = Callable[[Tensor, slice], Tensor]
+_CHECKED_IMAGES = 8
+# Multiply-adds an image below which casting costs more than bfloat16 saves.
+_BFLOAT16_PAYS = 2e6
+# Multiply-adds of forward passes in a job, above which compiling saves more time than it takes.
+_COMPILING_PAYS = {"cpu": 5e13, "cuda": 5e15}
+
+
+class Runtime:
+    """Two twins of a model: `exact` gives every verdict, in float32, and `fast` only searches.
+
+    Each is the fastest form that agrees with the plain model on a few of the images.
+    The model that was passed in is never run or changed.
+    """
+
+    def __init__(self, model: nn.Module, images: Images, options: RuntimeOptions | None = None) -> None:
+        self.options = options or RuntimeOptions()
+        self.device = choose_device(self.options.device)
+        self.passes: Counter[str] = Counter()
+        sample = images[:_CHECKED_IMAGES].read(self.device)
+        self._plain = Logits(copy_model(model).to(self.device, torch.float32).eval(), sample[:2]).eval()
+        self.classes, self.reading = self._plain.classes, self._plain.reading
+        if self.reading:
+            log.info(self.reading)
+        if int(images.labels.max()) >= self.classes:
+            raise InputError(f"The labels reach {int(images.labels.max())}, but the model has {self.classes} classes.")
+        self.cost = measure_cost(self._plain, sample[:2])
+        self.batch_size = self.options.batch_size or self.cost.batch_size(self.device)
+        self.block_size = self.cost.block_size(self.device)
+        self._sample = sample[: self.batch_size]
+        self.exact = self._exact_twin()
+
+    @cached_property
+    def fast(self) -> Twin:
+        precision = self.options.precision
+        pays = has_native_bfloat16(self.device) and self.cost.multiply_adds >= _BFLOAT16_PAYS
+        if precision == "float32" or (precision == "auto" and not pays):
+            return self.exact
+        twin = Twin(self._plain, replace(self.exact.tuning, bfloat16=True), self.passes)
+        if Response.of(self.exact, self._sample).is_matched_by(twin, bfloat16=True):
+            return twin
+        log.info("The model fails or changes in bfloat16, so it runs in float32.")
+        return self.exact
+
+    def batches(self, count: int) -> Iterator[slice]:
+        return (slice(start, start + self.batch_size) for start in range(0, count, self.batch_size))
+
+    @torch.no_grad()
+    def logits(self, images: Tensor, twin: nn.Module | None = None) -> Tensor:
+        """In float32, unless another twin is named."""
+        twin = self.exact if twin is None else twin
+        parts = [twin(images[rows]) for rows in self.batches(len(images))]
+        return torch.cat(parts) if parts else images.new_zeros(0, self.classes)
+
+    @torch.enable_grad()
+    def gradient(self, images: Tensor, loss: RowLoss, twin: nn.Module | None = None) -> tuple[Tensor, Tensor]:
+        """The logits, and each image's gradient of its own loss; from the fast twin, unless another is named."""
+        twin = self.fast if twin is None else twin
+        logits, gradient = images.new_empty(len(images), self.classes), torch.empty_like(images)
+        for rows in self.batches(len(images)):
+            batch = images[rows].detach().requires_grad_()
+            output = twin(batch)
+            logits[rows], gradient[rows] = output.detach(), input_gradient(loss(output, rows), batch)
+        return logits, gradient
+
+    def expect(self, gradients: float, batch_size: int | None = None) -> None:
+        """Say how many images' gradients a job will take, so that a long job gets a compiled model."""
+        batch_size = min(batch_size or self.batch_size, self.batch_size)
+        pays = gradients * self.cost.multiply_adds > _COMPILING_PAYS.get(self.device.type, float("inf"))
+        if not (pays if self.options.compile is None else self.options.compile) or batch_size in self.fast.compiled:
+            return
+        log.info("Compiling the model.")
+        reference = Response.of(self.exact, self._sample[torch.arange(batch_size) % len(self._sample)])
+        self.fast.compiled[batch_size] = torch.compile(self.fast.model, dynamic=False)
+        if not reference.is_matched_by(self.fast, bfloat16=self.fast.tuning.bfloat16):
+            log.info("The model fails or changes when compiled, so it runs as it is.")
+            self.fast.compiled[batch_size] = self.fast.model
+
+    def trainable(self) -> Logits:
+        """A copy to train, by way of `forward`. `load` hands its weights back to the twins."""
+        model = copy_model(self._plain)
+        self.fast.tuning.arrange(model)
+        return model.train()
+
+    def forward(self, trainable: nn.Module, images: Tensor) -> Tensor:
+        return self.fast.tuning.run(trainable, images)
+
+    def load(self, trainable: nn.Module) -> None:
+        for twin in {self.fast, self.exact}:
+            twin.load(trainable)
+
+    def _exact_twin(self) -> Twin:
+        plain = Twin(self._plain, Tuning(), self.passes)
+        reference = self.logits(self._sample, plain)
+        if not same_logits(self.logits(self._sample, plain), reference):
+            raise InputError(
+                "The model is random: two passes over the same images gave different outputs, so no verdict "
+                "would hold. Turn its noise or dropout off in eval mode, or fix its seed inside forward()."
+            )
+        folds = {f"model.{conv}": f"model.{norm}" for conv, norm in find_folds(self._plain.model).items()}
+        response = None
+        for tuning in (Tuning(True, folds=folds), Tuning(folds=folds), Tuning(True)):
+            twin = Twin(self._plain, tuning, self.passes)
+            response = response or Response.of(plain, self._sample)
+            if response.is_matched_by(twin, bfloat16=False):
+                return twin
+        return plain

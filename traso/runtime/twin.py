@@ -1,0 +1,69 @@
+"""A frozen copy of a model, made faster without changing what it computes."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from traso.runtime.copying import copy_model
+from traso.runtime.devices import true_float32
+from traso.runtime.folding import Folds, folded_state, remove_norms
+
+
+@dataclass(frozen=True)
+class Tuning:
+    channels_last: bool = False
+    bfloat16: bool = False
+    folds: Folds = field(default_factory=dict)
+
+    def arrange(self, model: nn.Module) -> None:
+        for tensor in model.parameters():
+            if self.channels_last and tensor.ndim == 4:
+                tensor.data = tensor.data.to(memory_format=torch.channels_last)
+
+    def run(self, model: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        # The flat view makes the gradient contiguous again, as attack libraries expect it.
+        # The copy keeps the images from a model that normalises in place.
+        images = images.reshape(-1).view(images.shape).clone(memory_format=layout)
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bfloat16):
+            return model(images)
+
+    def __str__(self) -> str:
+        parts = ["bfloat16" if self.bfloat16 else "float32"]
+        parts += ["channels-last"] * self.channels_last + ["BatchNorm folded"] * bool(self.folds)
+        return ", ".join(parts)
+
+
+class Twin(nn.Module):
+    def __init__(self, model: nn.Module, tuning: Tuning, passes: Counter[str]) -> None:
+        super().__init__()
+        self.model, self.tuning, self.passes = copy_model(model), tuning, passes
+        # Compiled for one batch size; the rest of a job's batches run as they are.
+        self.compiled: dict[int, Callable[[Tensor], Tensor]] = {}
+        remove_norms(self.model, tuning.folds)
+        self.eval().requires_grad_(False)
+        tuning.arrange(self.model)
+        for module in self.model.modules():
+            # Autocast would cast frozen weights again on every call.
+            if tuning.bfloat16 and type(module) in (nn.Conv2d, nn.Linear):
+                module.bfloat16()
+        self.load(model)
+
+    @torch.no_grad()
+    def load(self, model: nn.Module) -> None:
+        state = folded_state(model, self.tuning.folds)
+        for name, tensor in (*self.model.named_parameters(), *self.model.named_buffers()):
+            tensor.copy_(state[name])
+
+    def forward(self, images: Tensor) -> Tensor:
+        model = self.compiled.get(len(images), self.model) if images.requires_grad else self.model
+        with nullcontext() if self.tuning.bfloat16 else true_float32():
+            logits = self.tuning.run(model, images)
+        self.passes["forward"] += len(images)
+        if logits.requires_grad:
+            logits.register_hook(lambda gradient: self.passes.update(backward=len(gradient)))
+        return logits

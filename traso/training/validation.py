@@ -1,0 +1,64 @@
+"""The images that choose checkpoints, and a model's score on them."""
+
+import torch
+from torch import Tensor
+
+from traso.attacks.methods import plan_attacks
+from traso.attacks.verify import Block
+from traso.budget import Budget
+from traso.data.dataset import Dataset
+from traso.data.images import Images
+from traso.data.splits import hold_out
+from traso.errors import InputError
+from traso.models.classifier import Classifier
+from traso.models.pairing import images_for
+from traso.rates import balanced_rate
+from traso.runtime import Runtime
+
+_SHARE, _MOST = 0.1, 1000
+_TEST_SHARE = 0.2
+# Classes count as unequal where the largest has this many times the images of the smallest.
+_UNEQUAL = 1.5
+
+
+def training_split(dataset: Dataset) -> str:
+    return "train" if "train" in dataset.splits else "test"
+
+
+def training_images(model: Classifier, dataset: Dataset) -> tuple[Images, Images]:
+    """Training and validation images. Data with no split also gives up a part for testing."""
+    images = images_for(model, dataset, training_split(dataset))
+    if "train" not in dataset.splits:
+        return split_validation(hold_out(images, _TEST_SHARE)[0])
+    if "validation" in dataset.splits:
+        return images, images_for(model, dataset, "validation").sample(_MOST, seed=0)
+    return split_validation(images)
+
+
+def split_validation(images: Images) -> tuple[Images, Images]:
+    """The cut is stratified, and the same for every seed."""
+    training, validation = hold_out(images, min(_SHARE, _MOST / len(images)))
+    if len(training) < 2 or not len(validation):
+        raise InputError(f"Cannot train on {len(images)} images: each class needs two at least, one for validation.")
+    return training, validation
+
+
+def are_unequal(labels: Tensor) -> bool:
+    counts = labels.unique(return_counts=True)[1]
+    return bool(counts.max() > _UNEQUAL * counts.min())
+
+
+def validate(runtime: Runtime, images: Images, budget: Budget) -> dict[str, float]:
+    """Clean and PGD-10 accuracy, plain and balanced."""
+    (attack,) = plan_attacks(["pgd-10"], [budget])
+    clean, robust = [], []
+    for source in images.blocks(runtime.block_size):
+        block = Block.of(runtime, source)
+        verdicts = block.judge(block.attack(attack, seed=0, stop_early=True)[0])[1]
+        clean.append(block.correct.cpu())
+        robust.append((block.correct & ~verdicts["success"]).cpu())
+    scores = {}
+    for name, hits in (("clean", torch.cat(clean)), ("robust", torch.cat(robust))):
+        scores[f"val/{name}_accuracy"] = float(hits.double().mean())
+        scores[f"val/balanced_{name}_accuracy"] = balanced_rate(hits, images.labels)
+    return scores
