@@ -52,6 +52,7 @@ class Round:
 ROUNDS = (
     Round(3, -math.inf),
     Round(12, 0.45),
+    *[Round(12, 0.6, fresh=True)] * 3,
     Round(40, 0.72),
     Round(40, 0.88, fresh=True),
     Round(30, 0.93, lambda steps: cosine_step(steps, first=0.5), exact=True),
@@ -97,7 +98,8 @@ def _rounds(task: Task, twin: nn.Module | None) -> tuple[Tensor, Tensor]:
             better = (reached > progress[rows]) | (this.exact and not this.fresh)
             points[rows[better]], progress[rows[better]] = ascent.images[better], reached[better]
             broken[owners[rows[ascent.broken]]] = True
-        growth = _growth(before, progress[entrants])
+        if not this.fresh:
+            growth = _growth(before, progress[entrants])
     return points[_leaders(clean_margin.clamp_max(-_TINY) * (1 - progress), each)], broken
 
 
