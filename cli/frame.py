@@ -79,7 +79,9 @@ def _run(name: str, body: Callable[["Step"], Outcome], values: dict[str, Any]) -
         )
     # Before the pipe is read, so that it happens while the step before is still at work.
     from traso.cli.step import Step
+    from traso.runtime.allocator import keep_freed_memory
 
+    keep_freed_memory()
     piped = pipe.read_record() if values["pipe"] else {}
     # Whatever a model or a library prints must not reach the next step.
     with terminal.reporting(quiet=values["quiet"]) as progress, redirect_stdout(sys.stderr):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 # Values in a batch's largest activation. Past this a CPU leaves its cache; below it a GPU idles.
-_BATCH_VALUES = {"cpu": 1 << 21, "cuda": 1 << 26, "mps": 1 << 24}
+_BATCH_VALUES = {"cpu": 1 << 20, "cuda": 1 << 26, "mps": 1 << 24}
 _MAX_BATCH = {"cpu": 512, "cuda": 2048, "mps": 512}
 # Multiply-adds in one forward pass over a block, which is the work that a kill can lose.
 _BLOCK_WORK = {"cpu": 4e10, "cuda": 4e12, "mps": 4e11}
@@ -23,7 +23,9 @@ class Cost:
     pixels: int
 
     def batch_size(self, device: torch.device) -> int:
-        return _power_of_two(_BATCH_VALUES[device.type] / self.largest_activation, 4, _MAX_BATCH[device.type])
+        fitting = _BATCH_VALUES[device.type] / self.largest_activation
+        # A small batch loses more to the fixed cost of each layer than it gains from the cache.
+        return _power_of_two(2 * fitting if fitting < 32 else fitting, 4, _MAX_BATCH[device.type])
 
     def block_size(self, device: torch.device) -> int:
         """How many images are in work at once: enough to keep batches full as broken ones leave."""

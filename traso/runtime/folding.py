@@ -1,55 +1,74 @@
-"""BatchNorm folded into the convolution before it."""
+"""BatchNorm made cheap for a frozen model: folded into the convolution before it, or else a scale and a shift."""
 
 from collections import Counter
+from typing import cast
 
+import torch
 from torch import Tensor, fx, nn
-from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from traso.runtime.copying import copy_model
 
-# The name of each convolution, and of the BatchNorm that alone takes its output.
-Folds = dict[str, str]
+# The name of each BatchNorm, and of the convolution whose output it alone takes, if there is one.
+Folds = dict[str, str | None]
+
+
+class ScaleAndShift(nn.Module):
+    """Computes what BatchNorm does in eval mode, with a much quicker backward pass."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, like: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("scale", torch.ones_like(like))
+        self.register_buffer("shift", torch.zeros_like(like))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.addcmul(self.shift.to(x.dtype).view(-1, 1, 1), x, self.scale.to(x.dtype).view(-1, 1, 1))
 
 
 def find_folds(model: nn.Module) -> Folds:
-    """Empty where the model cannot be traced."""
-    if not any(type(module) is nn.BatchNorm2d for module in model.modules()):
-        return {}
+    """Nothing is folded into a convolution where the model cannot be traced."""
+    folds: Folds = {
+        name: None
+        for name, module in model.named_modules()
+        if type(module) is nn.BatchNorm2d and module.track_running_stats
+    }
     try:
         # Tracing can leave proxies in a module's attributes, so it gets a copy.
-        graph = fx.Tracer().trace(copy_model(model))
+        nodes = list(fx.Tracer().trace(copy_model(model)).nodes) if folds else []
     except Exception:
-        return {}
-    calls = [node for node in graph.nodes if node.op == "call_module"]
-    uses = Counter(node.target for node in calls)
-    modules = {node: model.get_submodule(str(node.target)) for node in calls if uses[node.target] == 1}
-    return {
-        str(before.target): str(node.target)
-        for node, module in modules.items()
-        if type(module) is nn.BatchNorm2d and module.track_running_stats
+        return folds
+    calls = {node: str(node.target) for node in nodes if node.op == "call_module"}
+    uses = Counter(calls.values())
+    once = {node: name for node, name in calls.items() if uses[name] == 1}
+    return folds | {
+        name: once[before]
+        for node, name in once.items()
+        if name in folds
         for before in node.all_input_nodes
-        if type(modules.get(before)) is nn.Conv2d and len(before.users) == 1
+        if before in once and type(model.get_submodule(once[before])) is nn.Conv2d and len(before.users) == 1
     }
 
 
 def remove_norms(model: nn.Module, folds: Folds) -> None:
     """Give the model its folded form. The weights come from `folded_state`."""
-    for conv_name, norm_name in folds.items():
-        conv = model.get_submodule(conv_name)
-        assert isinstance(conv, nn.Conv2d)
-        conv.bias = nn.Parameter(conv.weight.new_zeros(conv.out_channels))
-        model.set_submodule(norm_name, nn.Identity())
+    for norm, conv in folds.items():
+        mean = model.get_buffer(f"{norm}.running_mean")
+        model.set_submodule(norm, nn.Identity() if conv else ScaleAndShift(mean))
+        if conv:
+            model.get_submodule(conv).bias = nn.Parameter(torch.zeros_like(mean))
 
 
 def folded_state(model: nn.Module, folds: Folds) -> dict[str, Tensor]:
-    state = dict(model.named_parameters()) | dict(model.named_buffers())
-    for conv_name, norm_name in folds.items():
-        conv, norm = model.get_submodule(conv_name), model.get_submodule(norm_name)
-        assert isinstance(conv, nn.Conv2d)
-        assert isinstance(norm, nn.BatchNorm2d)
-        assert norm.running_mean is not None
-        assert norm.running_var is not None
-        state[f"{conv_name}.weight"], state[f"{conv_name}.bias"] = fuse_conv_bn_weights(
-            conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
-        )
+    state: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    state |= dict(model.named_buffers(remove_duplicate=False))
+    for norm, conv in folds.items():
+        variance = state[f"{norm}.running_var"] + cast(nn.BatchNorm2d, model.get_submodule(norm)).eps
+        scale = variance.rsqrt() * state.get(f"{norm}.weight", 1)
+        shift = (state.get(f"{conv}.bias", 0) - state[f"{norm}.running_mean"]) * scale + state.get(f"{norm}.bias", 0)
+        if conv:
+            state |= {f"{conv}.weight": state[f"{conv}.weight"] * scale.view(-1, 1, 1, 1), f"{conv}.bias": shift}
+        else:
+            state |= {f"{norm}.scale": scale, f"{norm}.shift": shift}
     return state

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from traso.data.images import Images
-from traso.errors import InputError
+from traso.errors import InputError, blame_input
 from traso.models.outputs import Logits
 from traso.runtime.agreement import Response, input_gradient, same_logits
 from traso.runtime.copying import copy_model
@@ -26,7 +26,7 @@ _CHECKED_IMAGES = 8
 # Multiply-adds an image below which casting costs more than bfloat16 saves.
 _BFLOAT16_PAYS = 2e6
 # Multiply-adds of forward passes in a job, above which compiling saves more time than it takes.
-_COMPILING_PAYS = {"cpu": 5e13, "cuda": 5e15}
+_COMPILING_PAYS = {"cpu": 3e13, "cuda": 5e15}
 
 
 class Runtime:
@@ -120,11 +120,12 @@ class Runtime:
                 "The model is random: two passes over the same images gave different outputs, so no verdict "
                 "would hold. Turn its noise or dropout off in eval mode, or fix its seed inside forward()."
             )
-        folds = {f"model.{conv}": f"model.{norm}" for conv, norm in find_folds(self._plain.model).items()}
-        response = None
+        found = find_folds(self._plain.model)
+        folds = {f"model.{norm}": conv and f"model.{conv}" for norm, conv in found.items()}
+        with blame_input("The model fails when gradients are taken", "It must run on images that require them."):
+            response = Response.of(plain, self._sample)
         for tuning in (Tuning(True, folds=folds), Tuning(folds=folds), Tuning(True)):
             twin = Twin(self._plain, tuning, self.passes)
-            response = response or Response.of(plain, self._sample)
             if response.is_matched_by(twin, bfloat16=False):
                 return twin
         return plain

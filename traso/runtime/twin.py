@@ -34,7 +34,7 @@ class Tuning:
 
     def __str__(self) -> str:
         parts = ["bfloat16" if self.bfloat16 else "float32"]
-        parts += ["channels-last"] * self.channels_last + ["BatchNorm folded"] * bool(self.folds)
+        parts += ["channels-last"] * self.channels_last + ["BatchNorm folded"] * any(self.folds.values())
         return ", ".join(parts)
 
 

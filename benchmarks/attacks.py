@@ -1,0 +1,87 @@
+"""PGD, DeepFool and C&W beside torchattacks and Foolbox, on the CPU.
+
+python -m benchmarks.attacks PLAIN.h5 ROBUST.h5 --data cifar10
+
+traso's times are of whole API calls: copying and checking the model, the attack, and the verdicts.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import foolbox
+import torch
+import torchattacks
+import typer
+from torch import Tensor, nn
+
+import traso
+from benchmarks.measuring import for_peer, in_batches, is_right, load, print_header, print_row, timed, times
+from traso.models.builtin import ARCHITECTURES
+from traso.runtime import RuntimeOptions
+
+CPU = RuntimeOptions("cpu")
+Peer = Callable[[Tensor, Tensor], Tensor]
+
+
+def pgd_examples(images: Tensor, labels: Tensor, precision: str) -> None:
+    """Every image takes every step, so the weights do not matter."""
+    model, options = ARCHITECTURES["resnet18"]().eval(), RuntimeOptions("cpu", precision)
+    peer = timed(partial(torchattacks.PGD(for_peer(model), steps=10), images, labels), 2)[1]
+    ours = timed(partial(traso.attack, model, images, labels, "pgd-10", options=options), 2)[1]
+    print_row(
+        [
+            f"PGD-10 examples, precision {precision}",
+            "ResNet-18",
+            len(images),
+            "torchattacks",
+            *times(peer, ours),
+            "",
+            "",
+        ]
+    )
+
+
+def pgd_accuracy(name: str, model: nn.Module, images: Tensor, labels: Tensor, steps: int) -> None:
+    attack = torchattacks.PGD(for_peer(model), steps=steps)
+    right, peer = timed(lambda: is_right(model, in_batches(attack, images, labels), labels))
+    result, ours = timed(partial(traso.evaluate, model, images, labels, f"pgd-{steps}", options=CPU))
+    figures = [f"{right.float().mean():.1%}", f"{result.robust_accuracy.value:.1%}"]
+    print_row([f"PGD-{steps} accuracy", name, len(images), "torchattacks", *times(peer, ours), *figures])
+
+
+def nearest(method: str, peers: dict[str, Peer], name: str, model: nn.Module, images: Tensor, labels: Tensor) -> None:
+    def summary(examples: Tensor) -> str:
+        right = is_right(model, images, labels)
+        success = right & ~is_right(model, examples, labels)
+        return f"{success.sum()}/{right.sum()}, L2 {(examples - images).flatten(1).norm(dim=1)[success].median():.4f}"
+
+    found, ours = timed(partial(traso.attack, model, images, labels, method, options=CPU))
+    for library, attack in peers.items():
+        examples, peer = timed(partial(in_batches, attack, images, labels))
+        print_row([method, name, len(images), library, *times(peer, ours), summary(examples), summary(found["images"])])
+
+
+def foolbox_deepfool(model: nn.Module) -> Peer:
+    wrapped = foolbox.PyTorchModel(for_peer(model).requires_grad_(False), (0, 1), "cpu")
+    return lambda images, labels: foolbox.attacks.L2DeepFoolAttack()(wrapped, images, labels, epsilons=None)[1]
+
+
+def main(plain: Path, robust: Path, data: str = "cifar10", count: int = 1000) -> None:
+    torch.manual_seed(0)
+    print_header("Work", "Model", "Images", "Peer", "Peer's time", "traso's", "Faster", "Peer's result", "traso's")
+    for name, path in (("plain", plain), ("robust", robust)):
+        model, images, labels = load(path, data, count)
+        few = images[:128], labels[:128]
+        if name == "plain":
+            for precision in ("auto", "float32"):
+                pgd_examples(*few, precision)
+        for steps in (20, 50) if name == "plain" else (10, 20, 50):
+            pgd_accuracy(name, model, images, labels, steps)
+        deepfools = {"torchattacks": torchattacks.DeepFool(for_peer(model)), "Foolbox": foolbox_deepfool(model)}
+        nearest("deepfool", deepfools, name, model, *few)
+        nearest("cw", {"torchattacks": torchattacks.CW(for_peer(model))}, name, model, *few)
+
+
+if __name__ == "__main__":
+    typer.run(main)

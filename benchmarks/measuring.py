@@ -1,0 +1,65 @@
+"""What the benchmarks share: a model named on the command line, a clock, and Markdown tables."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from traso.data.sources import read_dataset
+from traso.models.pairing import images_for
+from traso.runtime.copying import copy_model
+from traso.runtime.devices import has_native_bfloat16
+from traso.store.artifact import Artifact
+from traso.store.model import read_model
+
+T = TypeVar("T")
+PEER_BATCH = 128
+
+
+def load(model_artifact: Path, data: str, count: int) -> tuple[nn.Module, Tensor, Tensor]:
+    """The model, and the first test images, which are the ones that published figures use."""
+    model = read_model(Artifact.open(model_artifact))
+    images = images_for(model, read_dataset(data))[:count]
+    return model, images.read(), images.labels
+
+
+def timed(work: Callable[[], T], repeats: int = 1) -> tuple[T, float]:
+    """The result, and the shortest time."""
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        result = work()
+        seconds.append(time.perf_counter() - start)
+    return result, min(seconds)
+
+
+def in_batches(attack: Callable[[Tensor, Tensor], Tensor], images: Tensor, labels: Tensor) -> Tensor:
+    return torch.cat([attack(*pair) for pair in zip(images.split(PEER_BATCH), labels.split(PEER_BATCH), strict=True)])
+
+
+@torch.no_grad()
+def is_right(model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+    return torch.cat([model(batch).argmax(1) for batch in images.split(PEER_BATCH)]) == labels
+
+
+def for_peer(model: nn.Module) -> nn.Module:
+    """Peers leave gradients and modes behind."""
+    return copy_model(model).eval()
+
+
+def print_header(*columns: str) -> None:
+    native = has_native_bfloat16(torch.device("cpu"))
+    print(f"\ntorch {torch.__version__}, {torch.get_num_threads()} threads, native bfloat16: {native}\n")
+    print_row(columns)
+    print_row(["---"] * len(columns))
+
+
+def print_row(cells: Sequence[object]) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def times(peer: float, ours: float) -> list[str]:
+    return [f"{peer:.2f} s", f"{ours:.2f} s", f"**{peer / ours:.1f}×**"]

@@ -1,0 +1,132 @@
+"""What only real processes show: start-up, shell pipes, signals and tracking."""
+
+import json
+import os
+import signal
+import socket
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing
+
+import pytest
+
+from traso.store.tracking import Tracker
+
+TRASO = [sys.executable, "-m", "traso"]
+SLOW_ATTACK = """
+import os, pathlib, time
+def slow(task):
+    with open("calls", "a") as calls:
+        calls.write(f"{task.budget.eps}\\n")
+    if task.budget.eps > 0.15 and not os.path.exists("go"):
+        pathlib.Path("waiting").touch()
+        time.sleep(120)
+    return task.random_start()
+"""
+
+
+def query(store, sql):
+    with closing(sqlite3.connect(store / "mlflow.db")) as database:
+        return database.execute(sql).fetchall()
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["evaluate", "--help"], ["--version"]])
+def test_help_imports_nothing_heavy(arguments):
+    done = subprocess.run([sys.executable, "-X", "importtime", *TRASO[1:], *arguments], capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert (done.returncode, "typer" in imported) == (0, True)
+    assert not imported & {"torch", "mlflow", "numpy", "h5py"}
+
+
+def test_a_shell_pipe_on_an_empty_store(tmp_path):
+    steps = ("train --data digits --method standard --epochs 1", "attack - --method fgsm", "evaluate - --attack none")
+    command = " | ".join(f"'{sys.executable}' -m traso {step}" for step in steps)
+    done = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True)
+    assert json.loads(done.stdout)["metrics"]["n"] == 898
+    assert query(tmp_path / "traso-store", "select status from runs") == [("FINISHED",)] * 3
+    assert [path.name for path in tmp_path.iterdir()] == ["traso-store"]
+
+
+def test_each_step_is_one_run_with_its_metrics_and_inputs(chain):
+    store, record = chain["cli"].store, chain["evaluate"].record
+    assert [name for (name,) in query(store, "select name from runs order by start_time")] == list(chain)[1:]
+    logged = dict(query(store, f"select key, value from latest_metrics where run_uuid = '{record['run_id']}'"))
+    assert logged == pytest.approx({key: float(value) for key, value in record["metrics"].items()})
+    assert len(query(store, f"select * from inputs where destination_id = '{record['run_id']}'")) == 5
+    curve = query(store, "select step, value from metrics where key = 'val/robust_accuracy' order by step")
+    assert (len(curve), curve[-1][1]) == (7, chain["train"].metrics["val/robust_accuracy"])
+    assert query(store, "select value from params where key = 'fpr'") == [("0.05",)]
+
+
+@pytest.mark.parametrize("folder", ["a b", "100%20?#é"])
+def test_a_refused_step_is_a_failed_run_in_any_folder(cli, tmp_path, folder):
+    cli.store = tmp_path / folder
+    assert cli("import-data", "missing", track=True).status == 2
+    assert query(cli.store, "select status from runs") == [("FAILED",)]
+    assert [path.name for path in tmp_path.iterdir()] == [folder]
+
+
+@pytest.mark.parametrize(
+    ("command", "option", "how"),
+    [
+        ("attack", "--method", signal.SIGKILL),
+        ("evaluate", "--attack", signal.SIGKILL),
+        ("evaluate", "--attack", signal.SIGTERM),
+    ],
+)
+def test_a_killed_step_resumes_and_is_marked(cli, chain, tmp_path, command, option, how):
+    (tmp_path / "slow.py").write_text(SLOW_ATTACK)
+    arguments = [command, "--model", chain["train"].output, option, "slow.py:slow", "--eps", "0.1,0.2"]
+    with subprocess.Popen([*TRASO, *arguments, "--store", cli.store], stdout=subprocess.PIPE) as process:
+        while not (tmp_path / "waiting").exists() and process.poll() is None:
+            time.sleep(0.05)
+        process.send_signal(how)
+        assert (process.stdout.read(), process.wait()) == (b"", 130 if how == signal.SIGTERM else -9)
+    (tmp_path / "go").touch()
+    resumed = cli(*arguments, track=True)
+    assert (tmp_path / "calls").read_text().split() == ["0.1", "0.2", "0.2"]
+    assert query(cli.store, "select status from runs order by start_time") == [("KILLED",), ("FINISHED",)]
+    assert not [path for folder in ("work", "partial") for path in (cli.store / folder).iterdir()]
+    assert cli(*arguments).record["outputs"] == resumed.record["outputs"]
+
+
+def test_a_server_that_is_down_fails_before_the_work(cli, monkeypatch):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{reserved.getsockname()[1]}")
+        assert cli("import-data", "digits", track=True).refused("MLFLOW_TRACKING_URI")
+    assert not (cli.store / "artifacts").exists()
+
+
+def test_tracking_that_fails_midway_warns_once(tmp_path, monkeypatch, caplog):
+    tracker = Tracker()
+    tracker.start(tmp_path, "test", {})
+    monkeypatch.setattr("mlflow.MlflowClient.log_batch", lambda *arguments: 1 / 0)
+    tracker.log_metrics({"a": 1})
+    tracker.log_metrics({"a": 2})
+    assert caplog.text.count("Tracking failed") == 1
+
+
+def test_mlflow_sends_no_telemetry(tmp_path):
+    # MLflow turns telemetry off by itself under pytest and CI, so the child sees neither.
+    environment = {key: os.environ[key] for key in ("PATH", "HOME") if key in os.environ}
+    code = (
+        "import os, pathlib, sys; from traso.store.tracking import Tracker\n"
+        "def guard(event, arguments):\n"
+        "    if event in ('socket.getaddrinfo', 'socket.connect'): os._exit(9)\n"
+        "sys.addaudithook(guard); Tracker().start(pathlib.Path.cwd(), 'test', {})\n"
+        "from mlflow.telemetry import get_telemetry_client; assert get_telemetry_client() is None"
+    )
+    assert subprocess.run([sys.executable, "-c", code], env=environment, cwd=tmp_path).returncode == 0
+
+
+def test_the_demo_shows_that_hardening_and_detection_help(cli):
+    result = cli("demo")
+    metrics = result.metrics
+    assert metrics["hardened/robust_accuracy"] > metrics["plain/robust_accuracy"] + 0.15
+    assert metrics["plain/undetected_rate"] < 1 - metrics["plain/robust_accuracy"] / metrics["plain/clean_accuracy"]
+    assert metrics["plain/reliable"]
+    assert metrics["hardened/reliable"]
+    assert f"{metrics['hardened/robust_accuracy']:.2%}" in result.stderr

@@ -1,0 +1,113 @@
+from decimal import Decimal, localcontext
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from traso import InputError
+from traso.budget import Budget
+from traso.data.images import Images
+from traso.data.splits import detector_part, in_part
+from traso.detect.calibration import calibrate
+from traso.detect.detection import detect
+from traso.detect.detector import Thresholds
+from traso.detect.distance import kl_divergence
+from traso.detect.guarantee import images_needed, tail_count
+from traso.detect.performance import performance
+from traso.detect.transforms import Transform
+from traso.evaluation.result import Column, Evaluation
+from traso.rates import Rate
+from traso.runtime import Runtime, RuntimeOptions
+
+
+def exact_kl(logits, other):
+    with localcontext(prec=400):
+        p, q = ([Decimal(z).exp() for z in row.tolist()] for row in (logits, other))
+        return float(sum(a / sum(p) * (a / sum(p) / (b / sum(q))).ln() for a, b in zip(p, q, strict=True)))
+
+
+@given(st.sampled_from([1, 10, 25]), st.sampled_from([1e-3, 1, 200]), st.integers(0, 3))
+def test_kl_is_exact_from_tiny_to_huge(confidence, change, seed):
+    logits, noise = torch.randn(2, 5, generator=torch.Generator().manual_seed(seed))
+    logits, other = confidence * logits, confidence * logits + change * noise
+    assert float(kl_divergence(logits[None], other[None])) == pytest.approx(exact_kl(logits, other), rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize(("fpr", "counts", "least"), [(0.05, [2, 17, 39, 84, 225], 93), (0.01, [0, 2, 5, 13, 39], 473)])
+def test_the_counts_are_the_binomials(fpr, counts, least):
+    assert [tail_count(n, fpr) for n in (100, 500, 1000, 2000, 5000)] == counts
+    assert images_needed(2, fpr) == least
+
+
+def test_the_true_rate_exceeds_the_target_in_one_calibration_of_twenty_at_most():
+    # For uniform scores, the true rate is the length of the two tails.
+    scores = torch.rand(4000, 500, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    placed = [Thresholds.place(row, tail_count(500, 0.05), 0.3) for row in scores]
+    true_rates = torch.tensor([each.lower + 1 - each.upper for each in placed])
+    assert 0.02 < (true_rates > 0.05).double().mean() <= 0.05
+    assert float(true_rates.quantile(0.95)) == pytest.approx(placed[0].fpr_bound, rel=0.03)
+
+
+def test_only_what_lies_strictly_outside_is_flagged():
+    scores = torch.arange(1.0, 101.0).double()
+    dual, single = Thresholds.place(scores, 5, 0.4), Thresholds.place(scores, 5, 0)
+    assert (dual.lower, dual.upper, single.lower, single.upper) == (2, 98, 0, 96)
+    probes = torch.tensor([0, 1.9, 2, 98, 98.1, torch.nan]).double()
+    assert dual.side(probes).tolist() == [-1, -1, 0, 0, 1, 1]
+    assert single.side(probes).tolist() == [0, 0, 0, 1, 1, 1]
+
+
+def test_nothing_is_chosen_on_the_calibration_or_report_images(digits_model, digits_test):
+    def run(spoilt):
+        def fetch(rows):
+            return digits_test.fetch(rows) * ~in_part(digits_test.keys[rows], spoilt).numpy()[:, None, None, None]
+
+        images = Images(fetch, digits_test.index, digits_test.labels, digits_test.keys) if spoilt else digits_test
+        return calibrate(Runtime(digits_model, digits_test), images, budget=Budget(0.1))
+
+    plain, spoilt = run(None), run("report")
+    assert plain.detector.transform == spoilt.detector.transform
+    assert torch.equal(plain.distances, spoilt.distances)
+    assert torch.equal(plain.source_index, detector_part(digits_test, "calibration").index)
+    assert len(plain.finalists[0].distances["clean"]) == len(detector_part(digits_test, "fit"))
+    assert plain.finalists[0].tpr > 0.2
+
+
+def test_too_few_images_are_refused_with_the_number_needed(digits_model, digits_test):
+    few = digits_test[:200]
+    many_copies = few[torch.arange(200).repeat(5)]
+    for images in (few, many_copies):
+        with pytest.raises(InputError, match="needs 93 calibration images"):
+            calibrate(Runtime(digits_model, images), images)
+
+
+def test_verdicts_are_the_same_in_any_batch_and_follow_the_formula(digits_model, digits_test):
+    transform, report = Transform.parse("noise:0.05"), detector_part(digits_test, "report")
+    detector = calibrate(Runtime(digits_model, digits_test), digits_test, transform=transform).detector
+    one, many = (
+        detect(Runtime(digits_model, report, RuntimeOptions(batch_size=n)), detector, report) for n in (1, 100)
+    )
+    assert torch.equal(one.side, many.side)
+    assert 0 < many.flagged.double().mean() < 0.08
+    p, q = (digits_model(x).detach().double().softmax(1) for x in (report.read(), transform(report.read())))
+    assert torch.allclose(many.distance, (p * (p / q).log()).sum(1), rtol=1e-2, atol=1e-12)
+
+
+def test_detector_figures_count_the_right_images():
+    # Five report images, of which the last is wrong, and then one from the fit part.
+    keys, labels = torch.tensor([-1] * 5 + [0]), torch.zeros(6, dtype=torch.long)
+
+    def column(wrong, scores):
+        return Column(Budget(), torch.tensor(wrong), {}, torch.tensor(scores).double())
+
+    columns = {
+        "a": column([1, 1, 0, 0, 1, 1], [50, 200, 50, 50, 50, 50]),
+        "b": column([0, 1, 1, 0, 1, 1], [50, 0, 50, 0, 50, 50]),
+    }
+    clean = column([0, 0, 0, 0, 1, 0], [50, 50, 50, 200, 50, 200])
+    result = Evaluation(torch.arange(6), keys, labels, clean.predictions, clean.scores, columns, [Budget()], {})
+    found = performance(result, Thresholds.place(torch.arange(1.0, 101.0).double(), 4, 0.5))
+    assert (found.fpr, found.accepted, found.undetected) == (Rate(1, 5), Rate(3, 5), Rate(2, 4))
+    assert (found.attacks["a"].tpr, found.attacks["a"].undetected) == (Rate(1, 2), Rate(1, 4))
+    assert found.attacks["a"].auc == pytest.approx(0.65)

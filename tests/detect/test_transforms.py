@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+import torch
+from scipy import fft, ndimage
+
+from traso import InputError
+from traso.detect.transforms import KINDS, Transform, candidates
+
+IMAGES = torch.randint(256, (4, 3, 9, 13), generator=torch.Generator().manual_seed(0)) / 255
+EVERY = [f"{name}:{variant}".rstrip(":") for name, kind in KINDS.items() for variant in kind.variants]
+
+
+def planes(function):
+    return np.array([[function(plane) for plane in image] for image in IMAGES.double().numpy()])
+
+
+def warp(matrix):
+    centre = (np.array(IMAGES.shape[2:]) - 1) / 2
+    return planes(
+        lambda p: ndimage.affine_transform(p, matrix, centre - matrix @ centre, order=1, mode="grid-constant")
+    )
+
+
+@pytest.mark.parametrize(
+    ("spec", "expected"),
+    [
+        ("smooth", planes(lambda p: ndimage.maximum_filter(p, 3, mode="nearest"))),
+        ("smooth:minimum:2", planes(lambda p: ndimage.minimum_filter(p, 2, mode="nearest"))),
+        ("smooth:median:2", planes(lambda p: ndimage.median_filter(p, 2, mode="nearest"))),
+        ("smooth:median", planes(lambda p: ndimage.median_filter(p, 3, mode="nearest"))),
+        ("smooth:mean:5", planes(lambda p: ndimage.uniform_filter(p, 5, mode="nearest"))),
+        ("smooth:gaussian", planes(lambda p: ndimage.gaussian_filter(p, 0.75, mode="nearest", radius=1))),
+        ("bit-depth:1", IMAGES > 0.5),
+        ("bit-depth:2", np.round(IMAGES.numpy() * 3) / 3),
+        ("translate:4", planes(lambda p: ndimage.shift(p, (4, 0), order=0))),
+        ("translate:left", planes(lambda p: ndimage.shift(p, (0, -1), order=0))),
+        ("flip", planes(np.fliplr)),
+        ("flip:vertical", planes(np.flipud)),
+        ("rotate", planes(lambda p: ndimage.rotate(p, -15, reshape=False, order=1, mode="grid-constant"))),
+        ("shear", warp(np.array([[1, 0], [0.3, 1]]))),
+        ("shear:vertical:-0.2", warp(np.array([[1, -0.2], [0, 1]]))),
+        ("scale:1.7", warp(np.eye(2) / 1.7)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_agreement_with_scipy(spec, expected):
+    assert np.allclose(Transform.parse(spec)(IMAGES), expected, atol=1e-5)
+
+
+def test_compression_keeps_the_lowest_frequencies_of_each_block():
+    block = 0.4 + 0.2 * IMAGES[:, :, :8, :8]
+    before, after = (
+        fft.dctn(x.numpy(), axes=(2, 3), norm="ortho") for x in (block, Transform.parse("compress:10/64")(block))
+    )
+    assert np.allclose(after, before * (np.add.outer(range(8), range(8)) <= 3), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("variant", "spread"),
+    [("gaussian", 0.1), ("speckle", 0.05), ("poisson", 0.1 * 0.5**0.5), ("salt-pepper", 0.5 * 0.1**0.5)],
+)
+def test_noise_has_its_stated_size(variant, spread):
+    noisy = Transform.parse(f"noise:{variant}:0.1")(torch.full((1, 1, 200, 200), 0.5))
+    assert (float(noisy.mean()), float(noisy.std())) == pytest.approx((0.5, spread), rel=0.03)
+
+
+@pytest.mark.parametrize("transform", [*map(Transform.parse, EVERY), *candidates()], ids=str)
+@pytest.mark.parametrize("channels", [1, 3])
+def test_an_image_changes_in_the_same_way_in_any_batch(transform, channels):
+    images = IMAGES[:, :channels]
+    changed = transform(images)
+    assert changed.shape == images.shape
+    assert 0 <= changed.min() <= changed.max() <= 1
+    assert not torch.equal(changed, images)
+    assert torch.allclose(transform(images[2:3]), changed[2:3], atol=1e-6)
+    assert Transform.parse(str(transform)) == transform
+
+
+@pytest.mark.parametrize(
+    "spec", ["blur", "bit-depth:8", "translate:1.5", "flip:3", "noise:pink", "scale:1", "rotate:x", ""]
+)
+def test_bad_names_are_refused(spec):
+    with pytest.raises(InputError):
+        Transform.parse(spec)

@@ -1,0 +1,29 @@
+import ast
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+FORBIDDEN = {
+    "traso": ("traso.detect", "traso.store", "traso.cli", "typer", "mlflow", "h5py"),
+    "detect": ("traso.store", "traso.cli", "typer", "mlflow", "h5py"),
+    "store": ("traso.cli", "typer"),
+}
+
+
+def sources(folder):
+    return [path for path in (ROOT / folder).rglob("*.py") if path.resolve() == path and path.name != "__main__.py"]
+
+
+def test_imports_run_one_way():
+    for folder, forbidden in FORBIDDEN.items():
+        for path in sources(folder):
+            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+                if isinstance(node, ast.Import | ast.ImportFrom):
+                    prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                    assert not any((prefix + alias.name).startswith(forbidden) for alias in node.names), path
+
+
+def test_every_package_is_installed():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["tool"]["setuptools"]["packages"]
+    folders = {path.parent.relative_to(ROOT).parts for folder in (*FORBIDDEN, "cli") for path in sources(folder)}
+    assert sorted(listed) == sorted(".".join(parts if parts[0] == "traso" else ("traso", *parts)) for parts in folders)

@@ -1,0 +1,58 @@
+"""Published figures on real CIFAR-10. These run where TRASO_REAL_DATA names a folder (docs/development.md)."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import pytest
+
+FOLDER = Path(os.environ.get("TRASO_REAL_DATA", "")).absolute()
+pytestmark = pytest.mark.skipif("TRASO_REAL_DATA" not in os.environ, reason="needs TRASO_REAL_DATA")
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("real")
+    subprocess.run([sys.executable, FOLDER / "unpack_data.py", folder], check=True)
+    return ["--data", folder / "cifar10.npz"]
+
+
+def imported(cli, factory, weights):
+    normalisation = ("--mean", "0.485,0.456,0.406", "--std", "0.229,0.224,0.225")
+    spec = f"{FOLDER}/models/cifar_resnet.py:{factory}"
+    return cli("import-model", spec, "--weights", FOLDER / "models" / weights, *normalisation)
+
+
+@pytest.mark.parametrize(("name", "published"), [("resnet20", 0.9173), ("resnet32", 0.9263)])
+def test_published_accuracy(cli, data, name, published):
+    result = cli("evaluate", *data, "--attack", "none", after=imported(cli, name, f"{name}.th"))
+    assert result.metrics["clean_accuracy"] == published
+
+
+def test_the_ensemble_leaves_no_more_than_autoattack(cli, data, tmp_path):
+    (tmp_path / "first.json").write_text(json.dumps(list(range(500))))
+    result = cli(
+        "evaluate", *data, "--indices", "first.json", after=imported(cli, "resnet20", "resnet20-robust.safetensors")
+    )
+    assert (result.metrics["clean_accuracy"], result.metrics["reliable"]) == (341 / 500, True)
+    with h5py.File(result.output, locking=False) as file:
+        assert 135 <= file["robust"][:].sum() <= 139 + 1
+
+
+def test_the_lower_threshold_catches_strong_attacks(cli, data):
+    attack = ("--eps", 0.1, "--steps", 40, "--step-size", "0.1/30", "--limit", 200)
+    examples = cli("attack", *data, *attack, after=imported(cli, "resnet32", "resnet32.th"))
+    dual, single = (
+        cli(
+            "evaluate",
+            "--attack",
+            "none",
+            after=cli("calibrate", "--transform", "translate:4", "--method", method, after=examples),
+        )
+        for method in ("dual", "single")
+    )
+    assert dual.metrics["tpr/pgd"] >= 0.9
+    assert single.metrics["tpr/pgd"] <= 0.05
