@@ -2,7 +2,7 @@
 
 python -m benchmarks.attacks PLAIN.h5 ROBUST.h5 --data cifar10
 
-traso's times are of whole API calls: copying and checking the model, the attack, and the verdicts.
+traso's times always include copying and checking the model.
 """
 
 from collections.abc import Callable
@@ -17,29 +17,33 @@ from torch import Tensor, nn
 
 import traso
 from benchmarks.measuring import for_peer, in_batches, is_right, load, print_header, print_row, timed, times
+from traso.attacks.pgd import pgd
+from traso.attacks.task import Task
+from traso.budget import Budget
+from traso.data.images import Images
 from traso.models.builtin import ARCHITECTURES
-from traso.runtime import RuntimeOptions
+from traso.runtime import Runtime, RuntimeOptions
 
 CPU = RuntimeOptions("cpu")
 Peer = Callable[[Tensor, Tensor], Tensor]
 
 
-def pgd_examples(images: Tensor, labels: Tensor, precision: str) -> None:
+def pgd_examples(images: Tensor, labels: Tensor) -> None:
     """Every image takes every step, so the weights do not matter."""
-    model, options = ARCHITECTURES["resnet18"]().eval(), RuntimeOptions("cpu", precision)
-    peer = timed(partial(torchattacks.PGD(for_peer(model), steps=10), images, labels), 2)[1]
-    ours = timed(partial(traso.attack, model, images, labels, "pgd-10", options=options), 2)[1]
-    print_row(
-        [
-            f"PGD-10 examples, precision {precision}",
-            "ResNet-18",
-            len(images),
-            "torchattacks",
-            *times(peer, ours),
-            "",
-            "",
-        ]
-    )
+    model = ARCHITECTURES["resnet18"]().eval()
+
+    def examples(precision: str) -> Tensor:
+        runtime = Runtime(model, Images.of(images, labels), RuntimeOptions("cpu", precision))
+        return pgd(Task(runtime, images, labels, Budget()))
+
+    adversarial, peer = timed(partial(in_batches, torchattacks.PGD(for_peer(model), steps=10), images, labels), 2)
+    verdicts = timed(lambda: [is_right(model, each, labels) for each in (images, adversarial)])[1]
+    for work, peer_time, ours in (
+        ("PGD-10 examples", peer, partial(examples, "auto")),
+        ("the same, in float32", peer, partial(examples, "float32")),
+        ("PGD-10 examples and verdicts", peer + verdicts, partial(traso.attack, model, images, labels, options=CPU)),
+    ):
+        print_row([work, "ResNet-18", len(images), "torchattacks", *times(peer_time, timed(ours, 2)[1]), "", ""])
 
 
 def pgd_accuracy(name: str, model: nn.Module, images: Tensor, labels: Tensor, steps: int) -> None:
@@ -74,8 +78,7 @@ def main(plain: Path, robust: Path, data: str = "cifar10", count: int = 1000) ->
         model, images, labels = load(path, data, count)
         few = images[:128], labels[:128]
         if name == "plain":
-            for precision in ("auto", "float32"):
-                pgd_examples(*few, precision)
+            pgd_examples(images[:256], labels[:256])
         for steps in (20, 50) if name == "plain" else (10, 20, 50):
             pgd_accuracy(name, model, images, labels, steps)
         deepfools = {"torchattacks": torchattacks.DeepFool(for_peer(model)), "Foolbox": foolbox_deepfool(model)}

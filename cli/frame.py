@@ -27,7 +27,6 @@ _INPUTS = {
     "adversarial": (options.Adversarial, None),
 }
 _COMPUTING = {
-    "trust": (options.Trust, None),
     "limit": (options.Limit, None),
     "device": (options.Device, "auto"),
     "precision": (options.Precision, "auto"),
@@ -36,6 +35,7 @@ _COMPUTING = {
 }
 _ALWAYS = {
     "pipe": (options.Pipe, None),
+    "trust": (options.Trust, None),
     "seed": (options.Seed, 0),
     "out": (options.Out, None),
     "store": (options.StoreFolder, options.DEFAULT_STORE),
@@ -52,14 +52,16 @@ class Outcome:
     unmet_gates: Sequence[str] = field(default_factory=list)
 
 
-def step_command(name: str, *takes: str) -> Callable[[Callable[..., Outcome]], Callable[..., None]]:
+def step_command(
+    name: str, *, writes: str, takes: Sequence[str] = ()
+) -> Callable[[Callable[..., Outcome]], Callable[..., None]]:
     """Make a command of `body(step, **its own options)`. `takes` are the options that name its inputs."""
     common: dict[str, Any] = {kind: _INPUTS[kind] for kind in takes} | (_COMPUTING if takes else {}) | _ALWAYS
 
     def wrap(body: Callable[..., Outcome]) -> Callable[..., None]:
         def command(**values: Any) -> None:
             own = {key: value for key, value in values.items() if key not in common}
-            _run(name, lambda step: body(step, **own), values)
+            _run(name, writes, lambda step: body(step, **own), values)
 
         kind = inspect.Parameter.KEYWORD_ONLY
         parameters = [p.replace(kind=kind) for p in list(inspect.signature(body).parameters.values())[1:]]
@@ -72,7 +74,7 @@ def step_command(name: str, *takes: str) -> Callable[[Callable[..., Outcome]], C
     return wrap
 
 
-def _run(name: str, body: Callable[["Step"], Outcome], values: dict[str, Any]) -> None:
+def _run(name: str, writes: str, body: Callable[["Step"], Outcome], values: dict[str, Any]) -> None:
     if values["pipe"] not in (None, "-"):
         raise InputError(
             f"Unexpected argument {values['pipe']!r}. Name inputs with options such as --model, or use '-'."
@@ -82,11 +84,11 @@ def _run(name: str, body: Callable[["Step"], Outcome], values: dict[str, Any]) -
     from traso.runtime.allocator import keep_freed_memory
 
     keep_freed_memory()
-    piped = pipe.read_record() if values["pipe"] else {}
+    piped = pipe.read_record() if "-" in (values["pipe"], values.get("spec")) else {}
     # Whatever a model or a library prints must not reach the next step.
     with terminal.reporting(quiet=values["quiet"]) as progress, redirect_stdout(sys.stderr):
         step = Step(name, values, piped, progress)
-        with step.running():
+        with step.running(writes):
             started = time.perf_counter()
             outcome = body(step)
             metrics = {**outcome.metrics, "seconds": round(time.perf_counter() - started, 3)}

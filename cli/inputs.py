@@ -13,6 +13,7 @@ from traso.cli.resolution import OPTIONS, Resolver
 from traso.data import sources
 from traso.data.dataset import Dataset
 from traso.data.images import Images
+from traso.data.labels import are_names
 from traso.detect.detector import Detector
 from traso.errors import InputError
 from traso.evaluation.run import AdversarialSet
@@ -20,7 +21,7 @@ from traso.models.building import assemble, describe
 from traso.models.classifier import Classifier
 from traso.models.pairing import images_for
 from traso.store import trust
-from traso.store.adversarial import read_adversarial
+from traso.store.adversarial import read_adversarial, starts_from
 from traso.store.artifact import Artifact
 from traso.store.dataset import read_dataset, write_dataset
 from traso.store.detector import read_detector
@@ -75,29 +76,28 @@ class Inputs:
 
     def test_images(self) -> Images:
         """The test split, less any images that the model was trained on."""
-        images = images_for(self.model, self.dataset)
+        images, trained_on = images_for(self.model, self.dataset), self.model_artifact.inputs.get("dataset")
+        # The split that a model was trained by stands as it is, even if it repeats a few images.
+        if "train" in self.dataset.splits and trained_on == [self.dataset_artifact.digest]:
+            return images
         unseen = images[~torch.isin(images.keys, read_seen_keys(self.model_artifact))]
         if not len(unseen):
             raise InputError("The model was trained on all of these images. Give it others, with --data.")
         if len(unseen) < len(images):
-            log.info("Using the %d of %d images that the model was not trained on.", len(unseen), len(images))
+            log.warning("Using the %d of %d images that the model was not trained on.", len(unseen), len(images))
         return unseen
 
     def sets(self, *, of_dataset: bool = True) -> list[AdversarialSet]:
-        sets = []
-        for artifact in self.resolver.given("adversarial"):
-            if of_dataset and artifact.inputs["dataset"] != [self.dataset_artifact.digest]:
+        artifacts = self.resolver.given("adversarial")
+        sets = [read_adversarial(self.use(artifact), self.model_artifact) for artifact in artifacts]
+        for artifact, stored in zip(artifacts, sets, strict=True) if of_dataset else ():
+            if artifact.inputs["dataset"] != [self.dataset_artifact.digest]:
                 raise InputError(f"{artifact.name} was made from other data. Leave --data out, or attack this data.")
-            stored = read_adversarial(self.use(artifact), self.model_artifact)
-            if (
-                of_dataset
-                and (shape := stored.images[:1].read().shape) != images_for(self.model, self.dataset)[:1].read().shape
-            ):
+            if stored.transfer and not starts_from(artifact, stored, images_for(self.model, self.dataset)):
                 raise InputError(
-                    f"{artifact.name} has images of shape {tuple(shape[1:])}, which is not this model's. "
-                    "An adversarial set is never resized."
+                    f"{artifact.name} was made for a model that sizes or crops its images in another way, "
+                    "and an adversarial set is never resized. Attack this model."
                 )
-            sets.append(stored)
         return sets
 
     def detector(self, *, required: bool) -> Detector | None:
@@ -149,7 +149,14 @@ def _listed(value: str | list[str] | None) -> list[str]:
 
 
 def _belong(model: Artifact, dataset: Artifact) -> bool:
-    classifier, images = read_model(model), read_dataset(dataset)
+    try:
+        classifier, images = read_model(model), read_dataset(dataset)
+    except InputError as error:
+        log.warning("Passed over: %s", error)
+        return False
+    # Bare indices fit any model of their size, which is no reason to guess one that learnt other classes.
+    if "dataset" in model.inputs and not are_names(images.classes) and classifier.card.classes != images.classes:
+        return False
     try:
         images_for(classifier, images)
     except InputError:

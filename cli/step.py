@@ -14,6 +14,7 @@ from traso import __version__
 from traso.callbacks import Journal, Progress
 from traso.cli.inputs import Inputs
 from traso.data.images import Images
+from traso.errors import InputError
 from traso.evaluation.reliability import warn_if_near_chance
 from traso.runtime import Runtime, RuntimeOptions
 from traso.store.artifact import Artifact
@@ -27,6 +28,8 @@ _OUTDATED_BY = {
     "model": ("strategy", "adversarial", "detector", "detections", "evaluation"),
     "dataset": ("adversarial", "detections", "evaluation"),
 }
+# A set can serve another model, but no other data; a detector other data, but no other model.
+_TIED_TO = {"adversarial": "dataset", "detector": "model"}
 
 
 class Step:
@@ -49,16 +52,18 @@ class Step:
         self._workspace = Workspace(self.store.root)
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, writes: str) -> Iterator[None]:
         """One MLflow run, which ends with the status that the step really had."""
-        if self._values["out"]:
-            check_destination(self._values["out"])
+        if out := self._values["out"]:
+            check_destination(out, writes)
+            named = [self._values.get(option) for option in ("model", "spec", "data", "source")]
+            if out.resolve() in [Path(path).resolve() for path in named if path]:
+                raise InputError(f"{out} is an input of this step, so it is left alone. Give --out another name.")
         with self._workspace:
             status = "FAILED"
             try:
                 if not self._values["no_track"]:
-                    given = {key: value for key, value in self._values.items() if value is not None}
-                    self.tracker.start(self.store.root, self.command, given)
+                    self.tracker.start(self.store.root, self.command, self._values)
                     self._workspace.remember_run(str(self.tracker.run_id))
                 self._workspace.tidy(self.tracker.mark_killed if self.tracker.run_id else None)
                 yield
@@ -76,10 +81,11 @@ class Step:
             warn_if_near_chance(runtime, images)
         return runtime
 
-    def journal(self, *job: object) -> AbstractContextManager[Journal]:
+    def journal(self, runtime: Runtime, *job: object) -> AbstractContextManager[Journal]:
         """Lets the same command, on the same inputs, go on from where it was killed."""
         inputs = [artifact.digest for artifact in self.inputs.used]
-        return self._workspace.journal([self.command, inputs, self.seed, repr(self.options), _versions(), *job])
+        how = [repr(self.options), str(runtime.device), runtime.block_size, _versions()]
+        return self._workspace.journal([self.command, inputs, self.seed, how, *job])
 
     @contextmanager
     def writing(self, kind: str, inputs: Sequence[Artifact], saved: list[Artifact]) -> Iterator[Writer]:
@@ -101,6 +107,7 @@ class Step:
             if "limit" in self._values:
                 writer.settings |= {"seed": self.seed, "limit": self.limit}
             yield writer
+        self.tracker.log_parameters({f"{kind}-{label}".rstrip("-"): writer.settings})
         out: Path | None = self._values["out"]
         if out is not None:
             suffix = re.sub(r"[^\w.-]", "-", f"-{label}") if label else ""
@@ -111,7 +118,11 @@ class Step:
         by_kind: dict[str, dict[str, Path]] = {}
         outdated = {kind for made in self.outputs for kind in _OUTDATED_BY.get(made.kind, ())}
         came_in = [artifact for artifact in (*self.inputs.piped, *self.inputs.used) if artifact.kind not in outdated]
+        used = {artifact.kind: [artifact.digest] for artifact in self.inputs.used}
         for artifact in (*came_in, *self.outputs):
+            tied_to = _TIED_TO.get(artifact.kind, "")
+            if tied_to in used and artifact.inputs.get(tied_to) != used[tied_to]:
+                continue
             paths = by_kind.setdefault(artifact.kind, {})
             paths.pop(artifact.digest, None)
             paths[artifact.digest] = artifact.path

@@ -56,8 +56,16 @@ def show(tables: Sequence[Table], console: Console | None = None) -> None:
 
 
 class _Messages(logging.Handler):
+    """Says each thing once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage())
+        if (message := record.getMessage()) not in self._said:
+            self._said.add(message)
+            say(message)
 
 
 @contextmanager

@@ -26,6 +26,8 @@ from traso.runtime import Runtime
 log = logging.getLogger(__name__)
 # The shares of the false alarms that each method may give the lower tail.
 METHODS = {"dual": LOWER_SHARES, "single": (0.0,)}
+# Pixel values of clean images to choose on. They are held in memory, with as many adversarial ones.
+_FIT_VALUES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def calibrate(
         )
     finalists: list[Choice] = []
     if transform is None or (sets and len(shares) > 1):
-        most = min(max(2 * runtime.block_size, 128), 1000)
+        most = min(max(_FIT_VALUES // runtime.cost.pixels, 128), 1000)
         families = given_examples(runtime, fit, sets, most // 4, seed)
         if len(fit) >= 2 and sum(map(len, families.values())) < ENOUGH:
             if sets:

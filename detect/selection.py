@@ -64,6 +64,8 @@ def _best_split(
         thresholds = Thresholds.place(clean, count, share)
         tpr = torch.stack([thresholds.flags(family).double().mean() for family in families]).mean()
         separation = torch.stack([thresholds.suspicion(family).double().mean() for family in families]).mean()
+        # Bit depth leaves black-and-white images as they are, which would look like a perfect detector.
+        tpr *= thresholds.lower < thresholds.upper
         return Choice(transform, share, float(tpr), float(separation), distances)
 
     return max(map(judge, shares), key=lambda choice: choice.tpr)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from traso.attacks.methods import Attack
+from traso.attacks.norms import NORMS
 from traso.attacks.verify import Arrays
 from traso.data.images import Images
 from traso.evaluation.run import AdversarialSet
@@ -40,7 +41,15 @@ def read_adversarial(artifact: Artifact, model: Artifact) -> AdversarialSet:
         artifact.tensor("labels"),
         artifact.tensor("source_key"),
     )
-    prefix = "" if artifact.inputs["model"] == [model.digest] else "transfer-"
-    return AdversarialSet(
-        prefix + artifact.settings["attack"]["name"], decode_budget(artifact.settings["budget"]), images
+    transfer = artifact.inputs["model"] != [model.digest]
+    name = "transfer-" * transfer + artifact.settings["attack"]["name"]
+    return AdversarialSet(name, decode_budget(artifact.settings["budget"]), images, transfer)
+
+
+def starts_from(artifact: Artifact, stored: AdversarialSet, clean: Images) -> bool:
+    """Whether the first examples lie at their recorded distances from these clean images."""
+    first = stored.images[:8]
+    examples, sources = first.read(), clean.at_rows(first.index).read()
+    return examples.shape == sources.shape and torch.allclose(
+        NORMS[stored.budget.norm].size(examples - sources), artifact.tensor("distance")[:8], atol=1e-4
     )

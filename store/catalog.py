@@ -75,22 +75,17 @@ class Store:
         return None
 
 
-def check_destination(path: Path) -> None:
+def check_destination(path: Path, kind: str) -> None:
     """Refuse, before the work starts, a place where a copy cannot go or would replace something else."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give --out the name of a file.")
-    if path.exists():
-        try:
-            Artifact.open(path)
-        except InputError as error:
-            raise InputError(
-                f"{path} exists and is no traso artifact, so it is left alone. Use another name."
-            ) from error
+    if path.exists() and getattr(_whole(path), "kind", None) != kind:
+        raise InputError(f"{path} exists and is no {kind} artifact, so it is left alone. Use another name.")
     path.parent.mkdir(parents=True, exist_ok=True)
 
 
 def copy_out(artifact: Artifact, path: Path) -> Artifact:
-    check_destination(path)
+    check_destination(path, artifact.kind)
     draft = path.with_name(f".{uuid.uuid4().hex}.part")
     try:
         shutil.copyfile(artifact.path, draft)

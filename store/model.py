@@ -19,7 +19,7 @@ from traso.training.checkpoints import Checkpoint
 
 
 def write_model(writer: Writer, card: ModelCard, weights: State, seen_keys: Tensor | None = None) -> None:
-    """`seen_keys` are those of test-split images that it was trained on."""
+    """`seen_keys` are those of the images that it was trained and validated on."""
     writer.settings["model"] = asdict(card) | {"budget": card.budget and encode_budget(card.budget)}
     writer.put_all("weights/", _storable(weights))
     if seen_keys is not None and len(seen_keys):

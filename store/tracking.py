@@ -9,13 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 from filelock import FileLock
 
 from traso.errors import InputError, first_line
 from traso.store.artifact import Artifact
-from traso.store.digest import to_json
+from traso.store.digest import flattened, to_json
 
 log = logging.getLogger(__name__)
 EXPERIMENT = "traso"
@@ -43,13 +42,14 @@ class Tracker:
         for key, value in _ENVIRONMENT.items():
             os.environ.setdefault(key, value)
         from mlflow import MlflowClient
-        from mlflow.entities import Param
+        from sqlalchemy import URL
 
+        database = URL.create("sqlite", database=str(store_root / "mlflow.db")).render_as_string()
         server = os.environ.get("MLFLOW_TRACKING_URI")
         try:
             # MLflow takes no lock when it creates its tables, and the stages of a pipe start together.
             with FileLock(store_root / "mlflow.lock"):
-                client = MlflowClient(server or f"sqlite:///{quote((store_root / 'mlflow.db').as_posix(), safe='/: ')}")
+                client = MlflowClient(server or database)
                 experiment = client.get_experiment_by_name(EXPERIMENT)
                 location = None if server else (store_root / "mlruns").as_uri()
                 number = experiment.experiment_id if experiment else client.create_experiment(EXPERIMENT, location)
@@ -60,8 +60,16 @@ class Tracker:
                 f"Cannot track in {where}: {first_line(error)[:160]}\nFix that, or use --no-track."
             ) from error
         self._client = client
+        self.log_parameters(parameters)
+
+    def log_parameters(self, parameters: Mapping[str, Any]) -> None:
+        if self._client is None:
+            return
+        from mlflow.entities import Param
+
+        entries = [Param(_key(key), str(value)[:6000]) for key, value in flattened(parameters) if value is not None]
         with self._forgiving():
-            client.log_batch(self.run_id, params=[Param(key, str(value)[:6000]) for key, value in parameters.items()])
+            self._client.log_batch(self.run_id, params=entries)
 
     def log_metrics(self, metrics: Mapping[str, float | None], step: int = 0) -> None:
         if self._client is None:

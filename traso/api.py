@@ -16,6 +16,7 @@ from traso.evaluation.result import Evaluation
 from traso.runtime import Runtime, RuntimeOptions
 
 
+@torch.inference_mode(False)
 def attack(
     model: nn.Module,
     images: Tensor,
@@ -38,6 +39,7 @@ def attack(
     return {key: torch.cat([block[key] for block in blocks]) for key in blocks[0]}
 
 
+@torch.inference_mode(False)
 def evaluate(
     model: nn.Module,
     images: Tensor,

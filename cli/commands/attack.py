@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-@step_command("attack", "model", "data")
+@step_command("attack", writes="adversarial", takes=("model", "data"))
 def attack(
     step: "Step",
     method: Annotated[
@@ -55,7 +55,7 @@ def attack(
     runtime, found = step.runtime(images), Counter[str]()
     metrics: dict[str, float | None] = {"n": len(images)}
     rows = []
-    with step.journal(fingerprint(attacks), step.limit) as journal:
+    with step.journal(runtime, fingerprint(attacks), step.limit) as journal:
         for label, one in zip(column_names([(a.name, a.budget) for a in attacks]), attacks, strict=True):
             blocks = generate(
                 runtime, images, one, seed=step.seed, findings=found, progress=step.progress, journal=journal

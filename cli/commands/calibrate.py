@@ -17,7 +17,7 @@ _TRANSFORM = (
 )
 
 
-@step_command("calibrate", "model", "data", "adversarial")
+@step_command("calibrate", writes="detector", takes=("model", "data", "adversarial"))
 def calibrate(
     step: "Step",
     fpr: Annotated[float, options.number_option("The false-positive rate to guarantee, with 95% confidence.")] = 0.05,

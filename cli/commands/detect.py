@@ -11,6 +11,7 @@ from typer import Option
 from traso.cli import options
 from traso.cli.frame import Outcome, step_command
 from traso.cli.terminal import Table
+from traso.errors import InputError
 
 if TYPE_CHECKING:
     from traso.cli.step import Step
@@ -25,7 +26,7 @@ class _Subject:
     files: Sequence[str]  # of each image, or ""
 
 
-@step_command("detect", "detector", "model", "data", "adversarial")
+@step_command("detect", writes="detections", takes=("detector", "model", "data", "adversarial"))
 def detect(
     step: "Step",
     images: Annotated[
@@ -44,6 +45,8 @@ def detect(
     from traso.rates import Rate
     from traso.store.detections import write_detections
 
+    if csv_file and (csv_file.is_dir() or (csv_file.is_file() and csv_file.suffix.lower() not in (".csv", ".txt"))):
+        raise InputError(f"{csv_file} exists and is no .csv file, so it is left alone. Use another name.")
     detector = step.inputs.detector(required=True)
     assert detector is not None
     subjects = _subjects(step, images, detector.shape)

@@ -22,7 +22,7 @@ _GATES = "Gates (exit status 3)"
 _ATTACK = f"{options.METHODS_HELP} By default ensemble; none runs no attack."
 
 
-@step_command("evaluate", "model", "data", "adversarial", "detector")
+@step_command("evaluate", writes="evaluation", takes=("model", "data", "adversarial", "detector"))
 def evaluate(
     step: "Step",
     attack: Annotated[list[str] | None, Option(metavar="NAMES", help=_ATTACK, rich_help_panel=options.ATTACKS)] = None,
@@ -62,7 +62,7 @@ def evaluate(
     detector, images, sets = inputs.detector(required=False), inputs.test_images(), inputs.sets()
     budgets = inputs.budgets(options.numbers(eps), norm, sets, quantize=quantize)
     attacks = plan(options.words(attack), "ensemble", suite, budgets, settings)
-    if suite:
+    if suite and not eps:
         own = {one.budget for one in attacks if one.budget.bounded}
         budgets = sorted(own, key=lambda budget: (budget.norm != "linf", budget.eps))
     if min_robust_accuracy is not None and not attacks and not sets:
@@ -73,7 +73,7 @@ def evaluate(
         check_shape(detector, images)
     runtime = step.runtime(images)
     scorer = partial(measure, runtime, detector.transform) if detector else None
-    with step.journal(fingerprint(attacks), repr(budgets), images.index.tolist()) as journal:
+    with step.journal(runtime, fingerprint(attacks), repr(budgets), images.index.tolist()) as journal:
         result = run.evaluate(
             runtime,
             images,

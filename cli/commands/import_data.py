@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from traso.cli.step import Step
 
 
-@step_command("import-data")
+@step_command("import-data", writes="dataset")
 def import_data(
     step: "Step",
     source: Annotated[

@@ -14,10 +14,10 @@ from traso.errors import InputError, blame_input
 if TYPE_CHECKING:
     from traso.cli.step import Step
 
-_SPEC = "A built-in name such as resnet18, torchvision:NAME, timm:NAME, FILE.py:FACTORY, or a model artifact."
+_SPEC = "A built-in name such as resnet18, torchvision:NAME, timm:NAME, FILE.py:FACTORY, a model artifact, or -."
 
 
-@step_command("import-model")
+@step_command("import-model", writes="model")
 def import_model(
     step: "Step",
     spec: Annotated[str, Argument(help=_SPEC)],
@@ -44,7 +44,8 @@ def import_model(
     given |= {"input_size": options.shape(input_size), "classes": _read_classes(classes) if classes else None}
     given = {key: value for key, value in given.items() if value}
     state, seen = read_weights(weights) if weights else None, None
-    if (parent := step.store.find(spec)) is not None:
+    piped = [artifact for artifact in step.inputs.piped if artifact.kind == "model"]
+    if (parent := piped[-1] if piped and spec == "-" else step.store.find(spec)) is not None:
         if parent.kind != "model":
             raise InputError(f"{spec} is of kind {parent.kind}, and no model.")
         network = stored.read_model(step.inputs.use(parent)).network

@@ -1,7 +1,6 @@
 """`traso inspect`."""
 
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument
 
@@ -23,6 +22,7 @@ def inspect(
     """
     from traso.store.artifact import name_of
     from traso.store.catalog import Store
+    from traso.store.digest import flattened
 
     found = Store(store).find(artifact)
     if found is None:
@@ -39,15 +39,14 @@ def inspect(
     listed = [[name, array["shape"], array["dtype"]] for name, array in list(arrays.items())[:_MOST_ARRAYS]]
     more = f"And {len(arrays) - len(listed)} more; --json lists them." if len(arrays) > len(listed) else ""
     tables = [Table(found.name, ["", ""], list(facts.items())), Table("Inputs", ["", ""], inputs)]
-    tables += [Table(key.title(), ["", ""], list(_flat(parts[key]))) for key in ("settings", "results", "provenance")]
+    tables += [
+        Table(key.title(), ["", ""], [(name, _short(value)) for name, value in flattened(parts[key])])
+        for key in ("settings", "results", "provenance")
+    ]
     tables.append(Table("Arrays", ["", "", ""], listed, more))
     record = {"command": "inspect", **facts, **parts, "arrays": arrays}
     pipe.emit(record, [table for table in tables if table.rows], as_json=as_json)
 
 
-def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield (prefix + key, value if len(str(value)) <= _MOST_CHARACTERS else f"{str(value)[:_MOST_CHARACTERS]}…")
+def _short(value: object) -> object:
+    return value if len(str(value)) <= _MOST_CHARACTERS else f"{str(value)[:_MOST_CHARACTERS]}…"

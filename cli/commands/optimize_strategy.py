@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from traso.cli.step import Step
 
 
-@step_command("optimize-strategy", "model", "data")
+@step_command("optimize-strategy", writes="strategy", takes=("model", "data"))
 def optimize_strategy(
     step: "Step",
     population: Annotated[int, Option(help="Strategies in a generation.")] = 30,

@@ -27,7 +27,7 @@ def _option(help_text: str, panel: str, *names: str) -> Any:
     return Option(*names, help=help_text, rich_help_panel=panel)
 
 
-@step_command("train", "model", "data", "strategy")
+@step_command("train", writes="model", takes=("model", "data", "strategy"))
 def train(
     step: "Step",
     arch: Annotated[
@@ -86,19 +86,16 @@ def train(
     recipe = Recipe(method, budget, augment=augment, early_stop=early_stop, strategy=start, **settings)
 
     images, validation = training_images(model, inputs.dataset)
-    seen = [read_seen_keys(inputs.model_artifact)] if fine_tuning else []
+    seen = [images.keys, validation.keys, *([read_seen_keys(inputs.model_artifact)] if fine_tuning else [])]
     if "train" not in inputs.dataset.splits:
         log.info("The data has no split, so a fifth is held out, and later steps test this model on it.")
-        seen += [images.keys, validation.keys]
     images = images.sample(step.limit, step.seed)
     training = Training(model, images, validation, recipe, options=step.options, seed=step.seed, progress=step.progress)
     _follow(step, training, recipe.epochs)
 
     best = training.checkpoints[checkpoint]
     with step.output("model") as writer:
-        write_model(
-            writer, replace(model.card, budget=budget), best.weights, torch.cat(seen).unique() if seen else None
-        )
+        write_model(writer, replace(model.card, budget=budget), best.weights, torch.cat(seen).unique())
         write_training(writer, training.checkpoints, checkpoint, training.history)
         writer.settings["recipe"] = asdict(recipe) | {"budget": encode_budget(budget)}
     if training.searches:

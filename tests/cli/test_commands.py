@@ -1,11 +1,13 @@
 import csv
 import io
+import shutil
 import sys
 
 import h5py
 import numpy as np
 import pytest
 import torch
+import torchvision
 from PIL import Image
 
 from traso.cli import terminal
@@ -71,6 +73,10 @@ def test_out_replaces_no_file_of_the_users(cli, model, tmp_path):
     (tmp_path / "notes.h5").write_text("mine")
     assert cli("attack", *model, "--out", "notes.h5").refused("left alone")
     assert (tmp_path / "notes.h5").read_text() == "mine"
+    shutil.copy(model[1], "model.h5")
+    assert cli("attack", *model, "--out", "model.h5").refused("left alone")
+    assert cli("train", "--model", "model.h5", "--out", "model.h5").refused("left alone")
+    assert cli("detect", "--csv", "model.h5").refused("left alone")
 
 
 def test_gates(cli, model):
@@ -104,7 +110,7 @@ def test_indices_score_exactly_those_images(cli, model, tmp_path, text):
 
 def test_suites(cli, model):
     metrics = cli("evaluate", *model, "--suite", "paper-detection", "--limit", 20).metrics
-    assert {"accuracy/bim/linf-0.2", "accuracy/cw/confidence-1.5", "accuracy/deepfool"} <= set(metrics)
+    assert {"accuracy/bim/linf-0.2", "accuracy/cw/confidence-1.5", "accuracy/deepfool/linf-0.1"} <= set(metrics)
     assert metrics["eps"] == 0.3
     metrics = cli("evaluate", *model, "--suite", "paper-training", "--limit", 10, "--eps", 0.5).metrics
     assert metrics["accuracy/autoattack"] == metrics["accuracy/pgd-50"] == 0
@@ -139,7 +145,7 @@ def test_imported_weights_and_preprocessing_give_the_models_own_accuracy(cli, di
 def test_every_checkpoint_can_be_had_later(cli):
     train = ("train", "--data", "digits", "--method", "standard", "--epochs", 6, "--eps", 0.6, "--no-augment")
     final, other = cli(*train, "--checkpoint", "final"), cli(*train, "--checkpoint", "adv")
-    picked = cli("import-model", other.output, "--checkpoint", "final")
+    picked = cli("import-model", "--checkpoint", "final", after=other)
     with h5py.File(final.output, locking=False) as expected, h5py.File(picked.output, locking=False) as found:
         assert np.array_equal(found["weights/0.weight"], expected["weights/0.weight"])
     assert cli("evaluate", "--attack", "none", "--model", picked.output).metrics["n"] == 898
@@ -179,3 +185,19 @@ def test_a_terminal_gets_tables(chain, cli, capsys, monkeypatch):
 
 def test_users_text_stays_text_on_a_terminal():
     assert terminal.plain("[red]\x1b[2J").plain == "[red]\\x1b[2J"
+
+
+def test_training_images_are_not_scored_under_another_name(cli, model, digits):
+    train = digits.splits["train"]
+    np.savez("again.npz", x=train.images, y=train.labels)
+    assert cli("evaluate", *model, "--data", "again.npz").refused("trained on all")
+
+
+def test_a_transfer_needs_the_same_crop(cli, tmp_path):
+    (tmp_path / "data" / "0").mkdir(parents=True)
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (50, 60, 3), np.uint8)).save("data/0/a.png")
+    torch.save(torchvision.models.squeezenet1_1(num_classes=2).state_dict(), "w.pt")
+    cropping = cli("import-model", "torchvision:squeezenet1_1", "--weights", "w.pt", "--input-size", "3,32,32")
+    examples = cli("attack", "--data", "data", "--method", "fgsm", after=cropping)
+    whole = cli("import-model", "small-cnn", "--input-size", "3,32,32")
+    assert cli("evaluate", "--model", whole.output, after=examples).refused("crops")

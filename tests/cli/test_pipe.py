@@ -132,3 +132,10 @@ def test_list_and_inspect(chain):
     record = chain["cli"]("inspect", entries[0]["digest"][:8]).record
     assert record["results"]["robust_accuracy"] == chain["evaluate"].metrics["robust_accuracy"]
     assert set(record["inputs"]) == {"model", "dataset", "adversarial", "detector"}
+
+
+def test_a_record_drops_a_detector_of_another_model(chain, stocked):
+    other = stocked("train", "--data", "digits", "--method", "standard", "--epochs", 1)
+    record = stocked("attack", "--model", other.output, "--limit", 20, after=chain["calibrate"]).record
+    assert "detector" not in record["artifacts"]
+    assert len(record["artifacts"]["adversarial"]) == 3

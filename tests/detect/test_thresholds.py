@@ -111,3 +111,8 @@ def test_detector_figures_count_the_right_images():
     assert (found.fpr, found.accepted, found.undetected) == (Rate(1, 5), Rate(3, 5), Rate(2, 4))
     assert (found.attacks["a"].tpr, found.attacks["a"].undetected) == (Rate(1, 2), Rate(1, 4))
     assert found.attacks["a"].auc == pytest.approx(0.65)
+
+
+def test_a_transformation_that_changes_no_clean_image_is_not_chosen(digits_model, digits_test):
+    images = Images.of(digits_test.read().round(), digits_test.labels)
+    assert calibrate(Runtime(digits_model, images), images, budget=Budget(0.2)).detector.transform.kind != "bit-depth"

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import traso
+from tests.models import Linear
 from traso import InputError
 from traso.attacks.losses import margin
 from traso.attacks.methods import METHODS, plan_attacks
@@ -142,7 +143,7 @@ def test_the_suites_are_the_papers():
     names = [attack.name for attack in SUITES["paper-training"]([Budget()])]
     assert names == ["fgsm", "pgd-10", "pgd-20", "pgd-50", "autoattack", "cw"]
     settings = [(a.name, a.budget, a.settings) for a in SUITES["paper-detection"]([Budget()])]
-    assert len(settings) == 14
+    assert len(settings) == 16
     assert ("pgd", Budget(0.3), {"steps": 40, "step_size": 0.01}) in settings
 
 
@@ -154,3 +155,20 @@ def test_admitted_examples_are_in_budget_and_stay_as_they_are(norm, eps, spread,
     assert NORMS[norm].size(admitted.double() - clean.double()).max() <= budget.eps + 1e-6
     assert 0 <= admitted.min() <= admitted.max() <= 1
     assert torch.allclose(admit(admitted, clean, budget), admitted, rtol=0, atol=1e-7)
+
+
+@given(st.integers(3, 34), st.integers(3, 34))
+def test_square_takes_any_image_size_in_l2(height, width):
+    linear = Linear(shape=(1, height, width), count=2)
+    found = traso.attack(linear.model, linear.images, linear.labels, "square", eps=0.01, norm="l2", queries=3)
+    assert (found["distance"] > 0).all()
+
+
+def test_autoattack_takes_a_size_that_its_square_cannot():
+    linear = Linear(shape=(1, 12, 12), count=2)
+    assert (
+        traso.evaluate(
+            linear.model, linear.images, linear.labels, "autoattack", eps=1e-4, norm="l2"
+        ).robust_accuracy.count
+        == 2
+    )

@@ -203,3 +203,24 @@ def test_any_text_is_a_valid_budget_or_an_input_error(text):
     except InputError:
         return
     assert 0 <= budget.eps <= 1
+
+
+def test_a_models_numbered_classes_are_names(tmp_path):
+    np.savez(tmp_path / "data.npz", x=PIXELS, y=LABELS % 2 + 1)
+    images = images_for(model_for(classes=("1", "2", "3")), read_dataset(str(tmp_path / "data.npz")))
+    assert images.labels.tolist() == (LABELS % 2).tolist()
+
+
+def test_bare_arrays_beside_a_test_split_are_for_training(tmp_path):
+    np.savez(tmp_path / "data.npz", x_test=PIXELS[:3], y_test=LABELS[:3], x=PIXELS[3:], y=LABELS[3:])
+    assert {name: len(split) for name, split in read_dataset(str(tmp_path / "data.npz")).splits.items()} == {
+        "train": 9,
+        "test": 3,
+    }
+
+
+def test_a_class_that_training_lacks_is_refused(tmp_path):
+    write_folder(tmp_path / "train")
+    write_folder(tmp_path / "test", ["unknown"] * 3)
+    with pytest.raises(InputError, match="'unknown'"):
+        read_dataset(str(tmp_path))

@@ -13,7 +13,7 @@ from traso.budget import Budget
 from traso.data.images import Images
 from traso.evaluation.run import evaluate
 from traso.rates import Rate
-from traso.runtime import Runtime
+from traso.runtime import Runtime, RuntimeOptions
 
 # Class 1 if the first pixel is above a half. The second pixel numbers the image.
 THRESHOLD = Wrapped(nn.Identity(), after=lambda x: torch.stack([0.5 + 0 * x[:, 0, 0, 0], x[:, 0, 0, 0]], 1))
@@ -90,3 +90,22 @@ def test_accuracy_near_chance_warns(digits_model, digits_test, caplog):
 @pytest.mark.parametrize(("count", "total"), [(0, 10), (139, 500), (10, 10)])
 def test_intervals_are_wilsons(count, total):
     assert Rate(count, total).interval == pytest.approx(tuple(binomtest(count, total).proportion_ci(method="wilson")))
+
+
+def test_an_attack_at_a_larger_budget_says_nothing_about_a_smaller_one():
+    assert "not_attacked" in scored([1] * 4, [flipping("a", [0, 1])], [Budget(0.1)]).findings
+
+
+def test_a_detector_does_not_raise_the_robust_accuracy(digits_model, digits_test):
+    runtime, budget = Runtime(digits_model, digits_test, RuntimeOptions(precision="bfloat16")), Budget(0.1)
+    plain, scoring = (
+        evaluate(
+            runtime,
+            digits_test[digits_model(digits_test.read()).argmax(1) == digits_test.labels],
+            plan_attacks(["ensemble"], [budget]),
+            [budget],
+            scorer=scorer,
+        )
+        for scorer in (None, lambda pixels, logits: logits[:, 0])
+    )
+    assert not (scoring.robust(budget) & ~plain.robust(budget)).any()

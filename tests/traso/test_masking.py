@@ -94,8 +94,7 @@ def test_pgd_alone_is_marked_unreliable(name, digits_model, sample, truth):
 )
 def test_where_no_gradient_can_be_had_square_goes_on_and_the_figure_is_marked(mask, digits_model, sample, truth):
     result = traso.evaluate(mask(digits_model), *sample, eps=EPS)
-    by_square = traso.evaluate(digits_model, *sample, "square", eps=EPS).robust_accuracy.count
-    assert truth <= result.robust_accuracy.count <= by_square + 1 < result.clean_accuracy.count
+    assert abs(result.robust_accuracy.count - truth) <= 1
     assert not result.reliable
 
 
@@ -136,3 +135,26 @@ def test_gradients_inside_the_forward_pass_are_named(digits_model, sample):
 def test_nan_logits_are_never_correct(digits_model, sample):
     result = traso.evaluate(Wrapped(digits_model, after=lambda z: z * torch.nan), *sample)
     assert result.clean_accuracy.count == result.robust_accuracy.count == 0
+
+
+def test_classes_ruled_out_by_a_huge_logit_change_nothing(digits_model, sample, truth):
+    model = Wrapped(digits_model, after=lambda z: nn.functional.pad(z, (0, 1), value=-1e9))
+    result = traso.evaluate(model, *sample, eps=EPS)
+    assert (result.robust_accuracy.count, result.findings) == (truth, {})
+    assert traso.attack(model, *sample, "cw")["success"].any()
+
+
+def test_a_dead_model_is_unreliable(digits_model, sample):
+    result = traso.evaluate(Wrapped(digits_model, after=lambda z: 0 * z), *sample, eps=EPS)
+    assert "one_answer" in result.findings
+
+
+def test_inference_mode_hides_no_gradient(digits_model, sample, truth):
+    with torch.inference_mode():
+        result = traso.evaluate(digits_model, sample[0].clone(), sample[1].clone(), eps=EPS)
+    assert (result.robust_accuracy.count, result.findings) == (truth, {})
+
+
+def test_a_budget_below_one_grey_level_leaves_8_bit_images_alone(digits_model, sample):
+    result = traso.evaluate(digits_model, (sample[0] * 255).byte(), sample[1], eps=0.5 / 255, quantize=True)
+    assert (result.robust_accuracy, result.findings) == (result.clean_accuracy, {})

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from tests.models import Wrapped
 from traso import InputError
@@ -125,3 +126,9 @@ def test_a_gpu_gives_the_cpus_verdicts():
     model = used(ARCHITECTURES["resnet20"])
     runtime = Runtime(model, IMAGES)
     assert torch.allclose(runtime.logits(PIXELS.to(runtime.device)).cpu(), model(PIXELS), atol=1e-4)
+
+
+def test_a_pruned_model_keeps_its_answer():
+    model = used(ARCHITECTURES["small-cnn"])
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    assert torch.allclose(Runtime(model, IMAGES, BFLOAT16).logits(PIXELS), model(PIXELS), atol=1e-4)

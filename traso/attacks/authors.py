@@ -4,26 +4,24 @@ That code judges its own progress, so it gets the float32 twin.
 """
 
 import logging
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
+from traso.attacks.losses import margin
 from traso.attacks.task import Task
 from traso.seeds import seeded
 
 NORM_NAMES = {"linf": "Linf", "l2": "L2"}
 SQUARE_QUERIES = 5000
 _RIVALS = 9
-# What AutoAttack's own warnings say, and the finding that each is.
-_WARNINGS = {
-    "zero gradient": "zero_gradients",
-    "dynamic defense": "inner_gradients",
-    "Square Attack has decreased": "square_warning",
-}
 
 
 class LibraryModel(nn.Module):
@@ -61,14 +59,39 @@ def fab(task: Task, steps: int = 100) -> Tensor:
 
 
 def square(task: Task, queries: int = SQUARE_QUERIES) -> Tensor:
+    return aimed_square(task, queries, None)
+
+
+def aimed_square(task: Task, queries: int, aims: Tensor | None) -> Tensor:
+    """Square on the margin of the given classes, or of the best wrong one."""
+    height, width = task.images.shape[2:]
+
+    def judge(images: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        logits = task.runtime.logits(images[:, :, :height, :width])
+        gap = -margin(logits, task.labels[rows], None if aims is None else aims[rows])
+        # A gap of exactly zero or NaN would leave the library an empty batch, which it cannot take.
+        gap = gap.nan_to_num(-1.0) + (gap == 0) * 1e-30
+        return gap, gap.clone()
+
     with library_run(task) as seed, torch.no_grad():
-        attack = _standard(task, seed).square
-        attack.n_queries = queries
+        attack, canvas = _standard(task, seed).square, F.pad(task.images, _square_padding(task), value=0.5)
+        attack.margin_and_loss, attack.n_queries = judge, queries
         # A short run goes through the whole schedule of square sizes.
         attack.rescale_schedule = queries < SQUARE_QUERIES
-        attack.init_hyperparam(task.images)
+        attack.init_hyperparam(canvas)
         # Unlike `perturb`, this also returns the best point of an image that it did not break.
-        return attack.attack_single_run(task.images, task.labels)[1]
+        # It only hands the labels on to `judge`, so they can be rows.
+        return attack.attack_single_run(canvas, torch.arange(len(task), device=canvas.device))[1][:, :, :height, :width]
+
+
+def _square_padding(task: Task) -> tuple[int, int, int, int]:
+    """In L2, Square starts from tiles a fifth of the height wide, and fails where they run past an edge."""
+    height, width = task.images.shape[2:]
+    tile = height // 5
+    if task.budget.norm == "linf" or (tile and all(height % 5 // 2 <= side % tile for side in (height, width))):
+        return 0, 0, 0, 0
+    tile = -(-height // 5)
+    return 0, -width % tile, 0, 5 * tile - height
 
 
 def _standard(task: Task, seed: int) -> Any:
@@ -87,6 +110,8 @@ def _run(task: Task, stages: list[str], fab_steps: int = 100) -> Tensor:
         adversary = _standard(task, seed)
         adversary.attacks_to_run, adversary.fab.n_iter = stages, fab_steps
         adversary.apgd_targeted.n_target_classes = adversary.fab.n_target_classes = min(_RIVALS, classes - 1)
+        if any(_square_padding(task)):
+            adversary.square.perturb = lambda images, labels: square(replace(task, images=images, labels=labels))
         batch_size = task.runtime.batch_size
         return adversary.run_standard_evaluation(task.images, task.labels, batch_size=batch_size)[0].detach()
 
@@ -96,7 +121,12 @@ def _collect_warnings(task: Task) -> Iterator[None]:
     from pyautoattack import checks
 
     def collect(record: logging.LogRecord) -> bool:
-        task.findings.update(finding for words, finding in _WARNINGS.items() if words in record.getMessage())
+        message = record.getMessage()
+        task.findings["inner_gradients"] += "dynamic defense" in message
+        if stuck := re.search(r"(\d+) points with zero gradient", message):
+            task.findings["zero_gradients"] += int(stuck[1])
+        if gain := re.search(r"Square Attack has decreased the robust accuracy of ([\d.]+)%", message):
+            task.findings["broken_by_square"] += round(float(gain[1]) / 100 * len(task))
         return False
 
     # The library never clears these counts, so one dynamic model would taint all later ones.

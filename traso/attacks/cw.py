@@ -8,6 +8,8 @@ from traso.attacks.task import Task
 
 _BETAS = (0.9, 0.999)
 _REVIEWS = 10
+# Less than this is only the cost swinging about the boundary.
+_RISE = 1.05
 
 
 def cw(
@@ -58,7 +60,10 @@ def _minimise(
         closer = sure[distance[sure] < nearest[rows[sure]]]
         best[rows[closer]], nearest[rows[closer]] = shown[closer], distance[closer]
 
-        pull = per_image(c[rows] * (shortfall > 0))
+        # Where float32 does not confirm a win, the hinge goes on pulling.
+        short = (shortfall > 0) | worth_asking
+        short[sure] = False
+        pull = per_image(c[rows] * short)
         gradient = (2 * (point - task.images) - pull * gradient) * (1 - squashed.square()) / 2
         mean.lerp_(gradient, 1 - _BETAS[0])
         variance.lerp_(gradient.square(), 1 - _BETAS[1])
@@ -67,7 +72,7 @@ def _minimise(
 
         if step % max(steps // _REVIEWS, 1) == 0 and abort:
             cost = distance.square() + c[rows] * shortfall
-            going = ~won[rows] | (cost < last_cost[rows])
+            going = ~won[rows] | (cost < _RISE * last_cost[rows])
             last_cost[rows] = cost
             task, rows, free, mean, variance = (task[going], rows[going], free[going], mean[going], variance[going])
             if not len(rows):

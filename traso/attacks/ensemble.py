@@ -7,13 +7,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from traso.attacks.ascent import ascend
-from traso.attacks.authors import SQUARE_QUERIES, square
+from traso.attacks.authors import SQUARE_QUERIES, aimed_square, square
 from traso.attacks.bypass import Bypass
+from traso.attacks.losses import likeliest_rivals
 from traso.attacks.masking import gradients_predict, unbounded_attack_succeeds
+from traso.attacks.norms import per_image
 from traso.attacks.task import Task
 from traso.attacks.tournament import cosine_step, tournament
 
 _SAMPLE, _SAMPLE_QUERIES = 8, 150
+_RIVALS, _RIVAL_QUERIES = 5, 1000
 _FINISHING_STEPS = 20
 
 
@@ -32,6 +35,12 @@ class _Best:
         """Nearest to breaking first."""
         rows = (~self.broken).nonzero().squeeze(1)
         return rows[(self.gain[rows] / self.clean_lead[rows]).argsort(stable=True)]
+
+    @property
+    def sample(self) -> Tensor:
+        """Both ends: a missed example is likeliest among the nearest, and a useless gradient among the furthest."""
+        rows = self.standing
+        return torch.cat([rows[: _SAMPLE // 2], rows[-_SAMPLE // 2 :]]).unique()
 
     def offer(self, rows: Tensor, images: Tensor) -> Tensor:
         """Keep those that are better. Returns their gains."""
@@ -58,7 +67,8 @@ def ensemble(task: Task) -> Tensor:
     if task.stop_early:
         return images
     # An example that is kept or shown to a detector is not left at the first point that fooled the model.
-    return ascend(task, images, cosine_step(_FINISHING_STEPS, 1.0), _FINISHING_STEPS, keep_best=True).images
+    finished = ascend(task, images, cosine_step(_FINISHING_STEPS, 1.0), _FINISHING_STEPS, keep_best=True).images
+    return torch.where(per_image(task.is_won_by(finished)), finished, images)
 
 
 def _check_and_go_on(best: _Best) -> None:
@@ -66,7 +76,7 @@ def _check_and_go_on(best: _Best) -> None:
     twin: nn.Module = task.runtime.fast
     if not len(best.standing):
         return
-    sample, bypass = task[best.standing[:_SAMPLE]], Bypass(task.runtime.exact)
+    sample, bypass = task[best.sample], Bypass(task.runtime.exact)
     honest = gradients_predict(sample) and unbounded_attack_succeeds(sample, twin)
     if not honest or _stuck(best).any() or _gradients_differ(sample, bypass):
         rows, before = best.standing, best.gain.clone()
@@ -74,20 +84,21 @@ def _check_and_go_on(best: _Best) -> None:
         if (best.gain[rows] > 1.1 * before[rows]).float().mean() > 0.25:
             task.findings["bypassed"] += 1
             twin, honest = bypass, False
-    if honest and len(rows := best.standing[:_SAMPLE]):
+    if honest and len(rows := best.sample):
         honest = not _square_beats_gradients(best, rows, _SAMPLE_QUERIES) and not best.broken[rows].any()
     rows = best.standing
     if not len(rows := rows[_stuck(best)[rows]] if honest else rows):
         return
     stuck, beaten = _stuck(best), _square_beats_gradients(best, rows)
+    if beaten and not honest:
+        _square_at_each_rival(best)
     if len(standing := best.standing):
-        masked = not honest and (beaten or not unbounded_attack_succeeds(task[standing[:_SAMPLE]], twin))
-        task.findings["masked"] += masked
-        task.findings["zero_gradients"] += not masked and bool(stuck[standing].any())
+        masked = not honest and (beaten or not unbounded_attack_succeeds(task[best.sample], twin))
+        task.findings.update({"masked": len(standing)} if masked else {"zero_gradients": int(stuck[standing].sum())})
 
 
 def _stuck(best: _Best) -> Tensor:
-    """Images that no attack has moved at all, though their budget allows a change."""
+    """Images that no attack has moved at all."""
     return ~best.broken & (best.gain <= 0)
 
 
@@ -103,3 +114,11 @@ def _square_beats_gradients(best: _Best, rows: Tensor, queries: int = SQUARE_QUE
     gain = best.offer(rows, square(best.task[rows], queries))
     best.task.findings["broken_by_square"] += int(best.broken[rows].sum())
     return bool((gain > 1.1 * before).float().mean() >= 0.25)
+
+
+def _square_at_each_rival(best: _Best) -> None:
+    """Left to itself, Square stays with the first class that gains, which is often not the nearest."""
+    task = best.task
+    for aims in likeliest_rivals(task.runtime.logits(task.images), task.labels, _RIVALS).T:
+        if len(rows := best.standing):
+            best.offer(rows, aimed_square(task[rows], _RIVAL_QUERIES, aims[rows]))

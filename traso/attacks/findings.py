@@ -31,23 +31,26 @@ FINDINGS = {
         "The model computes gradients inside its forward pass. Such a defence needs an attack written for it.",
         unreliable=True,
     ),
-    "square_warning": Finding(
+    "broken_by_square": Finding(
         "Square, which uses no gradients, lowered the accuracy by over 0.2 points after the gradient attacks. "
         "The gradients mislead, and a stronger attack may lower it further.",
         unreliable=True,
     ),
-    "not_attacked": Finding("No attack was run at the budget of the robust accuracy.", unreliable=True),
+    "not_attacked": Finding("No attack was run on this model at the budget of that figure.", unreliable=True),
     "weak_attacks": Finding(
         "These attacks can flatter a model. For a figure to rely on, add --attack ensemble, which is the default."
     ),
     "one_answer": Finding("The model gives the same answer for every image.", unreliable=True),
 }
-_SQUARE_GAIN = 0.002
+# These count images, and matter only if so many could move the figure by more than AutoAttack allows Square.
+_COUNTING_IMAGES = ("masked", "zero_gradients", "broken_by_square")
+_TOLERATED_SHARE = 0.002
 
 
 def explain(counts: Mapping[str, int], images: int) -> dict[str, Finding]:
     """The findings behind these counts, from attacks on so many images."""
-    found = {key for key, count in counts.items() if count}
-    if counts.get("broken_by_square", 0) > _SQUARE_GAIN * images:
-        found.add("square_warning")
-    return {key: finding for key, finding in FINDINGS.items() if key in found}
+    return {
+        key: finding
+        for key, finding in FINDINGS.items()
+        if counts.get(key, 0) > (_TOLERATED_SHARE * images if key in _COUNTING_IMAGES else 0)
+    }

@@ -113,7 +113,7 @@ def _check_setting(attack: str, key: str, value: Any, default: Any) -> None:
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if key in _COUNTS:
         fits, expected = type(value) is int and 1 <= value <= _MAX_COUNT, f"a count from 1 to {_MAX_COUNT:,}"
-    elif key in ("step_size", "lr", "c"):
+    elif key in ("step_size", "alpha", "lr", "c"):
         fits, expected = is_number and value > 0, "a number above 0"
     elif isinstance(default, bool):
         fits, expected = isinstance(value, bool), "true or false"

@@ -13,12 +13,16 @@ def paper_training(budgets: Sequence[Budget]) -> list[Attack]:
 
 
 def paper_detection(budgets: Sequence[Budget]) -> list[Attack]:
-    """The sixteen settings of the detection paper. It gives no step sizes or counts: those are traso's."""
+    """The sixteen settings of the detection paper.
+
+    It gives no step sizes or counts. It is read as holding DeepFool to each budget too, which makes sixteen.
+    """
     strengths = [Budget(eps, "linf", budgets[0].quantize) for eps in (0.1, 0.2, 0.3)]
     attacks = plan_attacks(["fgsm", "bim"], strengths, {"step_size": 2 / 255})
     for budget in strengths:
         attacks += plan_attacks(["pgd"], [budget], {"steps": 40, "step_size": budget.eps / 30})
-    attacks += plan_attacks(["deepfool"], strengths)
+    (deepfool,) = plan_attacks(["deepfool"], strengths)
+    attacks += [replace(deepfool, budget=budget) for budget in strengths]
     for confidence in (0.0, 0.5, 1.0, 1.5):
         (attack,) = plan_attacks(["cw"], strengths, {"confidence": confidence})
         attacks.append(replace(attack, name=f"cw/confidence-{confidence:g}"))

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from traso.attacks.losses import lead
 from traso.attacks.norms import NORMS, admit, project
 from traso.budget import Budget
+from traso.models.outputs import logit_scale
 from traso.runtime import Runtime
 
-# An example must win by this share of the largest logit, so that float32 rounding elsewhere cannot undo it.
+# An example must win by this share of the leading logits, so that float32 rounding elsewhere cannot undo it.
 _CLEAR_LEAD = 1e-5
 
 
@@ -52,7 +53,7 @@ class Task:
         return lead(logits, self.labels[rows], None if self.targets is None else self.targets[rows])
 
     def is_won(self, logits: Tensor) -> Tensor:
-        return self.lead(logits) > _CLEAR_LEAD * logits.nan_to_num(0.0, 0.0, 0.0).abs().amax(1)
+        return self.lead(logits) > _CLEAR_LEAD * logit_scale(logits)
 
     def is_won_by(self, images: Tensor) -> Tensor:
         """Judged in float32, on the pixels that would be stored."""

@@ -31,13 +31,15 @@ def torchattacks_method(name: str) -> Method:
     name = attack_class.__name__
     defaults = {key: value.default for key, value in inspect.signature(attack_class).parameters.items()}
 
+    # The library's step suits its own default budget, so unless it is given it keeps that ratio.
+    scaled = {"alpha": None} if "alpha" in defaults and "eps" in defaults else {}
+
     def run(task: Task, **settings: Any) -> Tensor:
         twin = task.runtime.fast if name in _ONLY_SEARCH else task.runtime.exact
         with library_run(task) as seed, blame_input(f"torchattacks:{name} failed"), torch.enable_grad():
             ours = {"eps": task.budget.eps, "norm": NORM_NAMES[task.budget.norm], "seed": seed}
             ours["n_classes"] = min(task.runtime.classes, 10) if name == "APGDT" else task.runtime.classes
-            if "alpha" in defaults and "eps" in defaults:
-                # The library's step suits its own default budget; keep their ratio.
+            if scaled:
                 ours["alpha"] = defaults["alpha"] / defaults["eps"] * task.budget.eps
             chosen = {key: value for key, value in ours.items() if key in defaults} | settings
             attack = attack_class(LibraryModel(task, twin), **chosen)
@@ -48,5 +50,5 @@ def torchattacks_method(name: str) -> Method:
         run,
         bounded="eps" in defaults,
         norms=tuple(NORM_NAMES) if "norm" in defaults else ("l2",) if name.endswith("L2") else ("linf",),
-        settings={key: value for key, value in defaults.items() if key not in _SET_BY_TRASO},
+        settings={key: value for key, value in defaults.items() if key not in _SET_BY_TRASO} | scaled,
     )

@@ -66,7 +66,8 @@ class Block:
             raise InputError(f"These images are not 8-bit, and {attack.budget} is too small to make them so.")
         rows = self.correct if stop_early else torch.ones_like(self.correct)
         task = whole[rows]
-        if len(task) and attack.budget.eps > 0:
+        least_change = 1 / 255 - SLACK if attack.budget.quantize and torch.equal(examples, self.images) else 0
+        if len(task) and attack.budget.eps > least_change:
             found = attack.method.run(replace(task, images=task.images.clone()), **attack.settings)
             if not torch.is_tensor(found) or found.shape != task.images.shape:
                 raise InputError(f"{attack.name} must return a tensor of shape {tuple(task.images.shape)}.")

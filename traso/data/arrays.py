@@ -42,9 +42,14 @@ def read_npz(path: Path) -> Dataset:
             roles = [_ROLES[word] for word in words if word in _ROLES]
             splits = [SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES]
             if len(roles) == 1 and len(words) == 1 + len(splits):
-                found.setdefault(splits[0] if splits else "test", {})[roles[0]] = file[key]
+                arrays = found.setdefault(splits[0] if splits else "", {})
+                if roles[0] in arrays:
+                    raise InputError(f"{path} has more than one array that could be {key}. Keep one of them.")
+                arrays[roles[0]] = file[key]
+        if "" in found and "train" not in found:
+            found["train"] = found.pop("")
         classes = file["classes"].astype(str).tolist() if "classes" in file.files else []
-        if not found or any(len(arrays) != 2 for arrays in found.values()):
+        if not found or "" in found or any(len(arrays) != 2 for arrays in found.values()):
             raise InputError(
                 f"{path} holds {', '.join(file.files[:12]) or 'nothing'}. "
                 "Expected x and y, or x_train, y_train, x_test and y_test."

@@ -46,6 +46,7 @@ class Framing:
     shape: Shape
     resize: int | None = None  # the shorter side before the cut, for a model that wants a margin
     interpolation: str = "bilinear"
+    squash: bool = False  # scale each side on its own
 
     def __call__(self, image: Image.Image) -> Array:
         channels, height, width = self.shape
@@ -54,6 +55,8 @@ class Framing:
         if image.size != (width, height):
             cover = max(width / image.width, height / image.height, (self.resize or 0) / min(image.size))
             scaled = (int(image.width * cover + 1e-6), int(image.height * cover + 1e-6))
+            if self.squash and self.resize:
+                scaled = (width * self.resize // min(width, height), height * self.resize // min(width, height))
             left, top = round((scaled[0] - width) / 2), round((scaled[1] - height) / 2)
             image = image.resize(scaled, Image.Resampling[self.interpolation.upper()])
             image = image.crop((left, top, left + width, top + height))

@@ -35,6 +35,11 @@ def read_class_folders(root: Path, progress: Progress = no_progress) -> Dataset:
             log.warning("Left out %d image(s) directly in %s, since they have no class.", loose, top)
         listing.setdefault(SPLIT_NAMES[top.name.lower()] if split_folders else "test", []).extend(found)
     names = {name for files in listing.values() for _, name in files}
+    if "train" in listing and (unseen := names - {name for _, name in listing["train"]}):
+        raise InputError(
+            f"{root} has a class folder {min(unseen)!r} that its training split lacks. "
+            "Every split needs the same class folders; move any images without labels elsewhere."
+        )
     classes = sorted(names, key=int) if all(name.isdecimal() for name in names) else sorted(names)
     return _read_files(root, listing, classes, progress)
 

@@ -15,7 +15,9 @@ def match_classes(classes: Sequence[str], model_classes: Sequence[str], outputs:
         return list(range(len(classes)))
     if by_name and all(len(found) == 1 for found in by_name):
         return [found[0] for found in by_name]
-    if all(name.isdecimal() and int(name) < outputs for name in classes):
+    # Where a model's own names are numbers, "2" is a name and no index.
+    numbered = are_names(model_classes) and all(name.isdecimal() for name in model_classes)
+    if not numbered and all(name.isdecimal() and int(name) < outputs for name in classes):
         return [int(name) for name in classes]
     if outputs == _IMAGENET_CLASSES and all(re.fullmatch(r"n\d{8}", name) for name in classes):
         return _imagenet_indices(classes)

@@ -9,6 +9,7 @@ from traso.attacks.masking import differentiates_inside, gradients_predict, has_
 from traso.attacks.methods import Attack
 from traso.attacks.task import Task
 from traso.attacks.verify import Block
+from traso.budget import SLACK, Budget
 from traso.data.images import Images
 from traso.evaluation.result import Evaluation
 from traso.rates import Rate
@@ -34,9 +35,14 @@ def warn_if_near_chance(runtime: Runtime, images: Images) -> None:
 
 
 def assess(
-    runtime: Runtime, images: Images, result: Evaluation, attacks: Sequence[Attack], found: Counter[str]
+    runtime: Runtime,
+    images: Images,
+    result: Evaluation,
+    attacks: Sequence[Attack],
+    attacked_at: Sequence[Budget],
+    found: Counter[str],
 ) -> dict[str, Finding]:
-    """Add the checks on the whole result to what the attacks found out."""
+    """Add the checks on the whole result to what the attacks found out. `attacked_at` leaves transfers out."""
     found, budget = found.copy(), result.budget
     # Some image stands at the smallest budget if any does at all.
     standing = images[result.robust(result.budgets[0])]
@@ -48,10 +54,11 @@ def assess(
         if not any(attack.method.checks_gradients for attack in attacks):
             few = task[:_FEW]
             masked = not (gradients_predict(few) and unbounded_attack_succeeds(few, runtime.fast))
-            found["masked"] += masked
-            found["zero_gradients"] += not masked and bool(has_zero_gradient(task).any())
-        budgets = [column.budget for column in result.columns.values() if column.budget.bounded]
-        found["not_attacked"] += not any(own.norm == budget.norm and own.eps >= budget.eps for own in budgets)
+            share = 1.0 if masked else float(has_zero_gradient(task).float().mean())
+            found["masked" if masked else "zero_gradients"] += round(share * len(standing))
+        found["not_attacked"] += not any(
+            own.norm == budget.norm and abs(own.eps - budget.eps) <= SLACK for own in attacked_at
+        )
         found["weak_attacks"] += not any(attack.method.thorough for attack in attacks)
     findings = explain(found, len(images))
     if not len(standing):

@@ -31,6 +31,7 @@ class AdversarialSet:
     name: str
     budget: Budget
     images: Images
+    transfer: bool = False  # made on another model
 
 
 def shared_images(images: Images, sets: Sequence[AdversarialSet]) -> Images:
@@ -99,4 +100,5 @@ def evaluate(
     }
     predictions, scores = joined[None]["predictions"], joined[None].get("scores")
     result = Evaluation(images.index, images.keys, images.labels, predictions, scores, columns, list(budgets), {})
-    return replace(result, findings=assess(runtime, images, result, attacks, findings))
+    attacked_at = [source.budget for source in sources if isinstance(source, Attack) or not source.transfer]
+    return replace(result, findings=assess(runtime, images, result, attacks, attacked_at, findings))

@@ -66,9 +66,14 @@ def assemble(card: ModelCard, source: SourceFile | None, weights: State | None, 
     network = build(card, source, pretrained=published and weights is None, seed=seed)
     if weights is not None:
         if sizes := _sizes_in(weights, network):
-            # A published model's class names do not describe a head of another size.
-            classes = card.classes if len(card.classes) == sizes.get("num_classes", len(card.classes)) else ()
-            card = replace(card, arguments=sizes, classes=classes if published else card.classes)
+            card = replace(card, arguments=card.arguments | sizes)
+            if published and len(card.classes) != sizes.get("num_classes", len(card.classes)):
+                if card.classes != describe(card.architecture)[0].classes:
+                    raise InputError(
+                        f"The weights have {sizes['num_classes']} classes, but --classes names {len(card.classes)}."
+                    )
+                # The published names do not describe a head of another size.
+                card = replace(card, classes=())
             network = build(card, source, seed=seed)
         load_weights(network, weights)
     if card.architecture.startswith("torchvision:"):
@@ -115,6 +120,7 @@ def _timm_facts(name: str) -> dict[str, Any]:
         "input_size": tuple(config.input_size),
         "resize": int(min(config.input_size[1:]) / config.crop_pct),
         "interpolation": config.interpolation,
+        "squash": check_choice(config.crop_mode, ("center", "squash"), "timm crop mode") == "squash",
         "classes": tuple(timm.data.ImageNetInfo(subset).label_descriptions()) if subset else (),
     }
 
@@ -130,6 +136,8 @@ def _torchvision_facts(name: str) -> dict[str, Any]:
     weights = _torchvision(name).get_model_weights(name).DEFAULT
     steps = weights.transforms()
     return {
+        # Their published weights, and so all that is fine-tuned from them, expect this.
+        "arguments": {"transform_input": 1} if name in ("googlenet", "inception_v3") else {},
         "mean": tuple(steps.mean),
         "std": tuple(steps.std),
         "input_size": (3, steps.crop_size[0], steps.crop_size[0]),

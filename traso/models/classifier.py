@@ -21,6 +21,7 @@ class ModelCard:
     input_size: Shape | None = None  # None: images are taken as they come
     resize: int | None = None
     interpolation: str = "bilinear"
+    squash: bool = False  # resize both sides to `resize`, whatever the image's proportions
     classes: tuple[str, ...] = ()
     budget: Budget | None = None  # what it was trained for
 

@@ -68,3 +68,8 @@ def _scores(output: Any, count: int) -> Tensor:
 def predict(logits: Tensor) -> Tensor:
     """The class of each row, or −1 where a logit is NaN: that is never a right answer."""
     return logits.argmax(1).masked_fill(logits.isnan().any(1), -1)
+
+
+def logit_scale(logits: Tensor) -> Tensor:
+    """The size of each row's two leading logits. The rest may be huge, where a model rules classes out."""
+    return logits.topk(2).values.nan_to_num(0.0, 0.0, 0.0).abs().amax(1)

@@ -1,18 +1,22 @@
 """A data set's images and labels as one model needs them."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from traso.data.dataset import Dataset, Files, Shape, Split
 from traso.data.decoding import Framing, decode, to_image
 from traso.data.images import Images
-from traso.data.labels import match_classes
+from traso.data.labels import are_names, match_classes
 from traso.data.pixels import Array, as_float
 from traso.errors import InputError
 from traso.models.classifier import Classifier, ModelCard
 from traso.models.outputs import Logits
+
+log = logging.getLogger(__name__)
 
 
 def input_shape(card: ModelCard, dataset: Dataset) -> Shape:
@@ -34,15 +38,37 @@ def input_shape(card: ModelCard, dataset: Dataset) -> Shape:
 
 def images_for(model: Classifier, dataset: Dataset, split: str = "test") -> Images:
     card, part = model.card, dataset.splits[split]
-    framing = Framing(input_shape(card, dataset), card.resize, card.interpolation)
+    framing = Framing(input_shape(card, dataset), card.resize, card.interpolation, card.squash)
     fetch = _fetcher(part, framing, dataset.shape)
     labels = torch.from_numpy(part.labels)
     if dataset.classes:
         outputs = Logits(model, as_float(torch.from_numpy(fetch(np.zeros(2, dtype=int))))).classes
         if card.classes and len(card.classes) != outputs:
             raise InputError(f"The model has {outputs} outputs but {len(card.classes)} class names. Check --classes.")
-        labels = torch.tensor(match_classes(dataset.classes, card.classes, outputs))[labels]
+        labels = _outputs_for(labels, dataset, card.classes, outputs)
     return Images(fetch, torch.arange(len(part)), labels, torch.from_numpy(part.keys))
+
+
+def _outputs_for(labels: Tensor, dataset: Dataset, model_classes: Sequence[str], outputs: int) -> Tensor:
+    if are_names(model_classes) and tuple(model_classes) != dataset.classes:
+        # A class without images needs no output.
+        present, places = labels.unique(return_inverse=True)
+        return torch.tensor(match_classes([dataset.classes[label] for label in present], model_classes, outputs))[
+            places
+        ]
+    matched = match_classes(dataset.classes, model_classes, outputs)
+    if (
+        dataset.from_files
+        and are_names(dataset.classes)
+        and not are_names(model_classes)
+        and matched == list(range(outputs))
+    ):
+        log.warning(
+            "The model has no class names, so its outputs are taken to be the folders in order (%s, …). "
+            "If they are not, name them with import-model --classes.",
+            ", ".join(dataset.classes[:3]),
+        )
+    return torch.tensor(matched)[labels]
 
 
 def _fetcher(split: Split, framing: Framing, shape: Shape | None) -> Callable[[Array], Array]:

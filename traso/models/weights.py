@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from traso.errors import InputError
@@ -19,7 +20,8 @@ def read_weights(path: Path) -> State:
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist.")
     try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
+        safe = path.suffix.lower() == ".safetensors"
+        saved = load_file(path) if safe else torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
         raise InputError(
             f"{path} is not a whole checkpoint of plain tensors: it is cut off, another kind of file, or holds "

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from traso.errors import is_out_of_memory
+from traso.models.outputs import logit_scale
 
 Model = Callable[[Tensor], Tensor]
-# The largest error in a logit, as a share of the largest logit.
+# The largest error in a logit, as a share of its own size and that of the leading logits.
 _FLOAT32_ERROR, _BFLOAT16_ERROR = 1e-4, 0.05
 _LEAST_COSINE = 0.9
 
@@ -25,8 +26,8 @@ def input_gradient(values: Tensor, images: Tensor, *, retain_graph: bool = False
 
 
 def same_logits(logits: Tensor, reference: Tensor, tolerance: float = _FLOAT32_ERROR) -> bool:
-    scale = float(reference.nan_to_num(0.0, 0.0, 0.0).abs().max())
-    return torch.allclose(logits, reference, rtol=0, atol=tolerance * scale, equal_nan=True)
+    allowed = tolerance * float(logit_scale(reference).max())
+    return torch.allclose(logits, reference, rtol=tolerance, atol=allowed, equal_nan=True)
 
 
 @dataclass(frozen=True)

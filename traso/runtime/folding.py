@@ -47,8 +47,13 @@ def find_folds(model: nn.Module) -> Folds:
         for node, name in once.items()
         if name in folds
         for before in node.all_input_nodes
-        if before in once and type(model.get_submodule(once[before])) is nn.Conv2d and len(before.users) == 1
+        if before in once and _is_plain_conv(model.get_submodule(once[before])) and len(before.users) == 1
     }
+
+
+def _is_plain_conv(module: nn.Module) -> bool:
+    # Pruning and weight_norm compute the weight afresh in each pass.
+    return type(module) is nn.Conv2d and isinstance(module.weight, nn.Parameter)
 
 
 def remove_norms(model: nn.Module, folds: Folds) -> None:

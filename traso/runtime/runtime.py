@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 # A loss for each row, from a batch's logits and its place among all the rows.
 RowLoss = Callable[[Tensor, slice], Tensor]
 _CHECKED_IMAGES = 8
+_LARGE_MODEL = 2e8
 # Multiply-adds an image below which casting costs more than bfloat16 saves.
 _BFLOAT16_PAYS = 2e6
 # Multiply-adds of forward passes in a job, above which compiling saves more time than it takes.
@@ -50,8 +51,9 @@ class Runtime:
         self.cost = measure_cost(self._plain, sample[:2])
         self.batch_size = self.options.batch_size or self.cost.batch_size(self.device)
         self.block_size = self.cost.block_size(self.device)
-        self._sample = sample[: self.batch_size]
-        self.exact = self._exact_twin()
+        checked = _CHECKED_IMAGES // 2 if self.cost.multiply_adds > _LARGE_MODEL else _CHECKED_IMAGES
+        self._sample = sample[: min(checked, self.batch_size)]
+        self.exact, self._response = self._exact_twin()
 
     @cached_property
     def fast(self) -> Twin:
@@ -60,7 +62,7 @@ class Runtime:
         if precision == "float32" or (precision == "auto" and not pays):
             return self.exact
         twin = Twin(self._plain, replace(self.exact.tuning, bfloat16=True), self.passes)
-        if Response.of(self.exact, self._sample).is_matched_by(twin, bfloat16=True):
+        if self._response.is_matched_by(twin, bfloat16=True):
             return twin
         log.info("The model fails or changes in bfloat16, so it runs in float32.")
         return self.exact
@@ -112,20 +114,20 @@ class Runtime:
         for twin in {self.fast, self.exact}:
             twin.load(trainable)
 
-    def _exact_twin(self) -> Twin:
+    def _exact_twin(self) -> tuple[Twin, Response]:
+        """Also what the plain model does on the sample."""
         plain = Twin(self._plain, Tuning(), self.passes)
-        reference = self.logits(self._sample, plain)
-        if not same_logits(self.logits(self._sample, plain), reference):
+        with blame_input("The model fails when gradients are taken", "It must run on images that require them."):
+            response = Response.of(plain, self._sample)
+        if not same_logits(self.logits(self._sample, plain), response.logits):
             raise InputError(
                 "The model is random: two passes over the same images gave different outputs, so no verdict "
                 "would hold. Turn its noise or dropout off in eval mode, or fix its seed inside forward()."
             )
         found = find_folds(self._plain.model)
         folds = {f"model.{norm}": conv and f"model.{conv}" for norm, conv in found.items()}
-        with blame_input("The model fails when gradients are taken", "It must run on images that require them."):
-            response = Response.of(plain, self._sample)
         for tuning in (Tuning(True, folds=folds), Tuning(folds=folds), Tuning(True)):
             twin = Twin(self._plain, tuning, self.passes)
             if response.is_matched_by(twin, bfloat16=False):
-                return twin
-        return plain
+                return twin, response
+        return plain, response
