@@ -65,6 +65,8 @@ def square(task: Task, queries: int = SQUARE_QUERIES) -> Tensor:
 def aimed_square(task: Task, queries: int, aims: Tensor | None) -> Tensor:
     """Square on the margin of the given classes, or of the best wrong one."""
     height, width = task.images.shape[2:]
+    # The library's squares never reach the last row and column. The plain attack stays as its authors have it.
+    padding = (0, 1, 0, 1) if aims is not None and task.budget.norm == "linf" else _square_padding(task)
 
     def judge(images: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         logits = task.runtime.logits(images[:, :, :height, :width])
@@ -74,7 +76,7 @@ def aimed_square(task: Task, queries: int, aims: Tensor | None) -> Tensor:
         return gap, gap.clone()
 
     with library_run(task) as seed, torch.no_grad():
-        attack, canvas = _standard(task, seed).square, F.pad(task.images, _square_padding(task), value=0.5)
+        attack, canvas = _standard(task, seed).square, F.pad(task.images, padding, value=0.5)
         attack.margin_and_loss, attack.n_queries = judge, queries
         # A short run goes through the whole schedule of square sizes.
         attack.rescale_schedule = queries < SQUARE_QUERIES
