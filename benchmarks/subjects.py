@@ -16,7 +16,7 @@ from traso.models.classifier import Classifier
 from traso.models.pairing import images_for
 from traso.training.fresh import fresh_model
 from traso.training.loop import Training
-from traso.training.recipe import Recipe
+from traso.training.methods import make_recipe
 from traso.training.validation import training_images
 
 
@@ -33,7 +33,7 @@ class Subject:
         model, _ = fresh_model(self.architecture, dataset, None, seed=0)
         path = folder / f"{self.data}-{self.architecture}.safetensors"
         if not path.exists():
-            recipe = Recipe("pgd-at", self.budget, self.epochs, schedule="one-cycle")
+            recipe = make_recipe("pgd-at", budget=self.budget, epochs=self.epochs, schedule="one-cycle")
             training = Training(model, *training_images(model, dataset), recipe)
             for figures in training:
                 print(self.data, figures, flush=True)

@@ -1,5 +1,7 @@
 """Options that several commands share, and how their values are read."""
 
+import math
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -48,6 +50,15 @@ def shape(text: str | None) -> tuple[int, int, int] | None:
     if width <= 4 < channels:
         raise InputError(f"--input-size puts the channels first. Did you mean {width},{channels},{height}?")
     return channels, height, width
+
+
+def seconds(text: str | None) -> float:
+    if text is None:
+        return math.inf
+    found = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([smh])", text.strip())
+    if found is None:
+        raise InputError(f"Expected a time with its unit, such as 90s, 45m or 3h; got {text!r}.")
+    return float(found[1]) * {"s": 1, "m": 60, "h": 3600}[found[2]]
 
 
 def attack_settings(pairs: list[str] | None, **named: Any) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from traso.evaluation.reliability import warn_if_near_chance
 from traso.runtime import Runtime, RuntimeOptions
 from traso.store.artifact import Artifact
 from traso.store.catalog import Store, check_destination, copy_out
+from traso.store.snapshots import Snapshot
 from traso.store.tracking import Tracker
 from traso.store.workspace import Workspace
 from traso.store.writer import Writer
@@ -62,10 +63,13 @@ class Step:
         with self._workspace:
             status = "FAILED"
             try:
-                if not self._values["no_track"]:
-                    self.tracker.start(self.store.root, self.command, self._values)
-                    self._workspace.remember_run(str(self.tracker.run_id))
-                self._workspace.tidy(self.tracker.mark_killed if self.tracker.run_id else None)
+                tracked = not self._values["no_track"]
+                if tracked:
+                    self.tracker.connect(self.store.root)
+                self._workspace.tidy(self.tracker.mark_killed if tracked else None)
+                # A step that resumes must first find out which run it is.
+                if not self._values.get("resume"):
+                    self.begin()
                 yield
                 status = "FINISHED"
             except KeyboardInterrupt:
@@ -74,6 +78,15 @@ class Step:
             finally:
                 self.tracker.log_lineage(self.inputs.used, self.outputs)
                 self.tracker.end(status)
+
+    def begin(self, earlier_run: str | None = None) -> None:
+        self.tracker.begin(self.command, self._values, earlier_run)
+        if self.tracker.run_id:
+            self._workspace.remember_run(self.tracker.run_id)
+
+    def snapshot(self, *job: object) -> Snapshot:
+        inputs = [artifact.digest for artifact in self.inputs.used]
+        return self._workspace.snapshot([self.command, inputs, self.seed, self.limit, self.options.precision, *job])
 
     def runtime(self, images: Images, *, labelled: bool = True) -> Runtime:
         runtime = Runtime(self.inputs.model, images, self.options)

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +18,8 @@ from traso.store.artifact import Artifact
 from traso.store.budgets import decode_budget, encode_budget
 from traso.store.writer import Writer
 from traso.training.checkpoints import Checkpoint
+from traso.training.losses import find_objective
+from traso.training.recipe import Recipe
 
 
 def write_model(writer: Writer, card: ModelCard, weights: State, seen_keys: Tensor | None = None) -> None:
@@ -35,6 +39,12 @@ def write_training(
         if epoch != checkpoints[chosen].epoch:
             writer.put_all(f"checkpoints/{epoch}/", _storable(weights))
     writer.put_all("history/", {key: np.array([figures[key] for figures in history]) for key in history[0]})
+
+
+def encode_recipe(recipe: Recipe) -> dict[str, Any]:
+    """A user's loss is known by its file's name and hash, and not by its path."""
+    loss = {"loss": Path(recipe.loss).name, "loss_source": find_objective(recipe.loss).source}
+    return asdict(recipe) | loss | {"budget": encode_budget(recipe.budget)}
 
 
 def read_card(artifact: Artifact) -> ModelCard:

@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from traso.errors import InputError, first_line
+from traso.errors import blame_input, first_line
 from traso.store.artifact import Artifact
 from traso.store.digest import flattened, to_json
 
@@ -31,39 +31,51 @@ _ENVIRONMENT = {
 
 
 class Tracker:
-    """Logs nothing until it is started. After that a failure costs the record, and never the work."""
+    """Logs nothing until a run has begun. After that a failure costs the record, and never the work."""
 
     def __init__(self) -> None:
         self.run_id: str | None = None
         self._client: Any = None
+        self._experiment = ""
         self._warned = False
 
-    def start(self, store_root: Path, command: str, parameters: Mapping[str, Any]) -> None:
+    def connect(self, store_root: Path) -> None:
         for key, value in _ENVIRONMENT.items():
             os.environ.setdefault(key, value)
         from mlflow import MlflowClient
         from sqlalchemy import URL
 
-        database = URL.create("sqlite", database=str(store_root / "mlflow.db")).render_as_string()
-        server = os.environ.get("MLFLOW_TRACKING_URI")
-        try:
-            # MLflow takes no lock when it creates its tables, and the stages of a pipe start together.
-            with FileLock(store_root / "mlflow.lock"):
-                client = MlflowClient(server or database)
-                experiment = client.get_experiment_by_name(EXPERIMENT)
-                location = None if server else (store_root / "mlruns").as_uri()
-                number = experiment.experiment_id if experiment else client.create_experiment(EXPERIMENT, location)
-            self.run_id = client.create_run(number, tags={"traso.command": command}, run_name=command).info.run_id
-        except Exception as error:
-            where = "MLFLOW_TRACKING_URI" if server else store_root / "mlflow.db"
-            raise InputError(
-                f"Cannot track in {where}: {first_line(error)[:160]}\nFix that, or use --no-track."
-            ) from error
+        database, server = store_root / "mlflow.db", os.environ.get("MLFLOW_TRACKING_URI")
+        where = "MLFLOW_TRACKING_URI" if server else database
+        # MLflow takes no lock when it creates its tables, and the stages of a pipe start together.
+        with (
+            blame_input(f"Cannot track in {where}", "Fix that, or use --no-track."),
+            FileLock(store_root / "mlflow.lock"),
+        ):
+            client = MlflowClient(server or URL.create("sqlite", database=str(database)).render_as_string())
+            experiment = client.get_experiment_by_name(EXPERIMENT)
+            location = None if server else (store_root / "mlruns").as_uri()
+            self._experiment = (
+                experiment.experiment_id if experiment else client.create_experiment(EXPERIMENT, location)
+            )
         self._client = client
+
+    def begin(self, command: str, parameters: Mapping[str, Any], earlier_run: str | None = None) -> None:
+        """Start a run, or go on with an earlier one if it is still there."""
+        if self._client is None:
+            return
+        with suppress(Exception):
+            if earlier_run:
+                self._client.update_run(earlier_run, status="RUNNING")
+                self.run_id = earlier_run
+                return
+        with blame_input("Cannot start an MLflow run", "Fix that, or use --no-track."):
+            run = self._client.create_run(self._experiment, tags={"traso.command": command}, run_name=command)
+        self.run_id = run.info.run_id
         self.log_parameters(parameters)
 
     def log_parameters(self, parameters: Mapping[str, Any]) -> None:
-        if self._client is None:
+        if self.run_id is None:
             return
         from mlflow.entities import Param
 
@@ -72,7 +84,7 @@ class Tracker:
             self._client.log_batch(self.run_id, params=entries)
 
     def log_metrics(self, metrics: Mapping[str, float | None], step: int = 0) -> None:
-        if self._client is None:
+        if self.run_id is None:
             return
         from mlflow.entities import Metric
 
@@ -82,7 +94,7 @@ class Tracker:
             self._client.log_batch(self.run_id, [Metric(_key(key), value, now, step) for key, value in known.items()])
 
     def log_lineage(self, inputs: Sequence[Artifact], outputs: Sequence[Artifact]) -> None:
-        if self._client is None:
+        if self.run_id is None:
             return
         from mlflow.entities import Dataset, DatasetInput, InputTag
 
@@ -96,7 +108,7 @@ class Tracker:
             self._client.set_tag(self.run_id, "traso.outputs", " ".join(a.name for a in outputs)[:5000])
 
     def end(self, status: str) -> None:
-        if self._client is not None:
+        if self.run_id is not None:
             with self._forgiving():
                 self._client.set_terminated(self.run_id, status)
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from traso.callbacks import Journal
 from traso.store.digest import to_json
+from traso.store.snapshots import Snapshot
 
 log = logging.getLogger(__name__)
 _RUN_FILE = "run.txt"
@@ -55,6 +56,9 @@ class Workspace:
                         continue
                     mark_killed((folder / _RUN_FILE).read_text(encoding="utf-8"))
                 _remove(folder, lock)
+
+    def snapshot(self, job: Any) -> Snapshot:
+        return Snapshot(self._root / "partial" / f"{_hash(to_json(job))}.pt", self.draft())
 
     @contextmanager
     def journal(self, job: Any) -> Iterator[Journal]:

@@ -13,7 +13,7 @@ from traso.data.sources import read_dataset
 from traso.models.pairing import images_for
 from traso.training.fresh import fresh_model
 from traso.training.loop import Training
-from traso.training.recipe import Recipe
+from traso.training.methods import make_recipe
 from traso.training.validation import training_images
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -40,7 +40,7 @@ def digits():
 @pytest.fixture(scope="session")
 def digits_model(digits):
     model, _ = fresh_model("small-cnn", digits, None, seed=0)
-    recipe = Recipe("standard", Budget(0.1), epochs=8, batch_size=32, lr=0.05, augment=False)
+    recipe = make_recipe("standard", budget=Budget(0.1), epochs=8, batch_size=32, lr=0.05, augment=False)
     training = Training(model, *training_images(model, digits), recipe)
     list(training)
     model.load_state_dict(training.checkpoints["final"].weights)

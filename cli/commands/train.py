@@ -2,7 +2,7 @@
 
 import logging
 import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -10,7 +10,7 @@ from typer import Option
 from traso.cli import options
 from traso.cli.frame import Outcome, step_command
 from traso.cli.terminal import Table, percent
-from traso.errors import InputError, check_choice, look_up
+from traso.errors import InputError, check_choice
 
 if TYPE_CHECKING:
     from traso.cli.step import Step
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from traso.training.loop import Training
 
 log = logging.getLogger(__name__)
-_RECIPE, _SEARCH = "Recipe", "Search (--method traso)"
-_SECONDS_A_LINE = 5
+_PARTS, _RECIPE, _SEARCH = "Parts of the method", "Recipe", "Search (the adaptive attack schedule)"
+_METHODS = "traso, standard, pgd-at, pgd-at-linear, trades, mart, fat, gairat, mail or n-fgsm."
 _SIZED = "By default sized so that searching takes about a tenth of the run."
 
 
@@ -34,15 +34,30 @@ def train(
         str | None, Option(help="A new model: any name that import-model takes. By default by image size.")
     ] = None,
     input_size: Annotated[str | None, Option(metavar="C,H,W", help="Of a new model. By default the data's.")] = None,
-    method: Annotated[str, Option(help="traso, pgd-at or standard.")] = "traso",
+    method: Annotated[str, Option(help=_METHODS)] = "traso",
     checkpoint: Annotated[str, Option(help="The weights to pass on: sum, adv, final or early.")] = "sum",
-    preset: Annotated[str | None, Option(help="paper: the published epochs, schedule and search size.")] = None,
+    preset: Annotated[str | None, Option(help="paper: as published. common: one optimiser for every method.")] = None,
     eps: options.OneEps = None,
     norm: options.Norm = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Start this run, go on in its MLflow run, or return its result.")
+    ] = False,
+    max_time: Annotated[str | None, Option(metavar="TIME", help="Stop after so long, such as 90s, 45m or 3h.")] = None,
+    loss: Annotated[
+        str | None, _option("ce, trades, mart, fat, gairat, mail, n-fgsm, clean or FILE.py:NAME.", _PARTS)
+    ] = None,
+    attack_schedule: Annotated[str | None, _option("fixed, linear or adaptive.", _PARTS)] = None,
+    weight_averaging: Annotated[
+        bool, _option("Keep a moving average of the weights.", _PARTS, "--weight-averaging")
+    ] = False,
+    awp: Annotated[float, options.number_option("Adversarial weight perturbation, such as 0.005.", _PARTS)] = 0.0,
+    label_smoothing: Annotated[float, options.number_option("Such as 0.1.", _PARTS)] = 0.0,
     epochs: Annotated[int | None, _option("30 by default.", _RECIPE)] = None,
-    lr: Annotated[float | None, options.number_option("The peak rate: 0.1, or 0.01 to fine-tune.", _RECIPE)] = None,
-    schedule: Annotated[str | None, _option("cosine (the default), one-cycle, lr1 or lr2.", _RECIPE)] = None,
-    weight_decay: Annotated[float | None, options.number_option("5e-4 by default.", _RECIPE)] = None,
+    lr: Annotated[
+        float | None, options.number_option("The peak rate: the method's, or a tenth to fine-tune.", _RECIPE)
+    ] = None,
+    schedule: Annotated[str | None, _option("cosine, one-cycle, lr1, lr2 or triangle.", _RECIPE)] = None,
+    weight_decay: Annotated[float | None, options.number_option("By default the method's.", _RECIPE)] = None,
     augment: Annotated[bool, _option("Random shifts and flips.", _RECIPE)] = True,
     flips: Annotated[
         bool | None, _option("On by default, except for digits and mnist.", _RECIPE, "--flips/--no-flips")
@@ -63,45 +78,55 @@ def train(
     import torch
 
     from traso.budget import Budget, choose_budgets
-    from traso.store.budgets import decode_budget, encode_budget
-    from traso.store.model import read_seen_keys, write_model, write_training
+    from traso.cli.training_run import see_through, until
+    from traso.store.budgets import decode_budget
+    from traso.store.model import encode_recipe, read_seen_keys, write_model, write_training
     from traso.store.strategy import read_strategy, write_strategy
     from traso.training.loop import Training
-    from traso.training.recipe import CHECKPOINTS, PRESETS, Recipe
+    from traso.training.methods import make_recipe
+    from traso.training.recipe import CHECKPOINTS
     from traso.training.validation import training_images
 
     check_choice(checkpoint, CHECKPOINTS, "checkpoint")
-    inputs = step.inputs
+    progress, inputs = until(time.monotonic() + options.seconds(max_time), step.progress), step.inputs
     model, fine_tuning = _starting_model(step, arch, input_size)
     strategies = inputs.resolver.given("strategy") if method != "standard" else []
     known = [decode_budget(strategy.settings["budget"]) for strategy in strategies] or [model.card.budget or Budget()]
     (budget,) = choose_budgets([] if eps is None else [eps], norm, known)
-    chosen: dict[str, Any] = {"epochs": epochs, "lr": lr, "schedule": schedule, "weight_decay": weight_decay}
-    chosen |= {"search_every": search_every, "population": population, "generations": generations}
-    chosen |= {"probe_size": probe_size, "tolerance": tolerance, "flips": flips, "batch_size": step.options.batch_size}
-    settings: dict[str, Any] = {"flips": inputs.dataset.flips} | ({"lr": 0.01} if fine_tuning else {})
-    settings |= look_up(preset, PRESETS, "preset") if preset else {}
-    settings |= {key: value for key, value in chosen.items() if value is not None}
-    start = read_strategy(inputs.use(strategies[-1]), budget) if strategies else None
-    recipe = Recipe(method, budget, augment=augment, early_stop=early_stop, strategy=start, **settings)
-
+    recipe = make_recipe(
+        method, preset, fine_tuning=fine_tuning, budget=budget, loss=loss, attack_schedule=attack_schedule,
+        strategy=read_strategy(inputs.use(strategies[-1]), budget) if strategies else None,
+        label_smoothing=label_smoothing, weight_averaging=weight_averaging, awp=awp,
+        epochs=epochs, batch_size=step.options.batch_size, lr=lr, schedule=schedule, weight_decay=weight_decay,
+        augment=augment, flips=inputs.dataset.flips if flips is None else flips,
+        search_every=search_every, population=population, generations=generations, probe_size=probe_size,
+        tolerance=tolerance, early_stop=early_stop,
+    )  # fmt: skip
     images, validation = training_images(model, inputs.dataset)
     seen = [images.keys, validation.keys, *([read_seen_keys(inputs.model_artifact)] if fine_tuning else [])]
     if "train" not in inputs.dataset.splits:
         log.info("The data has no split, so a fifth is held out, and later steps test this model on it.")
+
+    settings = encode_recipe(recipe)
+    snapshot = step.snapshot(repr(model.card), settings)
+    saved = snapshot.load()
+    if resume:
+        step.begin(saved.get("run_id"))
     images = images.sample(step.limit, step.seed)
-    training = Training(model, images, validation, recipe, options=step.options, seed=step.seed, progress=step.progress)
-    _follow(step, training, recipe.epochs)
+    training = Training(model, images, validation, recipe, options=step.options, seed=step.seed, progress=progress)
+    finished = see_through(step, training, recipe.epochs, snapshot, saved)
 
     best = training.checkpoints[checkpoint]
     with step.output("model") as writer:
         write_model(writer, replace(model.card, budget=budget), best.weights, torch.cat(seen).unique())
         write_training(writer, training.checkpoints, checkpoint, training.history)
-        writer.settings["recipe"] = asdict(recipe) | {"budget": encode_budget(budget)}
+        writer.settings["recipe"] = settings
     if training.searches:
         with step.output("strategy", label="strategy") as writer:
             write_strategy(writer, training.searches, budget)
-    metrics = {"epochs": len(training.history), "checkpoint_epoch": best.epoch, **best.scores}
+    if finished and not resume:
+        snapshot.discard()
+    metrics = {"epochs": len(training.history), "finished": finished, "checkpoint_epoch": best.epoch, **best.scores}
     return Outcome(metrics, [_checkpoint_table(training, checkpoint, f"PGD-10, {budget}")])
 
 
@@ -122,20 +147,6 @@ def _starting_model(step: "Step", arch: str | None, input_size: str | None) -> t
     if source:
         trust.remember(source)
     return model, False
-
-
-def _follow(step: "Step", training: "Training", epochs: int) -> None:
-    last_line = time.monotonic()
-    for figures in training:
-        epoch = int(figures["epoch"])
-        step.tracker.log_metrics(figures, epoch)
-        # The chosen checkpoint's figures come after the curve, so that they are the run's latest.
-        step.last_epoch = epoch + 1
-        if epoch < epochs and time.monotonic() - last_line < _SECONDS_A_LINE:
-            continue
-        last_line = time.monotonic()
-        accuracies = (percent(figures[f"val/{kind}_accuracy"]) for kind in ("clean", "robust"))
-        log.info("Epoch %d of %d: loss %.3f, clean %s, PGD-10 %s.", epoch, epochs, figures["train/loss"], *accuracies)
 
 
 def _checkpoint_table(training: "Training", chosen: str, attack: str) -> Table:

@@ -9,6 +9,8 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -25,6 +27,17 @@ def slow(task):
         time.sleep(120)
     return task.random_start()
 """
+
+
+def kill_when_waiting(arguments, folder, how):
+    """Returns the exit status. The next run does not wait."""
+    with subprocess.Popen([*TRASO, *arguments], stdout=subprocess.PIPE) as process:
+        while not (folder / "waiting").exists() and process.poll() is None:
+            time.sleep(0.05)
+        process.send_signal(how)
+        assert process.stdout.read() == b""
+    (folder / "go").touch()
+    return process.returncode
 
 
 def query(store, sql):
@@ -79,12 +92,9 @@ def test_a_refused_step_is_a_failed_run_in_any_folder(cli, tmp_path, folder):
 def test_a_killed_step_resumes_and_is_marked(cli, chain, tmp_path, command, option, how):
     (tmp_path / "slow.py").write_text(SLOW_ATTACK)
     arguments = [command, "--model", chain["train"].output, option, "slow.py:slow", "--eps", "0.1,0.2"]
-    with subprocess.Popen([*TRASO, *arguments, "--store", cli.store], stdout=subprocess.PIPE) as process:
-        while not (tmp_path / "waiting").exists() and process.poll() is None:
-            time.sleep(0.05)
-        process.send_signal(how)
-        assert (process.stdout.read(), process.wait()) == (b"", 130 if how == signal.SIGTERM else -9)
-    (tmp_path / "go").touch()
+    assert kill_when_waiting([*arguments, "--store", cli.store], tmp_path, how) == (
+        130 if how == signal.SIGTERM else -9
+    )
     resumed = cli(*arguments, track=True)
     assert (tmp_path / "calls").read_text().split() == ["0.1", "0.2", "0.2"]
     assert query(cli.store, "select status from runs order by start_time") == [("KILLED",), ("FINISHED",)]
@@ -102,7 +112,8 @@ def test_a_server_that_is_down_fails_before_the_work(cli, monkeypatch):
 
 def test_tracking_that_fails_midway_warns_once(tmp_path, monkeypatch, caplog):
     tracker = Tracker()
-    tracker.start(tmp_path, "test", {})
+    tracker.connect(tmp_path)
+    tracker.begin("test", {})
     monkeypatch.setattr("mlflow.MlflowClient.log_batch", lambda *arguments: 1 / 0)
     tracker.log_metrics({"a": 1})
     tracker.log_metrics({"a": 2})
@@ -116,7 +127,7 @@ def test_mlflow_sends_no_telemetry(tmp_path):
         "import os, pathlib, sys; from traso.store.tracking import Tracker\n"
         "def guard(event, arguments):\n"
         "    if event in ('socket.getaddrinfo', 'socket.connect'): os._exit(9)\n"
-        "sys.addaudithook(guard); Tracker().start(pathlib.Path.cwd(), 'test', {})\n"
+        "sys.addaudithook(guard); Tracker().connect(pathlib.Path.cwd())\n"
         "from mlflow.telemetry import get_telemetry_client; assert get_telemetry_client() is None"
     )
     assert subprocess.run([sys.executable, "-c", code], env=environment, cwd=tmp_path).returncode == 0
@@ -130,3 +141,43 @@ def test_the_demo_shows_that_hardening_and_detection_help(cli):
     assert metrics["plain/reliable"]
     assert metrics["hardened/reliable"]
     assert f"{metrics['hardened/robust_accuracy']:.2%}" in result.stderr
+
+
+STALLING_LOSS = """
+import os, pathlib, time
+def loss(batch):
+    with open("calls", "a") as calls:
+        calls.write(".")
+    if batch.done > 0.6 and not os.path.exists("go"):
+        pathlib.Path("waiting").touch()
+        time.sleep(120)
+    return batch.cross_entropy(batch.model(batch.examples))
+"""
+TRAIN = ["train", "--data", "digits", "--epochs", "4", "--search-every", "2", "--weight-averaging", "--awp", "0.01"]
+
+
+def test_killed_training_ends_as_an_unbroken_run_in_the_same_mlflow_run(cli, tmp_path):
+    (tmp_path / "mine.py").write_text(STALLING_LOSS)
+    arguments = [*TRAIN, "--loss", "mine.py:loss"]
+    assert kill_when_waiting([*arguments, "--resume", "--store", cli.store], tmp_path, signal.SIGKILL) == -9
+    (tmp_path / "calls").unlink()
+    resumed, again = (cli(*arguments, "--resume", track=True) for _ in range(2))
+    # Two epochs of six batches, each with a trial pass for AWP.
+    assert len((tmp_path / "calls").read_text()) == 2 * 6 * 2
+    assert query(cli.store, "select run_uuid, status from runs") == [(again.record["run_id"], "FINISHED")]
+    cli.store = tmp_path / "other"
+    names = [[Path(path).name for path in run.record["outputs"]] for run in (resumed, again, cli(*arguments))]
+    assert names[0] == names[1] == names[2]
+    assert not list((cli.store / "partial").iterdir())
+
+
+def test_training_that_runs_out_of_time_gives_its_best_and_can_go_on(cli, monkeypatch):
+    ticks = iter(range(10**6))
+    with monkeypatch.context() as patch:
+        for module in ("traso.cli.training_run", "traso.cli.commands.train"):
+            patch.setattr(f"{module}.time", SimpleNamespace(monotonic=lambda: next(ticks)))
+        stopped = cli(*TRAIN, "--method", "pgd-at", "--max-time", "20s")
+    assert (stopped.status, stopped.metrics["epochs"], stopped.metrics["finished"]) == (0, 2, False)
+    rest = cli(*TRAIN, "--method", "pgd-at")
+    assert "Resuming after epoch 2" in rest.stderr
+    assert (rest.metrics["epochs"], rest.metrics["finished"]) == (4, True)

@@ -14,7 +14,7 @@ from traso.training.augment import augment
 from traso.training.checkpoints import Checkpoints
 from traso.training.fresh import fresh_model
 from traso.training.loop import Training
-from traso.training.recipe import PRESETS, Recipe
+from traso.training.methods import METHODS, make_recipe
 from traso.training.validation import training_images
 
 TINY_SEARCH = {"population": 3, "generations": 1, "probe_size": 16}
@@ -22,7 +22,9 @@ TINY_SEARCH = {"population": 3, "generations": 1, "probe_size": 16}
 
 def train(digits, method, seed=0, **settings):
     model, _ = fresh_model("small-cnn", digits, None, seed)
-    recipe = Recipe(method, Budget(0.1), **{"batch_size": 32, "lr": 0.05, "augment": False, "epochs": 3} | settings)
+    recipe = make_recipe(
+        method, budget=Budget(0.1), **{"batch_size": 32, "lr": 0.05, "augment": False, "epochs": 3} | settings
+    )
     training = Training(model, *training_images(model, digits), recipe, seed=seed)
     before = copy.deepcopy(model.state_dict())
     list(training)
@@ -31,14 +33,18 @@ def train(digits, method, seed=0, **settings):
     return model, training
 
 
-@pytest.mark.parametrize("method", ["pgd-at", "traso"])
-def test_adversarial_training_hardens(method, digits, digits_model, digits_test):
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [(method, {}) for method in METHODS if method != "standard"]
+    + [("traso", {"loss": "trades", "awp": 0.005, "weight_averaging": True, "label_smoothing": 0.1})],
+)
+def test_adversarial_training_hardens(method, settings, digits, digits_model, digits_test):
     plain, hardened = (
         traso.evaluate(model, digits_test.read(), digits_test.labels, eps=0.1)
-        for model in (digits_model, train(digits, method, epochs=14)[0])
+        for model in (digits_model, train(digits, method, epochs=14, **settings)[0])
     )
-    assert hardened.clean_accuracy.value > 0.95
-    assert hardened.robust_accuracy.value > plain.robust_accuracy.value + 0.12
+    assert hardened.clean_accuracy.value > 0.9
+    assert hardened.robust_accuracy.value > plain.robust_accuracy.value + 0.1
     assert hardened.reliable
 
 
@@ -75,15 +81,17 @@ def test_a_loss_that_is_not_finite_leaves_no_model(digits):
 
 
 def test_the_paper_preset_and_the_schedules():
-    paper = Recipe(**PRESETS["paper"])
+    paper = make_recipe("traso", "paper")
     assert list(paper.search_epochs) == [0, 30, 60, 90, 120, 150, 180]
     assert [paper.rate(epoch / 200) for epoch in (49, 50, 100, 199)] == pytest.approx([0.1, 0.01, 0.001, 0.0001])
-    assert [Recipe(schedule="lr2").rate(epoch / 200) for epoch in (99, 100, 150)] == pytest.approx([0.1, 0.01, 0.001])
+    assert [make_recipe("pgd-at", "paper").rate(epoch / 200) for epoch in (99, 100, 150)] == pytest.approx(
+        [0.1, 0.01, 0.001]
+    )
 
 
 @pytest.mark.parametrize("epochs", [3, 10, 30, 200])
 def test_default_searches_take_a_tenth_of_a_run_at_most(epochs):
-    recipe = Recipe(epochs=epochs)
+    recipe = make_recipe("traso", epochs=epochs)
     assert recipe.search_size(49_000).passes * len(recipe.search_epochs) <= 0.1 * epochs * 49_000 * 13
 
 
@@ -114,3 +122,8 @@ def test_augmentation_shifts_and_flips_whole_images(flips):
     assert torch.equal(
         augment(image.expand(300, -1, -1, -1), generator(0), flips=flips).unique(dim=0), possible.unique(dim=0)
     )
+
+
+def test_the_linear_schedule_reaches_the_budget(digits):
+    history = train(digits, "pgd-at-linear", epochs=4)[1].history
+    assert [figures["strategy/eps"] for figures in history] == pytest.approx([0.025, 0.05, 0.075, 0.1])

@@ -21,6 +21,7 @@ class Climb:
     point: Tensor
     best: Tensor
     best_value: Tensor
+    logits: Tensor = field(init=False)  # at the point, for the step rule
     memory: dict[str, Tensor] = field(default_factory=dict)  # a step rule's own, one entry a row
 
     def keep(self, rows: Tensor) -> None:
@@ -72,7 +73,7 @@ def ascend(
             logits, gradient = runtime.gradient(climb.point, lambda z, rows: climb.value(loss, z, rows), twin)
         else:
             logits = runtime.logits(climb.point, twin)
-        value = climb.value(loss, logits)
+        climb.logits, value = logits, climb.value(loss, logits)
         if keep_best:
             better = value > climb.best_value
             climb.best = torch.where(per_image(better), climb.point, climb.best)

@@ -1,6 +1,7 @@
 """The weights worth keeping from a run."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -31,6 +32,13 @@ class Checkpoints(dict[str, Checkpoint]):
         for name in ("adv", "sum"):
             if name not in self or self._merit(name, new) >= self._merit(name, self[name]):
                 self[name] = new
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"kept": {name: vars(kept) for name, kept in self.items()}, "stopped_early": self.stopped_early}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.update({name: Checkpoint(**kept) for name, kept in state["kept"].items()})
+        self.stopped_early = state["stopped_early"]
 
     def _merit(self, name: str, checkpoint: Checkpoint) -> tuple[float, float]:
         clean, robust = (checkpoint.scores[f"{self._prefix}{kind}_accuracy"] for kind in ("clean", "robust"))

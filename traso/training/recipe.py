@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 from traso.budget import Budget
 from traso.errors import InputError, check_choice
@@ -10,20 +9,20 @@ from traso.search.optimize import SearchSize
 from traso.search.strategy import Strategy
 from traso.training.schedules import SCHEDULES
 
-METHODS = ("traso", "pgd-at", "standard")
+ATTACK_SCHEDULES = ("fixed", "linear", "adaptive")
 CHECKPOINTS = ("sum", "adv", "final", "early")
 # The paper searches every 30 of 200 epochs.
 _SEARCH_EVERY = 0.15
 _SEARCH_SHARE = 0.1
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "paper": {"epochs": 200, "schedule": "lr1", "population": 30, "generations": 20, "probe_size": 200}
-}
-
 
 @dataclass(frozen=True)
 class Recipe:
-    method: str = "traso"
+    """`make_recipe` fills one in for a named method."""
+
+    method: str
+    loss: str  # a key of OBJECTIVES, or FILE.py:NAME
+    attack_schedule: str
     budget: Budget = field(default_factory=Budget)
     epochs: int = 30
     batch_size: int = 128
@@ -31,6 +30,9 @@ class Recipe:
     schedule: str = "cosine"
     momentum: float = 0.9
     weight_decay: float = 5e-4
+    label_smoothing: float = 0.0
+    weight_averaging: bool = False
+    awp: float = 0.0  # the size of the weight perturbation
     augment: bool = True
     flips: bool = True
     strategy: Strategy | None = None  # to train on, until the next search if there is one
@@ -43,7 +45,11 @@ class Recipe:
     early_stop: bool = True  # False: record the `early` checkpoint and train on
 
     def __post_init__(self) -> None:
-        check_choice(self.method, METHODS, "training method")
+        check_choice(self.attack_schedule, ATTACK_SCHEDULES, "attack schedule")
+        if self.attack_schedule == "adaptive" and self.loss in ("clean", "n-fgsm"):
+            raise InputError(f"The {self.loss} loss uses no PGD, so there is no strategy to search for.")
+        if not (0 <= self.label_smoothing < 1 and 0 <= self.awp < 1):
+            raise InputError("--label-smoothing and --awp are fractions below 1, such as 0.1 and 0.005.")
         check_choice(self.schedule, SCHEDULES, "schedule")
         if self.epochs < 1 or self.batch_size < 2 or (self.search_every is not None and self.search_every < 1):
             raise InputError("Training needs 1 or more epochs, also between searches, and batches of 2 or more.")
@@ -53,7 +59,7 @@ class Recipe:
     @property
     def search_epochs(self) -> range:
         every = self.search_every or max(1, round(_SEARCH_EVERY * self.epochs))
-        return range(every if self.strategy else 0, self.epochs if self.method == "traso" else 0, every)
+        return range(every if self.strategy else 0, self.epochs if self.attack_schedule == "adaptive" else 0, every)
 
     def rate(self, done: float) -> float:
         return self.lr * SCHEDULES[self.schedule](done)

@@ -5,9 +5,19 @@ from collections.abc import Callable
 
 import numpy as np
 
+
+def _drops(*fractions: float) -> Callable[[float], float]:
+    return lambda done: 0.1 ** sum(done >= fraction for fraction in fractions)
+
+
 SCHEDULES: dict[str, Callable[[float], float]] = {
-    "lr1": lambda done: 0.1 ** int(4 * done),
-    "lr2": lambda done: 0.1 ** ((done >= 0.5) + (done >= 0.75)),
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
     "one-cycle": lambda done: float(np.interp(done, (0, 0.3, 1), (0.04, 1, 0))),
+    "lr1": _drops(0.25, 0.5, 0.75),
+    "lr2": _drops(0.5, 0.75),
+    # Those of the methods' authors.
+    "trades": _drops(75 / 76),
+    "mart": _drops(75 / 120, 90 / 120, 100 / 120),
+    "fat": lambda done: _drops(60 / 120, 90 / 120)(done) * (0.5 if done >= 110 / 120 else 1),
+    "triangle": lambda done: 1 - abs(2 * done - 1),
 }

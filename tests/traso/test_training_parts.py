@@ -1,0 +1,120 @@
+"""Each loss, way of making examples and add-on against its formula."""
+
+import copy
+from dataclasses import replace
+from math import exp, log, tanh
+
+import pytest
+import torch
+from torch import nn
+
+from tests.models import Linear, Wrapped, task_for
+from traso.budget import Budget
+from traso.search.strategy import Strategy
+from traso.training import examples
+from traso.training.addons import perturbed_weights, update_average
+from traso.training.losses import OBJECTIVES, Batch
+from traso.training.methods import METHODS, make_recipe
+
+CLEAN, ATTACKED = [0.7, 0.2, 0.1], [0.2, 0.5, 0.3]
+KL = sum(p * log(p / q) for p, q in zip(CLEAN, ATTACKED, strict=True))
+
+
+def batch(done=1.0, scale=1.0, **fields):
+    """Its "images" are their own logits."""
+    logits = [(scale * torch.tensor([row, row]).log()).requires_grad_() for row in (CLEAN, ATTACKED)]
+    return Batch(lambda z: z, *logits, torch.tensor([0, 0]), done, survival=torch.tensor([0.2, 0.6]), **fields)
+
+
+@pytest.mark.parametrize(
+    ("name", "done", "expected"),
+    [
+        ("ce", 1, -log(0.2)),
+        ("trades", 1, -log(0.7) + 6 * KL),
+        ("mart", 1, -log(0.2) - log(1.0001 - 0.5) + 5 * 0.3 * KL),
+        ("mail", 0.6, -log(0.2)),
+        ("mail", 0.63, -log(0.2) * 3 / (1 + exp(10 * (0.2 - 0.5 + 0.5)))),
+        ("gairat", 0.49, -log(0.2)),
+        ("gairat", 0.5, -log(0.2) * 2 * (1 + tanh(2)) / (1 + tanh(2) + 1 + tanh(-2))),
+    ],
+)
+def test_losses_have_their_formulas_values(name, done, expected):
+    assert OBJECTIVES[name].loss(batch(done))[0].item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_label_smoothing():
+    expected = -0.7 * log(0.2) - 0.1 * sum(map(log, ATTACKED))
+    assert OBJECTIVES["ce"].loss(batch(label_smoothing=0.3))[0].item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("name", ["trades", "mart"])
+def test_the_gradient_flows_through_the_clean_output_and_stays_finite(name):
+    mild, extreme = batch(), batch(scale=200)
+    assert torch.autograd.gradcheck(
+        lambda clean: OBJECTIVES[name].loss(Batch(mild.model, clean, mild.examples.double(), mild.labels, 1)),
+        mild.images.detach().double().requires_grad_(),
+    )
+    OBJECTIVES[name].loss(extreme).sum().backward()
+    assert torch.cat([extreme.images.grad, extreme.examples.grad]).isfinite().all()
+
+
+def ramp_task(count=400):
+    """Class 0 while the only pixel is above 0.5. From 0.56, with a budget of 0.2 and steps of 0.02."""
+    model = Wrapped(nn.Flatten(), after=lambda x: torch.cat([x, 0 * x + 0.5], 1))
+    task = task_for(model, torch.full((count, 1, 1, 1), 0.56), torch.zeros(count, dtype=torch.long), Budget(0.2))
+    start = replace(task, generator=task.generator.clone_state())
+    return task, Strategy(0.2, 0.02, 20), start.random_start().flatten()
+
+
+@pytest.mark.parametrize(("done", "extra_steps"), [(0.4, 0), (0.5, 1), (0.8, 2)])
+def test_friendly_examples_stop_just_past_the_boundary(done, extra_steps):
+    task, strategy, start = ramp_task()
+    ends = examples.friendly(task, strategy, done).images.flatten()[start > 0.5]
+    assert ends.mean() == pytest.approx(0.49 - 0.02 * extra_steps, abs=0.003)
+
+
+def test_survival_counts_the_iterates_that_were_right():
+    task, strategy, start = ramp_task()
+    expected = ((start - 0.5) / 0.02).ceil().clamp_min(0) / 20
+    assert torch.allclose(examples.counting_steps(task, strategy, 1).survival, expected)
+
+
+def test_a_noisy_step_is_not_projected_back():
+    linear = Linear(classes=2)
+    task = task_for(linear.model, linear.images, linear.labels, Budget(0.05))
+    uphill = (linear.weight[1 - linear.labels] - linear.weight[linear.labels]).sign()
+    moved = (examples.noisy_step(task, Strategy.standard(task.budget), 0).images - linear.images).flatten(1) * uphill
+    assert [moved.min(), moved.mean(), moved.max()] == pytest.approx([-0.05, 0.05, 0.15], abs=0.004)
+
+
+def test_the_kl_attack_reaches_a_corner_along_the_models_slope():
+    linear = Linear(classes=2)
+    task = task_for(linear.model, linear.images, linear.labels, Budget(0.05))
+    moved = (examples.most_different(task, Strategy.standard(task.budget), 0).images - linear.images).flatten(1)
+    slope = linear.weight[1] - linear.weight[0]
+    assert torch.allclose((moved @ slope).abs(), 0.05 * slope.abs().sum(), rtol=1e-3)
+
+
+def test_weights_are_perturbed_uphill_by_their_share_and_put_back():
+    model, inputs = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)), torch.eye(3)
+    before, uphill = copy.deepcopy(model.state_dict()), torch.arange(6.0).view(2, 3)
+    with perturbed_weights(model, lambda: 0 * model(inputs).sum() + (model[0].weight * uphill).sum(), 0.01):
+        expected = 0.01 * before["0.weight"].norm() * uphill / uphill.norm()
+        assert torch.allclose(model[0].weight - before["0.weight"], expected, atol=1e-7)
+        assert torch.equal(model[0].bias, before["0.bias"])
+    assert all(torch.allclose(value, before[key], atol=1e-7) for key, value in model.state_dict().items())
+
+
+@pytest.mark.parametrize(("step", "decay"), [(10, 0), (35, 11 / 20), (999, 0.99)])
+def test_the_average_warms_up_to_its_horizon(step, decay):
+    average, model = nn.BatchNorm1d(1), nn.BatchNorm1d(1)
+    model.weight.data.zero_()
+    model.running_var.zero_()
+    update_average(average, model, step, 1000)
+    assert [average.weight.item(), average.running_var.item()] == pytest.approx([decay] * 2)
+
+
+def test_the_common_preset_gives_every_method_one_optimiser():
+    recipes = [make_recipe(method, "common") for method in METHODS]
+    assert len({(recipe.lr, recipe.weight_decay, recipe.schedule, recipe.epochs) for recipe in recipes}) == 1
+    assert (make_recipe("mart").lr, make_recipe("mart", lr=0.5).lr) == (0.01, 0.5)

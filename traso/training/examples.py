@@ -1,0 +1,87 @@
+"""How each training method makes its adversarial examples. All of them run on the one projected-gradient loop."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from traso.attacks.ascent import Climb, ascend
+from traso.attacks.norms import NORMS, per_image
+from traso.attacks.pgd import fixed_step, pgd
+from traso.attacks.task import Task
+from traso.search.strategy import Strategy
+
+_JITTER = 0.001
+
+
+@dataclass(frozen=True)
+class Examples:
+    images: Tensor
+    survival: Tensor | None = None  # the share of the attack's iterates that were classified correctly
+
+
+# From a task at the strategy's budget, the strategy, and the fraction of the run that is done.
+Maker = Callable[[Task, Strategy, float], Examples]
+
+
+def kl_divergence(log_p: Tensor, logits: Tensor) -> Tensor:
+    """KL(p ‖ softmax(logits)), from logarithms on both sides: a probability of zero would give NaN gradients."""
+    return (log_p.exp() * (log_p - logits.log_softmax(1))).sum(1)
+
+
+def from_anywhere(task: Task, strategy: Strategy, done: float) -> Examples:
+    return Examples(pgd(task, strategy.steps, strategy.step_size))
+
+
+def from_nearby(task: Task, strategy: Strategy, done: float) -> Examples:
+    return Examples(ascend(task, _jittered(task, task.images), fixed_step(strategy.step_size), strategy.steps).images)
+
+
+def most_different(task: Task, strategy: Strategy, done: float) -> Examples:
+    """Move the output as far as possible from the clean one. At the clean image that has no gradient."""
+    clean = task.runtime.logits(task.images, task.model).log_softmax(1)
+
+    def loss(logits: Tensor, labels: Tensor, log_p: Tensor | None) -> Tensor:
+        assert log_p is not None
+        return kl_divergence(log_p, logits)
+
+    start, rule = _jittered(task, task.images), fixed_step(strategy.step_size)
+    return Examples(ascend(task, start, rule, strategy.steps, loss, aims=clean).images)
+
+
+def counting_steps(task: Task, strategy: Strategy, done: float) -> Examples:
+    step, survived = fixed_step(strategy.step_size), torch.zeros_like(task.labels)
+
+    def rule(climb: Climb, value: Tensor, gradient: Tensor, number: int) -> Tensor:
+        survived.add_(climb.logits.argmax(1) == task.labels)
+        return step(climb, value, gradient, number)
+
+    return Examples(ascend(task, task.random_start(), rule, strategy.steps).images, survived / strategy.steps)
+
+
+def friendly(task: Task, strategy: Strategy, done: float) -> Examples:
+    """Stop an image once it has been wrong for τ steps. τ is 0, then 1 and 2, from the authors' 50 and 90 of 120."""
+    patience = torch.full_like(task.labels, (done >= 50 / 120) + (done >= 90 / 120))
+
+    def rule(climb: Climb, value: Tensor, gradient: Tensor, number: int) -> Tensor:
+        patience.sub_((climb.logits.argmax(1) != task.labels).long())
+        ahead = climb.point.add(NORMS[task.budget.norm].direction(gradient), alpha=strategy.step_size)
+        return torch.where(per_image(patience < 0), climb.point, _jittered(task, ahead))
+
+    return Examples(ascend(task, task.random_start(), rule, strategy.steps).images)
+
+
+def noisy_step(task: Task, strategy: Strategy, done: float) -> Examples:
+    """Noise of twice the budget, then one step of the budget, with no projection back into it."""
+
+    def widened(times: int) -> Task:
+        eps = times * strategy.eps
+        return replace(task, budget=replace(task.budget, eps=eps if task.budget.norm == "l2" else min(eps, 1.0)))
+
+    return Examples(ascend(widened(3), widened(2).random_start(), fixed_step(strategy.eps), 1).images)
+
+
+def _jittered(task: Task, images: Tensor) -> Tensor:
+    noise = torch.randn(images.shape, generator=task.generator, device=task.generator.device)
+    return task.project(images.add(noise.to(images.device), alpha=_JITTER))
