@@ -34,7 +34,7 @@ def given_examples(
             sources = fit.at_rows(stored.images.index).sample(-(-most // len(members)), seed)
             if len(sources):
                 pixels = replace(stored.images, index=sources.index).read(runtime.device)
-                examples.append(pixels[Block.of(runtime, sources).judge(pixels)[1]["success"]])
+                examples.append(pixels[Block.of(runtime, sources).judge(pixels)["success"]])
         if sum(map(len, examples)):
             found[family] = torch.cat(examples)
     return found

@@ -17,6 +17,15 @@ _CLEAR_LEAD = 1e-5
 
 
 @dataclass(frozen=True)
+class Judged:
+    """For each image of a block, pixels whose float32 logits are known, so that they need no second pass."""
+
+    images: Tensor
+    logits: Tensor
+    rows: Tensor  # a task's places in the two
+
+
+@dataclass(frozen=True)
 class Task:
     runtime: Runtime
     images: Tensor  # clean, on the runtime's device
@@ -26,6 +35,7 @@ class Task:
     targets: Tensor | None = None  # the classes to reach; None: any wrong one
     stop_early: bool = False  # whether an image may be left alone once it is broken
     findings: Counter[str] = field(default_factory=Counter)  # keys of traso.attacks.findings
+    judged: Judged | None = None
 
     @property
     def model(self) -> nn.Module:
@@ -37,7 +47,8 @@ class Task:
 
     def __getitem__(self, rows: Tensor | slice) -> "Task":
         targets = None if self.targets is None else self.targets[rows]
-        return replace(self, images=self.images[rows], labels=self.labels[rows], targets=targets)
+        judged = self.judged and replace(self.judged, rows=self.judged.rows[rows])
+        return replace(self, images=self.images[rows], labels=self.labels[rows], targets=targets, judged=judged)
 
     def project(self, images: Tensor) -> Tensor:
         return project(images, self.images, self.budget)
@@ -56,5 +67,9 @@ class Task:
         return self.lead(logits) > _CLEAR_LEAD * logit_scale(logits)
 
     def is_won_by(self, images: Tensor) -> Tensor:
-        """Judged in float32, on the pixels that would be stored."""
-        return self.is_won(self.runtime.logits(self.admit(images)))
+        """Judged in float32, on the pixels that would be stored. No image may occur twice."""
+        admitted = self.admit(images)
+        logits = self.runtime.logits(admitted)
+        if self.judged:
+            self.judged.images[self.judged.rows], self.judged.logits[self.judged.rows] = admitted, logits
+        return self.is_won(logits)

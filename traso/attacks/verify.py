@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from traso.attacks.methods import Attack
 from traso.attacks.norms import NORMS
-from traso.attacks.task import Task
+from traso.attacks.task import Judged, Task
 from traso.budget import SLACK
 from traso.callbacks import Journal, Progress, no_journal, no_progress
 from traso.data.images import Images
@@ -42,37 +42,43 @@ class Block:
     def correct(self) -> Tensor:
         return predict(self.logits) == self.labels
 
-    def judge(self, examples: Tensor, targets: Tensor | None = None) -> tuple[Tensor, Arrays]:
-        """The examples' logits, and a verdict on each."""
-        logits, changed = self.logits.clone(), (examples != self.images).flatten(1).any(1)
+    def judge(self, examples: Tensor, targets: Tensor | None = None, known: Judged | None = None) -> Arrays:
+        """The examples as `images`, their `logits`, and a verdict on each."""
+        logits = (known or self).logits.clone()
+        changed = (examples != (known or self).images).flatten(1).any(1)
         logits[changed] = self.runtime.logits(examples[changed])
         predictions = predict(logits)
         attempted = self.correct if targets is None else self.correct & (targets != self.labels)
         reached = predictions != self.labels if targets is None else predictions == targets
+        verdicts = {"predictions": predictions, "attempted": attempted, "success": attempted & reached}
         distances = {name: norm.size(examples - self.images) for name, norm in NORMS.items()}
-        return logits, {"predictions": predictions, "attempted": attempted, "success": attempted & reached, **distances}
+        aimed = {} if targets is None else {"targets": targets}
+        return {"images": examples, "logits": logits, **verdicts, **distances, **aimed}
 
-    def attack(self, attack: Attack, seed: int, *, stop_early: bool) -> tuple[Tensor, Tensor | None, Counter[str]]:
-        """The examples, their targets and what the attack found out. `stop_early` also skips wrong images."""
-        random = generator(seed, "attack", int(self.source.index[0]))
-        targets = self._targets(attack.target, random)
-        whole = Task(self.runtime, self.images, self.labels, attack.budget, random, targets, stop_early)
+    def attack(self, attack: Attack, seed: int, *, stop_early: bool) -> Arrays:
+        """What `judge` gives, and the attack's findings. `stop_early` also skips the images that are wrong."""
+        random, budget = generator(seed, "attack", int(self.source.index[0])), attack.budget
+        targets, places = (
+            self._targets(attack.target, random),
+            torch.arange(len(self.images), device=self.images.device),
+        )
+        judged = Judged(self.images.clone(), self.logits.clone(), places)
+        whole = Task(self.runtime, self.images, self.labels, budget, random, targets, stop_early, judged=judged)
         # Also the answer for an image that is skipped. Only rounding can move it.
         examples = whole.admit(self.images)
-        if (
-            attack.budget.quantize
-            and NORMS[attack.budget.norm].size(examples - self.images).max() > attack.budget.eps + SLACK
-        ):
-            raise InputError(f"These images are not 8-bit, and {attack.budget} is too small to make them so.")
-        rows = self.correct if stop_early else torch.ones_like(self.correct)
-        task = whole[rows]
-        least_change = 1 / 255 - SLACK if attack.budget.quantize and torch.equal(examples, self.images) else 0
-        if len(task) and attack.budget.eps > least_change:
-            found = attack.method.run(replace(task, images=task.images.clone()), **attack.settings)
+        if budget.quantize and NORMS[budget.norm].size(examples - self.images).max() > budget.eps + SLACK:
+            raise InputError(f"These images are not 8-bit, and {budget} is too small to make them so.")
+        rows = places[self.correct] if stop_early else places
+        least_change = 1 / 255 - SLACK if budget.quantize and torch.equal(examples, self.images) else 0
+        if len(rows) and budget.eps > least_change:
+            # The attack gets a copy of the images, which it may spoil.
+            found, task = attack.method.run(whole[rows], **attack.settings), whole[rows]
             if not torch.is_tensor(found) or found.shape != task.images.shape:
                 raise InputError(f"{attack.name} must return a tensor of shape {tuple(task.images.shape)}.")
             examples[rows] = task.admit(found.detach().to(task.images))
-        return examples, targets, whole.findings
+        # As arrays, so that a journal keeps them with their block.
+        findings = {_FINDING + key: torch.tensor([count]) for key, count in whole.findings.items()}
+        return self.judge(examples, targets, judged) | findings
 
     def _targets(self, target: int | str | None, random: torch.Generator) -> Tensor | None:
         classes = self.runtime.classes
@@ -84,11 +90,6 @@ class Block:
         if not isinstance(target, int) or not 0 <= target < classes:
             raise InputError(f"The target must be 'random' or a class from 0 to {classes - 1}; got {target!r}.")
         return torch.full_like(self.labels, target)
-
-
-def pack_findings(findings: Counter[str]) -> Arrays:
-    """As arrays, so that a journal keeps them with their block."""
-    return {_FINDING + key: torch.tensor([count]) for key, count in findings.items()}
 
 
 def take_findings(arrays: Arrays) -> Counter[str]:
@@ -115,18 +116,10 @@ def generate(
     """An adversarial set, block by block, on the CPU. Every image gets every step."""
 
     def make(source: Images) -> Arrays:
-        block = Block.of(runtime, source)
-        examples, targets, found = block.attack(attack, seed, stop_early=False)
-        verdicts = block.judge(examples, targets)[1]
-        arrays = {key: verdicts[key] for key in ("predictions", "attempted", "success")}
-        arrays |= {"images": examples, "distance": verdicts[attack.budget.norm]}
-        arrays |= {
-            "labels": source.labels,
-            "source_index": source.index,
-            "source_key": source.keys,
-            **pack_findings(found),
-        }
-        return {key: value.cpu() for key, value in (arrays | ({} if targets is None else {"targets": targets})).items()}
+        arrays = Block.of(runtime, source).attack(attack, seed, stop_early=False)
+        arrays |= {"distance": arrays[attack.budget.norm], "labels": source.labels}
+        arrays |= {"source_index": source.index, "source_key": source.keys}
+        return {key: value.cpu() for key, value in arrays.items() if key not in ("logits", *NORMS)}
 
     job, done = f"{attack.name}, {attack.budget}", 0
     runtime.expect(len(images) * expected_gradients(attack))

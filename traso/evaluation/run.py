@@ -10,14 +10,13 @@ from torch import Tensor
 
 from traso.attacks.methods import Attack, column_names
 from traso.attacks.norms import NORMS, admit
-from traso.attacks.verify import Arrays, Block, expected_gradients, pack_findings, take_findings
+from traso.attacks.verify import Arrays, Block, expected_gradients, take_findings
 from traso.budget import Budget
 from traso.callbacks import Journal, Progress, no_journal, no_progress
 from traso.data.images import Images
 from traso.errors import InputError
 from traso.evaluation.reliability import assess
 from traso.evaluation.result import Column, Evaluation
-from traso.models.outputs import predict
 from traso.runtime import Runtime
 
 # A detector's score for each image, from the images and their logits.
@@ -62,19 +61,16 @@ def evaluate(
     labels = column_names([(source.name, source.budget) for source in sources])
 
     def clean(block: Callable[[], Block]) -> Arrays:
-        return scored({"predictions": predict(block().logits)}, block().images, block().logits)
+        return scored(block().judge(block().images))
 
     def attacked(block: Callable[[], Block], source: Attack | AdversarialSet) -> Arrays:
-        found: Counter[str] = Counter()
         if isinstance(source, Attack):
-            examples, _, found = block().attack(source, seed, stop_early=scorer is None)
-        else:
-            stored = replace(source.images, index=block().source.index).read(runtime.device)
-            examples = admit(stored, block().images, source.budget)
-        logits, verdicts = block().judge(examples)
-        return scored({key: verdicts[key] for key in ("predictions", *NORMS)} | pack_findings(found), examples, logits)
+            return scored(block().attack(source, seed, stop_early=scorer is None))
+        stored = replace(source.images, index=block().source.index).read(runtime.device)
+        return scored(block().judge(admit(stored, block().images, source.budget)))
 
-    def scored(arrays: Arrays, pixels: Tensor, logits: Tensor) -> Arrays:
+    def scored(arrays: Arrays) -> Arrays:
+        pixels, logits = arrays.pop("images"), arrays.pop("logits")
         scores = {"scores": scorer(pixels, logits)} if scorer else {}
         return {key: value.cpu() for key, value in (arrays | scores).items()}
 

@@ -23,7 +23,7 @@ def update_average(average: nn.Module, model: nn.Module, step: int, steps: int) 
 
 @contextmanager
 def perturbed_weights(model: nn.Module, loss: Callable[[], Tensor], gamma: float) -> Iterator[None]:
-    """Inside, each weight matrix is moved by `gamma` of its own size, the way that raises the loss (Wu et al., 2020)."""
+    """Inside, each weight matrix is moved uphill by `gamma` of its own size (Wu et al., 2020)."""
     weights = [weight for weight in model.parameters() if weight.requires_grad and weight.ndim > 1]
     buffers = [buffer.clone() for buffer in model.buffers()]
     gradients = torch.autograd.grad(loss(), weights, materialize_grads=True)

@@ -54,7 +54,7 @@ def validate(runtime: Runtime, images: Images, budget: Budget) -> dict[str, floa
     clean, robust = [], []
     for source in images.blocks(runtime.block_size):
         block = Block.of(runtime, source)
-        verdicts = block.judge(block.attack(attack, seed=0, stop_early=True)[0])[1]
+        verdicts = block.attack(attack, seed=0, stop_early=True)
         clean.append(block.correct.cpu())
         robust.append((block.correct & ~verdicts["success"]).cpu())
     scores = {}
