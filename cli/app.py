@@ -55,7 +55,7 @@ def _root(
 
     Steps chain in a pipe, where - reads the step before:
 
-    traso train --data digits | traso attack - | traso calibrate - | traso evaluate -
+    traso train --data digits | traso calibrate - | traso evaluate -
     """
 
 

@@ -36,18 +36,19 @@ def _by_budget(result: Evaluation, classes: Sequence[str]) -> Table:
     caption = "In brackets: counts, and the 95% interval."
     if robust:
         caption += " An image is robust only if no example within the budget breaks it."
-    title = "Clean and robust accuracy" + ("" if result.reliable else ": UNRELIABLE, for the reasons above")
+    title = "Clean and robust accuracy" if robust else "Clean accuracy"
+    title += "" if result.reliable else ": UNRELIABLE, for the reasons above"
     return Table(title, ["budget", "accuracy", "balanced", "worst class"], rows, caption)
 
 
 def _detection(detector: Detector, guarded: Performance) -> Table:
     rows: list[list[object]] = [["clean", guarded.fpr, None, None]]
-    rows += [[label, a.tpr, a.auc, percent(a.undetected.value)] for label, a in guarded.attacks.items()]
-    rows += [["worst case", None, None, percent(guarded.undetected.value)]] if guarded.attacks else []
+    rows += [[label, a.tpr, a.auc, a.undetected] for label, a in guarded.attacks.items()]
+    rows += [["worst case", None, None, guarded.undetected]] if guarded.attacks else []
     caption = (
         f"False positives are guaranteed at most {detector.thresholds.fpr_bound:.2%}. "
         f"Clean images right and accepted: {guarded.accepted}. Flagged is out of the successful examples, and "
-        "undetected out of the images that were right. None of these attacks knows the detector."
+        "the last column out of the images that were right. None of these attacks knows the detector."
     )
     title = f"Detector ({detector.transform}), on {guarded.fpr.total} report images"
-    return Table(title, ["images", "flagged", "AUC", "undetected"], rows, caption)
+    return Table(title, ["images", "flagged", "AUC", "wrong and unflagged"], rows, caption)

@@ -85,7 +85,7 @@ def _artifact(help_text: str) -> Any:
     return Option(help=help_text, metavar="ARTIFACT", rich_help_panel=INPUTS)
 
 
-Pipe = Annotated[str | None, Argument(metavar="[-]", help="Read the step before from stdin.", show_default=False)]
+Pipe = Annotated[str | None, Argument(metavar="-", help="Read the step before from stdin.", show_default=False)]
 Model = Annotated[str | None, _artifact("A model, or a name that import-model takes.")]
 Data = Annotated[str | None, _artifact("A dataset, or a name, folder or .npz file that import-data takes.")]
 Strategy = Annotated[str | None, _artifact("A strategy to start from.")]

@@ -120,6 +120,9 @@ class Step:
             if "limit" in self._values:
                 writer.settings |= {"seed": self.seed, "limit": self.limit}
             yield writer
+        for source in self.inputs.used:
+            if source.kind in ("model", "dataset"):
+                self.store.adopt(source, self._workspace.draft())
         self.tracker.log_parameters({f"{kind}-{label}".rstrip("-"): writer.settings})
         out: Path | None = self._values["out"]
         if out is not None:

@@ -36,6 +36,7 @@ def see_through(step: "Step", training: Training, epochs: int, snapshot: Snapsho
     """Go on from what was `saved`. Returns whether the run finished in time."""
     if saved:
         training.load_state_dict(saved["training"])
+    if training.history:
         log.info("Resuming after epoch %d of %d.", len(training.history), epochs)
     for figures in training.history if saved.get("run_id") != step.tracker.run_id else ():
         step.tracker.log_metrics(figures, int(figures["epoch"]))

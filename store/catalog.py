@@ -39,6 +39,12 @@ class Store:
             history.write(f"{path.stem}\n")
         return artifact or Artifact.open(path)
 
+    def adopt(self, artifact: Artifact, draft: Path) -> None:
+        """Keep a copy of an input from elsewhere, so that lineage finds it later. It does not become the newest."""
+        if not (path := self.path_of(artifact.kind, artifact.digest)).exists():
+            self._folder.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(artifact.path, draft).replace(path)
+
     def newest_first(self, kind: str | None = None) -> list[Artifact]:
         names = self._history.read_text(encoding="utf-8", errors="replace").split() if self._history.exists() else []
         order = {name: position for position, name in enumerate(names)}

@@ -27,7 +27,8 @@ class SourceFile:
 
     def load(self, name: str) -> Any:
         members = {key: value for key, value in vars(_run(self)).items() if callable(value)}
-        return members[check_choice(name, members, f"name in {self.path.name}:")]
+        own = [key for key, value in members.items() if getattr(value, "__module__", "").startswith("traso_user_")]
+        return members[name if name in members else check_choice(name, own, f"name in {self.path.name}:")]
 
 
 def names_file(spec: str) -> bool:

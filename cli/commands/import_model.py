@@ -1,6 +1,7 @@
 """`traso import-model`."""
 
 import json
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,6 +15,7 @@ from traso.errors import InputError, blame_input
 if TYPE_CHECKING:
     from traso.cli.step import Step
 
+log = logging.getLogger(__name__)
 _SPEC = "A built-in name such as resnet18, torchvision:NAME, timm:NAME, FILE.py:FACTORY, a model artifact, or -."
 
 
@@ -35,7 +37,7 @@ def import_model(
     Example: traso import-model net.py:build --weights net.pt --mean 0.5 --std 0.25
     """
     from traso.models.building import assemble, describe
-    from traso.models.classifier import Classifier
+    from traso.models.classifier import Classifier, ModelCard
     from traso.models.weights import load_weights, read_weights
     from traso.store import model as stored
     from traso.store import trust
@@ -56,6 +58,10 @@ def import_model(
     else:
         card, source = describe(spec)
         model = assemble(card.told(**given), source, state, step.seed)
+        if source and not weights:
+            log.info("No --weights were given, so the model has those that %s gives it.", card.architecture)
+        if (weights or source) and (model.card.mean, model.card.std) == (ModelCard.mean, ModelCard.std):
+            log.info("No --mean or --std was given, so the network gets raw pixels in [0, 1].")
         if source:
             trust.remember(source)
     with step.output("model") as writer:
@@ -65,7 +71,8 @@ def import_model(
             writer.inherited = {kind: digests for kind, digests in parent.inputs.items() if kind == "dataset"}
     card, parameters = model.card, sum(weight.numel() for weight in model.parameters())
     rows: list[list[object]] = [["architecture", card.architecture], ["parameters", f"{parameters:,}"]]
-    rows += [["input size", card.input_size or "that of the data"], ["mean", card.mean], ["std", card.std]]
+    rows += [["input size", card.input_size or "that of the data"], ["checkpoint", checkpoint]]
+    rows += [[name, ", ".join(f"{value:.4g}" for value in getattr(card, name))] for name in ("mean", "std")]
     return Outcome({"parameters": parameters}, [Table("Model", ["", ""], rows)])
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 _PARTS, _RECIPE, _SEARCH = "Parts of the method", "Recipe", "Search (the adaptive attack schedule)"
 _METHODS = "traso, standard, pgd-at, pgd-at-linear, trades, mart, fat, gairat, mail or n-fgsm."
-_SIZED = "By default sized so that searching takes about a tenth of the run."
+_SIZED = "By default sized to the run."
 
 
 def _option(help_text: str, panel: str, *names: str) -> Any:
@@ -63,9 +63,9 @@ def train(
         bool | None, _option("On by default, except for digits and mnist.", _RECIPE, "--flips/--no-flips")
     ] = None,
     search_every: Annotated[int | None, _option("Epochs between searches. By default 15% of the run.", _SEARCH)] = None,
-    population: Annotated[int | None, _option(_SIZED, _SEARCH)] = None,
-    generations: Annotated[int | None, _option(_SIZED, _SEARCH)] = None,
-    probe_size: Annotated[int | None, _option(_SIZED, _SEARCH)] = None,
+    population: Annotated[int | None, _option(f"Strategies in a generation. {_SIZED}", _SEARCH)] = None,
+    generations: Annotated[int | None, _option(f"Generations after the first. {_SIZED}", _SEARCH)] = None,
+    probe_size: Annotated[int | None, _option(f"Images that score a strategy. {_SIZED}", _SEARCH)] = None,
     tolerance: Annotated[
         float | None, options.number_option("Stop when the best fitness moves less. 1e-4 by default.", _SEARCH)
     ] = None,
@@ -141,6 +141,7 @@ def _starting_model(step: "Step", arch: str | None, input_size: str | None) -> t
     if not arch and inputs.resolver.given("model"):
         if input_size:
             raise InputError("A model keeps its input size when it is fine-tuned. Set it with import-model.")
+        log.info("Fine-tuning %s. For a new model, give --arch.", inputs.model_artifact.name)
         return inputs.model, True
     spec = arch or default_architecture(inputs.dataset)
     model, source = fresh_model(spec, inputs.dataset, options.shape(input_size), step.seed)

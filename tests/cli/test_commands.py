@@ -82,6 +82,12 @@ def test_out_replaces_no_file_of_the_users(cli, model, tmp_path):
     assert cli("detect", "--csv", "model.h5").refused("left alone")
 
 
+def test_lineage_finds_a_model_that_came_from_outside_the_store(cli, model):
+    shutil.copy(model[1], "model.h5")
+    detector = cli("calibrate", "--model", "model.h5", "--data", "digits", "--transform", "flip").output
+    assert cli("detect", "--detector", detector).metrics["n"] == 898
+
+
 def test_gates(cli, model):
     def status(*gate):
         result = cli("evaluate", *model, "--limit", 100, *gate)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from traso.attacks.ascent import ascend
@@ -72,29 +72,43 @@ def ensemble(task: Task) -> Tensor:
 
 
 def _check_and_go_on(best: _Best) -> None:
-    task = best.task
-    twin: nn.Module = task.runtime.fast
+    task, fast, bypass = best.task, best.task.runtime.fast, Bypass(best.task.runtime.exact)
     if not len(best.standing):
         return
-    sample, bypass = task[best.sample], Bypass(task.runtime.exact)
-    honest = gradients_predict(sample) and unbounded_attack_succeeds(sample, twin)
-    if not honest or _stuck(best).any() or _gradients_differ(sample, bypass):
-        rows, before = best.standing, best.gain.clone()
-        best.offer(rows, tournament(task[rows], bypass)[0])
-        if (best.gain[rows] > 1.1 * before[rows]).float().mean() > 0.25:
-            task.findings["bypassed"] += 1
-            twin, honest = bypass, False
-    if honest and len(rows := best.sample):
-        honest = not _square_beats_gradients(best, rows, _SAMPLE_QUERIES) and not best.broken[rows].any()
-    rows = best.standing
-    if not len(rows := rows[_stuck(best)[rows]] if honest else rows):
+    sample = task[best.sample]
+    honest = gradients_predict(sample) and unbounded_attack_succeeds(sample, fast)
+    suspect = not honest or _stuck(best).any() or _gradients_differ(sample, bypass)
+    bypassed = bool(suspect) and _bypass_beats_gradients(best, bypass)
+    task.findings["bypassed"] += bypassed
+    honest = honest and not bypassed and _passes_spot_check(best)
+
+    # Even an honest model can have a zero gradient at some images.
+    rows = best.standing[_stuck(best)[best.standing]] if honest else best.standing
+    if not len(rows):
         return
     stuck, beaten = _stuck(best), _square_beats_gradients(best, rows)
     if beaten and not honest:
         _square_at_each_rival(best)
     if len(standing := best.standing):
+        twin = bypass if bypassed else fast
         masked = not honest and (beaten or not unbounded_attack_succeeds(task[best.sample], twin))
         task.findings.update({"masked": len(standing)} if masked else {"zero_gradients": int(stuck[standing].sum())})
+
+
+def _bypass_beats_gradients(best: _Best, bypass: Bypass) -> bool:
+    rows = best.standing
+    before = best.gain[rows]
+    return _is_clearly_further(best.offer(rows, tournament(best.task[rows], bypass)[0]), before)
+
+
+def _passes_spot_check(best: _Best) -> bool:
+    rows = best.sample
+    return not len(rows) or not (_square_beats_gradients(best, rows, _SAMPLE_QUERIES) or best.broken[rows].any())
+
+
+def _is_clearly_further(gain: Tensor, before: Tensor) -> bool:
+    """By a tenth, on a quarter of the images."""
+    return bool((gain > 1.1 * before).float().mean() >= 0.25)
 
 
 def _stuck(best: _Best) -> Tensor:
@@ -113,7 +127,7 @@ def _square_beats_gradients(best: _Best, rows: Tensor, queries: int = SQUARE_QUE
     before = best.gain[rows]
     gain = best.offer(rows, square(best.task[rows], queries))
     best.task.findings["broken_by_square"] += int(best.broken[rows].sum())
-    return bool((gain > 1.1 * before).float().mean() >= 0.25)
+    return _is_clearly_further(gain, before)
 
 
 def _square_at_each_rival(best: _Best) -> None:

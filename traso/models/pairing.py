@@ -23,7 +23,9 @@ def input_shape(card: ModelCard, dataset: Dataset) -> Shape:
     """The shape that the model will get. Files are resized to it; arrays only for a model that says how."""
     if card.input_size is None:
         if dataset.shape is None:
-            raise InputError("The images differ in size, and the model has none. Give it --input-size C,H,W.")
+            raise InputError(
+                "The images differ in size, and the model has none. Set it: traso import-model MODEL --input-size C,H,W"
+            )
         channels = max(len(card.mean), len(card.std), dataset.channels if not dataset.from_files else 1)
         if not dataset.from_files and channels != dataset.channels:
             raise InputError(f"The model takes {channels} channels, but the images have {dataset.channels}.")

@@ -64,7 +64,7 @@ class Runtime:
         twin = Twin(self._plain, replace(self.exact.tuning, bfloat16=True), self.passes)
         if self._response.is_matched_by(twin, bfloat16=True):
             return twin
-        log.info("The model fails or changes in bfloat16, so it runs in float32.")
+        log.info("bfloat16 does not match this model closely enough, so it runs in float32.")
         return self.exact
 
     def batches(self, count: int) -> Iterator[slice]:
@@ -98,7 +98,7 @@ class Runtime:
         reference = Response.of(self.exact, self._sample[torch.arange(batch_size) % len(self._sample)])
         self.fast.compiled[batch_size] = torch.compile(self.fast.model, dynamic=False)
         if not reference.is_matched_by(self.fast, bfloat16=self.fast.tuning.bfloat16):
-            log.info("The model fails or changes when compiled, so it runs as it is.")
+            log.info("Compiling did not give a matching model, so it runs as it is.")
             self.fast.compiled[batch_size] = self.fast.model
 
     def trainable(self) -> Logits:
