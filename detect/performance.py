@@ -22,6 +22,7 @@ class Performance:
     fpr: Rate  # of all clean images
     accepted: Rate  # clean images that are right and unflagged
     undetected: Rate  # the worst case for each image, over all the attacks
+    fooled: Rate  # the same without the detector
     attacks: dict[str, AttackPerformance]
 
     def metrics(self) -> dict[str, float | None]:
@@ -29,7 +30,9 @@ class Performance:
         found["accepted_accuracy"] = self.accepted.value
         for label, attack in self.attacks.items():
             found |= {f"tpr/{label}": attack.tpr.value, f"auc/{label}": attack.auc}
-        return found | ({"undetected_rate": self.undetected.value} if self.attacks else {})
+        return found | (
+            {"undetected_rate": self.undetected.value, "fooled_rate": self.fooled.value} if self.attacks else {}
+        )
 
 
 def performance(result: Evaluation, thresholds: Thresholds) -> Performance:
@@ -39,14 +42,20 @@ def performance(result: Evaluation, thresholds: Thresholds) -> Performance:
     assert result.scores is not None
     report = in_part(result.keys, "report")
     clean, attempts = result.scores[report], report & result.correct
-    slipped, attacks = torch.zeros_like(report), {}
+    slipped, fooled, attacks = torch.zeros_like(report), torch.zeros_like(report), {}
     for label, column in result.columns.items():
         assert column.scores is not None
         successes, flagged = result.broken_by(column) & report, thresholds.flags(column.scores)
-        slipped |= successes & ~flagged
+        slipped, fooled = slipped | (successes & ~flagged), fooled | successes
         suspicion = thresholds.suspicion(torch.cat([clean, column.scores[successes]]))
         is_attack = torch.arange(len(suspicion)) >= len(clean)
         auc = float(roc_auc_score(is_attack.numpy(), suspicion.numpy())) if successes.any() else None
         attacks[label] = AttackPerformance(Rate.of(flagged[successes]), auc, Rate.of((successes & ~flagged)[attempts]))
     alarms = thresholds.flags(clean)
-    return Performance(Rate.of(alarms), Rate.of(result.correct[report] & ~alarms), Rate.of(slipped[attempts]), attacks)
+    return Performance(
+        Rate.of(alarms),
+        Rate.of(result.correct[report] & ~alarms),
+        Rate.of(slipped[attempts]),
+        Rate.of(fooled[attempts]),
+        attacks,
+    )

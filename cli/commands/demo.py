@@ -74,7 +74,7 @@ def demo(
 def _comparison(metrics: dict[str, dict[str, float]]) -> Table:
     rows = []
     for name, found in metrics.items():
-        fooled = 1 - found["robust_accuracy"] / found["clean_accuracy"]
+        fooled = found["fooled_rate"]
         rows.append(
             [name, "no", percent(found["clean_accuracy"]), None, percent(found["robust_accuracy"]), percent(fooled)]
         )
@@ -98,6 +98,6 @@ def _comparison(metrics: dict[str, dict[str, float]]) -> Table:
     ]
     caption = (
         "An attack gets through if it makes a right answer wrong and is not flagged: the worst of FGSM, PGD-20 and "
-        "the ensemble. They do not know the detector, whose rows are on the report half of the test images."
+        "the ensemble. They do not know the detector. That column and the detector's rows use half the test images."
     )
     return Table(f"Digits at L∞ {_EPS}", header, rows, caption)

@@ -137,7 +137,7 @@ def test_the_demo_shows_that_hardening_and_detection_help(cli):
     result = cli("demo")
     metrics = result.metrics
     assert metrics["hardened/robust_accuracy"] > metrics["plain/robust_accuracy"] + 0.15
-    assert metrics["plain/undetected_rate"] < 1 - metrics["plain/robust_accuracy"] / metrics["plain/clean_accuracy"]
+    assert metrics["plain/undetected_rate"] < metrics["plain/fooled_rate"]
     assert metrics["plain/reliable"]
     assert metrics["hardened/reliable"]
     assert f"{metrics['hardened/robust_accuracy']:.2%}" in result.stderr

@@ -110,6 +110,7 @@ def test_detector_figures_count_the_right_images():
     found = performance(result, Thresholds.place(torch.arange(1.0, 101.0).double(), 4, 0.5))
     assert (found.fpr, found.accepted, found.undetected) == (Rate(1, 5), Rate(3, 5), Rate(2, 4))
     assert (found.attacks["a"].tpr, found.attacks["a"].undetected) == (Rate(1, 2), Rate(1, 4))
+    assert found.fooled == Rate(3, 4)
     assert found.attacks["a"].auc == pytest.approx(0.65)
 
 
