@@ -53,15 +53,18 @@ class Outcome:
 
 
 def step_command(
-    name: str, *, writes: str, takes: Sequence[str] = ()
-) -> Callable[[Callable[..., Outcome]], Callable[..., None]]:
-    """Make a command of `body(step, **its own options)`. `takes` are the options that name its inputs."""
+    name: str, *, writes: str, takes: Sequence[str] = (), shared: bool = False
+) -> Callable[[Callable[..., Outcome | None]], Callable[..., None]]:
+    """Make a command of `body(step, **its own options)`. `takes` are the options that name its inputs.
+
+    Under torchrun every process runs a `shared` body, and all but the leader return None once they have helped.
+    """
     common: dict[str, Any] = {kind: _INPUTS[kind] for kind in takes} | (_COMPUTING if takes else {}) | _ALWAYS
 
-    def wrap(body: Callable[..., Outcome]) -> Callable[..., None]:
+    def wrap(body: Callable[..., Outcome | None]) -> Callable[..., None]:
         def command(**values: Any) -> None:
             own = {key: value for key, value in values.items() if key not in common}
-            _run(name, writes, lambda step: body(step, **own), values)
+            _run(name, writes, lambda step: body(step, **own), values, shared)
 
         kind = inspect.Parameter.KEYWORD_ONLY
         parameters = [p.replace(kind=kind) for p in list(inspect.signature(body).parameters.values())[1:]]
@@ -74,7 +77,9 @@ def step_command(
     return wrap
 
 
-def _run(name: str, writes: str, body: Callable[["Step"], Outcome], values: dict[str, Any]) -> None:
+def _run(
+    name: str, writes: str, body: Callable[["Step"], Outcome | None], values: dict[str, Any], shared: bool
+) -> None:
     if values["pipe"] not in (None, "-"):
         raise InputError(
             f"Unexpected argument {values['pipe']!r}. Name inputs with options such as --model, or use '-'."
@@ -82,17 +87,25 @@ def _run(name: str, writes: str, body: Callable[["Step"], Outcome], values: dict
     # Before the pipe is read, so that it happens while the step before is still at work.
     from traso.cli.step import Step
     from traso.runtime.allocator import keep_freed_memory
+    from traso.runtime.devices import choose_device
+    from traso.runtime.team import Team, launched_team
 
     keep_freed_memory()
-    piped = pipe.read_record() if "-" in (values["pipe"], values.get("spec")) else {}
-    # Whatever a model or a library prints must not reach the next step.
-    with terminal.reporting(quiet=values["quiet"]) as progress, redirect_stdout(sys.stderr):
-        step = Step(name, values, piped, progress)
-        with step.running(writes):
-            started = time.perf_counter()
-            outcome = body(step)
-            metrics = {**outcome.metrics, "seconds": round(time.perf_counter() - started, 3)}
-            step.tracker.log_metrics(metrics, step.last_epoch)
+    with launched_team(choose_device(values.get("device", "cpu"))) as team:
+        if not (shared or team.leads):
+            return
+        team = team if shared else Team()
+        reads_pipe = team.leads and "-" in (values["pipe"], values.get("spec"))
+        piped = team.gather(pipe.read_record() if reads_pipe else {})[0]
+        # Whatever a model or a library prints must not reach the next step.
+        with terminal.reporting(quiet=values["quiet"], silent=not team.leads) as progress, redirect_stdout(sys.stderr):
+            step = Step(name, values, piped, progress, team)
+            with step.running(writes):
+                started = time.perf_counter()
+                if (outcome := body(step)) is None:
+                    return
+                metrics = {**outcome.metrics, "seconds": round(time.perf_counter() - started, 3)}
+                step.tracker.log_metrics(metrics, step.last_epoch)
     outputs = [str(artifact.path) for artifact in step.outputs]
     record = {"command": name, "run_id": step.tracker.run_id, "outputs": outputs}
     record_and_metrics = record | {"artifacts": pipe.artifact_paths(step.artifact_paths()), "metrics": metrics}

@@ -133,6 +133,12 @@ Restarts = Annotated[int | None, Option(help="Random starts of PGD and APGD.", r
 Param = Annotated[
     list[str] | None, Option(metavar="KEY=VALUE", help="Any other setting. Can be repeated.", rich_help_panel=ATTACKS)
 ]
+SEARCH = "Search"
+Engine = Annotated[str, Option(help="The genetic algorithm's library: pymoo or geatpy.", rich_help_panel=SEARCH)]
+FitnessWeights = Annotated[
+    str | None, Option(metavar="A,B", help="Of the loss under attack, and of the clean loss.", rich_help_panel=SEARCH)
+]
+EpsFloor = Annotated[float | None, number_option("The least ε to try, as a multiple of the budget.", SEARCH)]
 Suite = Annotated[str | None, Option(help="paper-training or paper-detection.", rich_help_panel=ATTACKS)]
 Quantize = Annotated[
     bool, Option("--quantize", help="Keep examples to what an 8-bit file can carry.", rich_help_panel=ATTACKS)

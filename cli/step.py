@@ -17,6 +17,7 @@ from traso.data.images import Images
 from traso.errors import InputError
 from traso.evaluation.reliability import warn_if_near_chance
 from traso.runtime import Runtime, RuntimeOptions
+from traso.runtime.team import Team
 from traso.store.artifact import Artifact
 from traso.store.catalog import Store, check_destination, copy_out
 from traso.store.snapshots import Snapshot
@@ -35,9 +36,9 @@ _TIED_TO = {"adversarial": "dataset", "detector": "model"}
 
 class Step:
     def __init__(
-        self, command: str, values: Mapping[str, Any], piped: dict[str, list[Path]], progress: Progress
+        self, command: str, values: Mapping[str, Any], piped: dict[str, list[Path]], progress: Progress, team: Team
     ) -> None:
-        self.command, self.progress, self._values = command, progress, values
+        self.command, self.progress, self.team, self._values = command, progress, team, values
         self.seed: int = values["seed"]
         self.limit: int | None = values.get("limit")
         self.options = RuntimeOptions(
@@ -45,6 +46,7 @@ class Step:
             values.get("precision", "auto"),
             values.get("batch_size"),
             values.get("compiled"),
+            team,
         )
         self.store, self.tracker = Store(values["store"]), Tracker()
         self.inputs = Inputs(self, values, piped)
@@ -63,7 +65,7 @@ class Step:
         with self._workspace:
             status = "FAILED"
             try:
-                tracked = not self._values["no_track"]
+                tracked = self.team.leads and not self._values["no_track"]
                 if tracked:
                     self.tracker.connect(self.store.root)
                 self._workspace.tidy(self.tracker.mark_killed if tracked else None)
@@ -85,20 +87,26 @@ class Step:
             self._workspace.remember_run(self.tracker.run_id)
 
     def snapshot(self, *job: object) -> Snapshot:
-        inputs = [artifact.digest for artifact in self.inputs.used]
-        return self._workspace.snapshot([self.command, inputs, self.seed, self.limit, self.options.precision, *job])
+        how = [self.seed, self.limit, self.options.precision]
+        return self._workspace.snapshot([self.command, self._agreed_inputs(), *how, *job])
 
     def runtime(self, images: Images, *, labelled: bool = True) -> Runtime:
         runtime = Runtime(self.inputs.model, images, self.options)
+        self._agreed_inputs()
         if labelled:
             warn_if_near_chance(runtime, images)
         return runtime
 
     def journal(self, runtime: Runtime, *job: object) -> AbstractContextManager[Journal]:
         """Lets the same command, on the same inputs, go on from where it was killed."""
-        inputs = [artifact.digest for artifact in self.inputs.used]
         how = [repr(self.options), str(runtime.device), runtime.block_size, _versions()]
-        return self._workspace.journal([self.command, inputs, self.seed, how, *job])
+        return self._workspace.journal([self.command, self._agreed_inputs(), self.seed, how, *job])
+
+    def _agreed_inputs(self) -> list[str]:
+        digests = [artifact.digest for artifact in self.inputs.used]
+        if any(others != digests for others in self.team.gather(digests)):
+            raise InputError("The processes found different inputs. Give every machine the same files or store.")
+        return digests
 
     @contextmanager
     def writing(self, kind: str, inputs: Sequence[Artifact], saved: list[Artifact]) -> Iterator[Writer]:

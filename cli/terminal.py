@@ -69,16 +69,16 @@ class _Messages(logging.Handler):
 
 
 @contextmanager
-def reporting(*, quiet: bool) -> Iterator[Progress]:
-    """Show traso's messages and progress. Warnings are shown even when quiet."""
+def reporting(*, quiet: bool, silent: bool = False) -> Iterator[Progress]:
+    """Show traso's messages and progress. Warnings are shown even when quiet, but not when silent."""
     logger, handler = logging.getLogger("traso"), _Messages()
-    logger.setLevel(logging.WARNING if quiet else logging.INFO)
+    logger.setLevel(logging.ERROR if silent else logging.WARNING if quiet else logging.INFO)
     # A user's model file may configure the root logger, which would print each message again.
     logger.propagate = False
     logger.addHandler(handler)
     bars = _Bars()
     try:
-        yield no_progress if quiet else bars.update
+        yield no_progress if quiet or silent else bars.update
     finally:
         bars.display.stop()
         logger.removeHandler(handler)

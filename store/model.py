@@ -25,6 +25,8 @@ from traso.training.recipe import Recipe
 def write_model(writer: Writer, card: ModelCard, weights: State, seen_keys: Tensor | None = None) -> None:
     """`seen_keys` are those of the images that it was trained and validated on."""
     writer.settings["model"] = asdict(card) | {"budget": card.budget and encode_budget(card.budget)}
+    if not card.head:
+        del writer.settings["model"]["head"]
     writer.put_all("weights/", _storable(weights))
     if seen_keys is not None and len(seen_keys):
         writer.put("seen_keys", seen_keys)
@@ -38,7 +40,8 @@ def write_training(
     for epoch, weights in {c.epoch: c.weights for c in checkpoints.values()}.items():
         if epoch != checkpoints[chosen].epoch:
             writer.put_all(f"checkpoints/{epoch}/", _storable(weights))
-    writer.put_all("history/", {key: np.array([figures[key] for figures in history]) for key in history[0]})
+    # An epoch on clean images has no strategy.
+    writer.put_all("history/", {key: np.array([figures.get(key, 0) for figures in history]) for key in history[0]})
 
 
 def encode_recipe(recipe: Recipe) -> dict[str, Any]:

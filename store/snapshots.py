@@ -1,10 +1,13 @@
 """The state of a training run after its last finished epoch."""
 
 import os
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from traso.errors import blame_input
 
@@ -12,6 +15,7 @@ from traso.errors import blame_input
 class Snapshot:
     def __init__(self, path: Path, draft: Path) -> None:
         self._path, self._draft = path, draft
+        self._writer, self._writing = ThreadPoolExecutor(1), list[Future[None]]()
 
     def load(self) -> dict[str, Any]:
         """Empty if no epoch has finished."""
@@ -21,6 +25,18 @@ class Snapshot:
             return torch.load(self._path, map_location="cpu", weights_only=True)
 
     def save(self, state: dict[str, Any]) -> None:
+        """A GPU trains on while a copy of its state is written, which can take as long as an epoch."""
+        self.wait()
+        if all(leaf.is_cpu for leaf in tree_leaves(state) if torch.is_tensor(leaf)):
+            self._write(state)
+        else:
+            self._writing.append(self._writer.submit(self._write, tree_map_only(Tensor, Tensor.cpu, state)))
+
+    def wait(self) -> None:
+        if self._writing:
+            self._writing.pop().result()
+
+    def _write(self, state: dict[str, Any]) -> None:
         with self._draft.open("wb") as file:
             torch.save(state, file)
             file.flush()

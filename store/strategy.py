@@ -7,7 +7,8 @@ import numpy as np
 
 from traso.budget import Budget
 from traso.errors import InputError
-from traso.search.strategy import Search, Strategy, search_space
+from traso.search.rules import PAPER
+from traso.search.strategy import Search, Strategy
 from traso.store.artifact import Artifact
 from traso.store.budgets import decode_budget, encode_budget
 from traso.store.writer import Writer
@@ -18,6 +19,7 @@ def write_strategy(writer: Writer, searches: Sequence[Search], budget: Budget) -
         writer.put_all(f"searches/{number}/", {"population": search.population, "fitness": search.fitness})
     records = [
         {"epoch": s.epoch, "lr": s.lr, **asdict(s.best), "fitness": s.best_fitness, "evaluations": s.evaluations}
+        | {"noise": s.noise}
         for s in searches
     ]
     writer.put_all("records/", {key: np.array([record[key] for record in records]) for key in records[0]})
@@ -32,4 +34,4 @@ def read_strategy(artifact: Artifact, budget: Budget) -> Strategy:
     if own.norm != budget.norm:
         raise InputError(f"{artifact.name} was found for {own}, and this run is for {budget}. Leave one of them out.")
     scale = budget.eps / own.eps
-    return Strategy.of(np.array([min(eps * scale, search_space(budget)[1][0]), step_size * scale, steps]))
+    return Strategy.of(np.array([min(eps * scale, PAPER.space(budget)[1][0]), step_size * scale, steps]))

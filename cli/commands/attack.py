@@ -1,7 +1,7 @@
 """`traso attack`."""
 
 import logging
-from collections import Counter
+from collections import Counter, deque
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-@step_command("attack", writes="adversarial", takes=("model", "data"))
+@step_command("attack", writes="adversarial", takes=("model", "data"), shared=True)
 def attack(
     step: "Step",
     method: Annotated[
@@ -35,7 +35,7 @@ def attack(
     ] = None,
     param: options.Param = None,
     quantize: options.Quantize = False,
-) -> Outcome:
+) -> Outcome | None:
     """Make and store adversarial examples of the test images.
 
     Example: traso attack --model model.h5 --data cifar10 --method pgd-20,cw --eps 8/255 --limit 1000
@@ -60,10 +60,15 @@ def attack(
             blocks = generate(
                 runtime, images, one, seed=step.seed, findings=found, progress=step.progress, journal=journal
             )
+            if not step.team.leads:
+                deque(blocks, 0)
+                continue
             with step.output("adversarial", label=label if len(attacks) > 1 else "") as writer:
                 success, distance = write_adversarial(writer, one, blocks)
             metrics[f"success_rate/{label}"] = success.value
             rows.append([one.name, one.budget, success, distance])
+    if not step.team.leads:
+        return None
     for finding in explain(found, len(images)).values():
         log.warning(finding.text)
     header = ["attack", "budget", "success", "median distance"]

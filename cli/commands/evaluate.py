@@ -22,7 +22,7 @@ _GATES = "Gates (exit status 3)"
 _ATTACK = f"{options.METHODS_HELP} By default ensemble; none runs no attack."
 
 
-@step_command("evaluate", writes="evaluation", takes=("model", "data", "adversarial", "detector"))
+@step_command("evaluate", writes="evaluation", takes=("model", "data", "adversarial", "detector"), shared=True)
 def evaluate(
     step: "Step",
     attack: Annotated[list[str] | None, Option(metavar="NAMES", help=_ATTACK, rich_help_panel=options.ATTACKS)] = None,
@@ -40,7 +40,7 @@ def evaluate(
     ] = None,
     min_robust_accuracy: Annotated[float | None, options.number_option("A fraction.", _GATES)] = None,
     min_clean_accuracy: Annotated[float | None, options.number_option("A fraction.", _GATES)] = None,
-) -> Outcome:
+) -> Outcome | None:
     """Measure clean and robust accuracy, and a detector if one is given.
 
     Example: traso evaluate --model model.h5 --data cifar10 --eps 8/255 --min-robust-accuracy 0.4
@@ -85,6 +85,8 @@ def evaluate(
             progress=step.progress,
             journal=journal,
         )
+        if not step.team.leads:
+            return None
         guarded = performance(result, detector.thresholds) if detector else None
         metrics = result.metrics() | (guarded.metrics() if guarded else {})
         with step.output("evaluation") as writer:

@@ -15,11 +15,11 @@ from traso.errors import InputError, check_choice
 if TYPE_CHECKING:
     from traso.cli.step import Step
     from traso.models.classifier import Classifier
-    from traso.training.loop import Training
+    from traso.training.checkpoints import Checkpoints
 
 log = logging.getLogger(__name__)
-_PARTS, _RECIPE, _SEARCH = "Parts of the method", "Recipe", "Search (the adaptive attack schedule)"
-_METHODS = "traso, standard, pgd-at, pgd-at-linear, trades, mart, fat, gairat, mail or n-fgsm."
+_PARTS, _RECIPE, _SEARCH = "Parts of the method", "Recipe", options.SEARCH
+_METHODS = "traso, standard, pgd-at, pgd-at-linear, trades, mart, fat, gairat, mail, rift or n-fgsm."
 _SIZED = "By default sized to the run."
 
 
@@ -27,18 +27,27 @@ def _option(help_text: str, panel: str, *names: str) -> Any:
     return Option(*names, help=help_text, rich_help_panel=panel)
 
 
-@step_command("train", writes="model", takes=("model", "data", "strategy"))
+@step_command("train", writes="model", takes=("model", "data", "strategy"), shared=True)
 def train(
     step: "Step",
     arch: Annotated[
         str | None, Option(help="A new model: any name that import-model takes. By default by image size.")
     ] = None,
     input_size: Annotated[str | None, Option(metavar="C,H,W", help="Of a new model. By default the data's.")] = None,
+    new_head: Annotated[
+        bool | None,
+        Option("--new-head/--keep-head", help="Replace a given model's last layer. By default, for other classes."),
+    ] = None,
     method: Annotated[str, Option(help=_METHODS)] = "traso",
     checkpoint: Annotated[str, Option(help="The weights to pass on: sum, adv, final or early.")] = "sum",
     preset: Annotated[str | None, Option(help="paper: as published. common: one optimiser for every method.")] = None,
     eps: options.OneEps = None,
     norm: options.Norm = None,
+    attack_eps: Annotated[
+        float | None, options.number_option("Of the training attack. By default the budget.", options.ATTACKS)
+    ] = None,
+    steps: options.Steps = None,
+    step_size: options.StepSize = None,
     resume: Annotated[
         bool, Option("--resume", help="Start this run, go on in its MLflow run, or return its result.")
     ] = False,
@@ -48,10 +57,19 @@ def train(
     ] = None,
     attack_schedule: Annotated[str | None, _option("fixed, linear or adaptive.", _PARTS)] = None,
     weight_averaging: Annotated[
-        bool, _option("Keep a moving average of the weights.", _PARTS, "--weight-averaging")
-    ] = False,
-    awp: Annotated[float, options.number_option("Adversarial weight perturbation, such as 0.005.", _PARTS)] = 0.0,
-    label_smoothing: Annotated[float, options.number_option("Such as 0.1.", _PARTS)] = 0.0,
+        bool | None, _option("Keep a moving average.", _PARTS, "--weight-averaging/--no-weight-averaging")
+    ] = None,
+    awp: Annotated[
+        float | None, options.number_option("Adversarial weight perturbation, such as 0.005.", _PARTS)
+    ] = None,
+    label_smoothing: Annotated[float | None, options.number_option("Such as 0.1.", _PARTS)] = None,
+    warm_up: Annotated[
+        float | None, options.number_option("The share of the run over which the attack grows.", _PARTS)
+    ] = None,
+    balance: Annotated[
+        bool | None,
+        _option("Rare classes count as much as common ones. On by default.", _PARTS, "--balance/--no-balance"),
+    ] = None,
     epochs: Annotated[int | None, _option("30 by default.", _RECIPE)] = None,
     lr: Annotated[
         float | None, options.number_option("The peak rate: the method's, or a tenth to fine-tune.", _RECIPE)
@@ -67,10 +85,16 @@ def train(
     generations: Annotated[int | None, _option(f"Generations after the first. {_SIZED}", _SEARCH)] = None,
     probe_size: Annotated[int | None, _option(f"Images that score a strategy. {_SIZED}", _SEARCH)] = None,
     tolerance: Annotated[
-        float | None, options.number_option("Stop when the best fitness moves less. 1e-4 by default.", _SEARCH)
+        float | None, options.number_option("Stop when the best fitness moves less. 1e-4 in the paper.", _SEARCH)
     ] = None,
-    early_stop: Annotated[bool, _option("Without it, keep the early checkpoint and train on.", _SEARCH)] = True,
-) -> Outcome:
+    early_stop: Annotated[
+        bool | None,
+        _option("Without it, keep the early checkpoint and train on.", _SEARCH, "--early-stop/--no-early-stop"),
+    ] = None,
+    engine: options.Engine = "pymoo",
+    fitness_weights: options.FitnessWeights = None,
+    eps_floor: options.EpsFloor = None,
+) -> Outcome | None:
     """Train a new model, or fine-tune the one given, to resist attacks.
 
     Example: traso train --data cifar10 --arch resnet18 --method traso --eps 8/255
@@ -79,29 +103,35 @@ def train(
 
     from traso.budget import Budget, choose_budgets
     from traso.cli.training_run import see_through, until
+    from traso.search.strategy import Strategy
     from traso.store.budgets import decode_budget
     from traso.store.model import encode_recipe, read_seen_keys, write_model, write_training
     from traso.store.strategy import read_strategy, write_strategy
-    from traso.training.loop import Training
     from traso.training.methods import make_recipe
     from traso.training.recipe import CHECKPOINTS
+    from traso.training.rift import start_training
     from traso.training.validation import training_images
 
     check_choice(checkpoint, CHECKPOINTS, "checkpoint")
-    progress, inputs = until(time.monotonic() + options.seconds(max_time), step.progress), step.inputs
-    model, fine_tuning = _starting_model(step, arch, input_size)
+    progress, inputs = until(time.monotonic() + options.seconds(max_time), step.progress, step.team), step.inputs
+    model, fine_tuning = _starting_model(step, arch, input_size, new_head)
     strategies = inputs.resolver.given("strategy") if method != "standard" else []
     known = [decode_budget(strategy.settings["budget"]) for strategy in strategies] or [model.card.budget or Budget()]
     (budget,) = choose_budgets([] if eps is None else [eps], norm, known)
+    strategy = read_strategy(inputs.use(strategies[-1]), budget) if strategies else None
+    if (attack_eps, step_size, steps) != (None, None, None):
+        strategy = (strategy or Strategy.standard(budget)).told(attack_eps, step_size, steps)
     recipe = make_recipe(
         method, preset, fine_tuning=fine_tuning, budget=budget, loss=loss, attack_schedule=attack_schedule,
-        strategy=read_strategy(inputs.use(strategies[-1]), budget) if strategies else None,
-        label_smoothing=label_smoothing, weight_averaging=weight_averaging, awp=awp,
+        strategy=strategy, label_smoothing=label_smoothing, weight_averaging=weight_averaging, awp=awp,
+        warm_up=warm_up, balance=balance,
         epochs=epochs, batch_size=step.options.batch_size, lr=lr, schedule=schedule, weight_decay=weight_decay,
         augment=augment, flips=inputs.dataset.flips if flips is None else flips,
         search_every=search_every, population=population, generations=generations, probe_size=probe_size,
         tolerance=tolerance, early_stop=early_stop,
     )  # fmt: skip
+    weights = options.numbers([fitness_weights] if fitness_weights else None)
+    recipe = replace(recipe, rules=recipe.rules.told(weights, eps_floor, engine))
     images, validation = training_images(model, inputs.dataset)
     seen = [images.keys, validation.keys, *([read_seen_keys(inputs.model_artifact)] if fine_tuning else [])]
     if "train" not in inputs.dataset.splits:
@@ -109,12 +139,16 @@ def train(
 
     settings = encode_recipe(recipe)
     snapshot = step.snapshot(repr(model.card), settings)
-    saved = snapshot.load()
+    saved = step.team.gather(snapshot.load() if step.team.leads else {})[0]
     if resume:
         step.begin(saved.get("run_id"))
     images = images.sample(step.limit, step.seed)
-    training = Training(model, images, validation, recipe, options=step.options, seed=step.seed, progress=progress)
-    finished = see_through(step, training, recipe.epochs, snapshot, saved)
+    training = start_training(
+        model, images, validation, recipe, options=step.options, seed=step.seed, progress=progress
+    )
+    finished = see_through(step, training, recipe.all_epochs, snapshot, saved)
+    if not step.team.leads:
+        return None
 
     best = training.checkpoints[checkpoint]
     with step.output("model") as writer:
@@ -127,13 +161,15 @@ def train(
     if finished and not resume:
         snapshot.discard()
     metrics = {"epochs": len(training.history), "finished": finished, "checkpoint_epoch": best.epoch, **best.scores}
-    return Outcome(metrics, [_checkpoint_table(training, checkpoint, f"PGD-10, {budget}")])
+    return Outcome(metrics, [_checkpoint_table(training.checkpoints, checkpoint, f"PGD-10, {budget}")])
 
 
-def _starting_model(step: "Step", arch: str | None, input_size: str | None) -> tuple["Classifier", bool]:
+def _starting_model(
+    step: "Step", arch: str | None, input_size: str | None, new_head: bool | None
+) -> tuple["Classifier", bool]:
     """The model, and whether it is one to fine-tune."""
     from traso.store import trust
-    from traso.training.fresh import default_architecture, fresh_model
+    from traso.training.fresh import default_architecture, fresh_model, model_to_fine_tune
 
     inputs = step.inputs
     if arch and inputs.resolver.is_named("model"):
@@ -142,7 +178,7 @@ def _starting_model(step: "Step", arch: str | None, input_size: str | None) -> t
         if input_size:
             raise InputError("A model keeps its input size when it is fine-tuned. Set it with import-model.")
         log.info("Fine-tuning %s. For a new model, give --arch.", inputs.model_artifact.name)
-        return inputs.model, True
+        return model_to_fine_tune(inputs.model, inputs.dataset, step.seed, new_head=new_head), True
     spec = arch or default_architecture(inputs.dataset)
     model, source = fresh_model(spec, inputs.dataset, options.shape(input_size), step.seed)
     if source:
@@ -150,10 +186,10 @@ def _starting_model(step: "Step", arch: str | None, input_size: str | None) -> t
     return model, False
 
 
-def _checkpoint_table(training: "Training", chosen: str, attack: str) -> Table:
+def _checkpoint_table(checkpoints: "Checkpoints", chosen: str, attack: str) -> Table:
     rows = [
         [name + " (passed on)" * (name == chosen), kept.epoch]
         + [percent(kept.scores[f"val/{kind}_accuracy"]) for kind in ("clean", "robust")]
-        for name, kept in training.checkpoints.items()
+        for name, kept in checkpoints.items()
     ]
     return Table("Checkpoints, on validation images", ["", "epoch", "clean", attack], rows)

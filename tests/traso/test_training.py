@@ -8,14 +8,15 @@ from torch.nn import functional as F
 import traso
 from traso import InputError
 from traso.budget import Budget
+from traso.search.rules import PAPER, SearchSize
 from traso.search.strategy import Strategy
 from traso.seeds import generator
 from traso.training.augment import augment
 from traso.training.checkpoints import Checkpoints
 from traso.training.fresh import fresh_model
-from traso.training.loop import Training
 from traso.training.methods import METHODS, make_recipe
-from traso.training.validation import training_images
+from traso.training.rift import start_training
+from traso.training.validation import collapses, training_images
 
 TINY_SEARCH = {"population": 3, "generations": 1, "probe_size": 16}
 
@@ -25,7 +26,7 @@ def train(digits, method, seed=0, **settings):
     recipe = make_recipe(
         method, budget=Budget(0.1), **{"batch_size": 32, "lr": 0.05, "augment": False, "epochs": 3} | settings
     )
-    training = Training(model, *training_images(model, digits), recipe, seed=seed)
+    training = start_training(model, *training_images(model, digits), recipe, seed=seed)
     before = copy.deepcopy(model.state_dict())
     list(training)
     assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())
@@ -66,12 +67,12 @@ def test_each_search_decides_the_epochs_until_the_next(digits):
 
 @pytest.mark.parametrize(("early_stop", "epochs"), [(True, 1), (False, 3)])
 def test_early_stopping(digits, early_stop, epochs):
-    training = train(digits, "traso", tolerance=1e9, early_stop=early_stop, **TINY_SEARCH)[1]
+    training = train(digits, "traso", tolerance=1e9, early_stop=early_stop, search_every=1, **TINY_SEARCH)[1]
     assert (training.checkpoints["early"].epoch, training.checkpoints["final"].epoch) == (1, epochs)
 
 
 def test_a_given_strategy_replaces_the_first_search(digits):
-    training = train(digits, "traso", epochs=2, strategy=Strategy(0.07, 0.02, 4), **TINY_SEARCH)[1]
+    training = train(digits, "traso", epochs=2, strategy=Strategy(0.07, 0.02, 4), search_every=1, **TINY_SEARCH)[1]
     assert (training.history[0]["strategy/eps"], [search.epoch for search in training.searches]) == (0.07, [1])
 
 
@@ -82,17 +83,21 @@ def test_a_loss_that_is_not_finite_leaves_no_model(digits):
 
 def test_the_paper_preset_and_the_schedules():
     paper = make_recipe("traso", "paper")
-    assert list(paper.search_epochs) == [0, 30, 60, 90, 120, 150, 180]
+    assert paper.search_plan(49_000) == (range(0, 200, 30), SearchSize(30, 20, 200))
+    assert (paper.rules, paper.early_stop, paper.loss, paper.label_smoothing) == (PAPER, True, "ce", 0)
+    assert (paper.weight_averaging, paper.awp, paper.warm_up, paper.lr, paper.weight_decay) == (False, 0, 0, 0.1, 5e-4)
     assert [paper.rate(epoch / 200) for epoch in (49, 50, 100, 199)] == pytest.approx([0.1, 0.01, 0.001, 0.0001])
     assert [make_recipe("pgd-at", "paper").rate(epoch / 200) for epoch in (99, 100, 150)] == pytest.approx(
         [0.1, 0.01, 0.001]
     )
 
 
-@pytest.mark.parametrize("epochs", [3, 10, 30, 200])
-def test_default_searches_take_a_tenth_of_a_run_at_most(epochs):
+@pytest.mark.parametrize("images", [2500, 49_000, 1_000_000])
+@pytest.mark.parametrize("epochs", [1, 3, 10, 30, 200])
+def test_default_searches_are_planned_within_a_tenth_of_the_run(epochs, images):
     recipe = make_recipe("traso", epochs=epochs)
-    assert recipe.search_size(49_000).passes * len(recipe.search_epochs) <= 0.1 * epochs * 49_000 * 13
+    when, size = recipe.search_plan(images)
+    assert 0 < size.passes(recipe.rules) * len(when) <= 0.1 * epochs * images * 4
 
 
 @pytest.mark.parametrize(("balanced", "expected"), [(False, (2, 3)), (True, (1, 1))])
@@ -127,3 +132,21 @@ def test_augmentation_shifts_and_flips_whole_images(flips):
 def test_the_linear_schedule_reaches_the_budget(digits):
     history = train(digits, "pgd-at-linear", epochs=4)[1].history
     assert [figures["strategy/eps"] for figures in history] == pytest.approx([0.025, 0.05, 0.075, 0.1])
+
+
+@pytest.mark.parametrize(
+    ("robust", "expected"), [([0.3, 0.4, 0.01, 0.0, 0.3, 0.1], [3, 6]), ([0.1, 0.02, 0.3, 0.2], []), ([], [])]
+)
+def test_a_collapse_is_a_steep_fall(robust, expected):
+    assert collapses([{"epoch": epoch, "val/robust_accuracy": r} for epoch, r in enumerate(robust, 1)]) == expected
+
+
+def test_a_collapse_is_reported_and_answered_with_more_steps(digits, monkeypatch, caplog):
+    robust = iter([0.6, 0.0, 0.5])
+    monkeypatch.setattr(
+        "traso.training.loop.validate", lambda *_: {"val/clean_accuracy": 0.9, "val/robust_accuracy": next(robust)}
+    )
+    training = train(digits, "traso", search_every=10, **TINY_SEARCH)[1]
+    assert [search.epoch for search in training.searches] == [0, 2]
+    assert training.history[2]["strategy/steps"] >= 2 * training.history[1]["strategy/steps"]
+    assert (training.checkpoints["sum"].epoch, "collapsed in epoch 2" in caplog.text) == (1, True)

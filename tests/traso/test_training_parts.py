@@ -10,9 +10,10 @@ from torch import nn
 
 from tests.models import Linear, Wrapped, task_for
 from traso.budget import Budget
+from traso.runtime.team import Team
 from traso.search.strategy import Strategy
 from traso.training import examples
-from traso.training.addons import perturbed_weights, update_average
+from traso.training.addons import averaging_share, class_handicaps, perturbed_weights, update_average
 from traso.training.losses import OBJECTIVES, Batch
 from traso.training.methods import METHODS, make_recipe
 
@@ -23,7 +24,9 @@ KL = sum(p * log(p / q) for p, q in zip(CLEAN, ATTACKED, strict=True))
 def batch(done=1.0, scale=1.0, **fields):
     """Its "images" are their own logits."""
     logits = [(scale * torch.tensor([row, row]).log()).requires_grad_() for row in (CLEAN, ATTACKED)]
-    return Batch(lambda z: z, *logits, torch.tensor([0, 0]), done, survival=torch.tensor([0.2, 0.6]), **fields)
+    return Batch(
+        lambda z: z, *logits, torch.tensor([0, 0]), torch.tensor(done), survival=torch.tensor([0.2, 0.6]), **fields
+    )
 
 
 @pytest.mark.parametrize(
@@ -98,7 +101,7 @@ def test_the_kl_attack_reaches_a_corner_along_the_models_slope():
 def test_weights_are_perturbed_uphill_by_their_share_and_put_back():
     model, inputs = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)), torch.eye(3)
     before, uphill = copy.deepcopy(model.state_dict()), torch.arange(6.0).view(2, 3)
-    with perturbed_weights(model, lambda: 0 * model(inputs).sum() + (model[0].weight * uphill).sum(), 0.01):
+    with perturbed_weights(model, lambda: 0 * model(inputs).sum() + (model[0].weight * uphill).sum(), 0.01, Team()):
         expected = 0.01 * before["0.weight"].norm() * uphill / uphill.norm()
         assert torch.allclose(model[0].weight - before["0.weight"], expected, atol=1e-7)
         assert torch.equal(model[0].bias, before["0.bias"])
@@ -110,11 +113,16 @@ def test_the_average_warms_up_to_its_horizon(step, decay):
     average, model = nn.BatchNorm1d(1), nn.BatchNorm1d(1)
     model.weight.data.zero_()
     model.running_var.zero_()
-    update_average(average, model, step, 1000)
-    assert [average.weight.item(), average.running_var.item()] == pytest.approx([decay] * 2)
+    update_average(average, model, torch.tensor(averaging_share(step, 1000)))
+    assert [average.weight.item(), average.running_var.item()] == pytest.approx([decay] * 2, abs=1e-7)
 
 
 def test_the_common_preset_gives_every_method_one_optimiser():
     recipes = [make_recipe(method, "common") for method in METHODS]
     assert len({(recipe.lr, recipe.weight_decay, recipe.schedule, recipe.epochs) for recipe in recipes}) == 1
     assert (make_recipe("mart").lr, make_recipe("mart", lr=0.5).lr) == (0.01, 0.5)
+
+
+def test_handicaps_are_the_logarithms_of_the_classes_shares():
+    labels = torch.tensor([0] * 8 + [1] * 2 + [3])
+    assert class_handicaps(labels, 4).tolist() == pytest.approx([0, log(1 / 4), 0, log(1 / 8)])

@@ -121,13 +121,15 @@ def generate(
         arrays |= {"source_index": source.index, "source_key": source.keys}
         return {key: value.cpu() for key, value in arrays.items() if key not in ("logits", *NORMS)}
 
+    def remembered(source: Images) -> Arrays:
+        return journal(f"{attack.describe()} {attack.budget!r} {int(source.index[0])}", partial(make, source))
+
     job, done = f"{attack.name}, {attack.budget}", 0
     runtime.expect(len(images) * expected_gradients(attack))
     progress(job, 0, len(images))
-    for source in images.blocks(runtime.block_size):
-        arrays = journal(f"{attack.describe()} {attack.budget!r} {done}", partial(make, source))
+    for arrays in runtime.team.share(remembered, runtime.blocks(images)):
         found = take_findings(arrays)
         if findings is not None:
             findings.update(found)
-        progress(job, done := done + len(source), len(images))
+        progress(job, done := done + len(arrays["labels"]), len(images))
         yield arrays

@@ -56,9 +56,13 @@ class Images:
         """Those of the given source rows that are among these images."""
         return self[torch.isin(self.index, rows)]
 
+    @property
+    def fit_in_memory(self) -> bool:
+        return self.fetch(self.index[:1].numpy()).nbytes * len(self) <= _CACHE_BYTES
+
     def cached(self) -> "Images":
         """The same images, held in memory if they are small enough."""
-        if self.fetch(self.index[:1].numpy()).nbytes * len(self) > _CACHE_BYTES:
+        if not self.fit_in_memory:
             return self
         rows = np.sort(self.index.numpy())
         pixels = self.fetch(rows)

@@ -78,16 +78,24 @@ def evaluate(
     runtime.expect(len(images) * sum(map(expected_gradients, attacks)) / (1 if scorer else 3))
     findings: Counter[str] = Counter()
     parts: dict[str | None, list[Arrays]] = {label: [] for label in (None, *labels)}
-    done, total = 0, len(images) * len(parts)
-    progress("evaluating", 0, total)
-    for number, rows in enumerate(images.blocks(runtime.block_size)):
+    pieces = runtime.blocks(images)
+    done, total = 0, sum(map(len, pieces[runtime.team.rank :: runtime.team.size])) * len(parts)
+
+    def verdicts_on(rows: Images) -> list[Arrays]:
+        nonlocal done
         # Read only if something is left to do on it.
-        block = cache(partial(Block.of, runtime, rows))
+        block, verdicts = cache(partial(Block.of, runtime, rows)), []
         jobs = [partial(clean, block), *(partial(attacked, block, source) for source in sources)]
-        for (label, blocks), job in zip(parts.items(), jobs, strict=True):
-            blocks.append(journal(f"{label} {number}", job))
-            findings.update(take_findings(blocks[-1]))
+        for label, job in zip(parts, jobs, strict=True):
+            verdicts.append(journal(f"{label} {int(rows.index[0])}", job))
             progress("evaluating", done := done + len(rows), total)
+        return verdicts
+
+    progress("evaluating", 0, total)
+    for verdicts in runtime.team.share(verdicts_on, pieces):
+        for blocks, arrays in zip(parts.values(), verdicts, strict=True):
+            findings.update(take_findings(arrays))
+            blocks.append(arrays)
     joined = {label: {key: torch.cat([b[key] for b in blocks]) for key in blocks[0]} for label, blocks in parts.items()}
     columns = {
         label: Column(source.budget, own["predictions"], {norm: own[norm] for norm in NORMS}, own.get("scores"))

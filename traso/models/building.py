@@ -11,6 +11,7 @@ from torch import nn
 from traso.errors import InputError, blame_input, check_choice, look_up
 from traso.models.builtin import ARCHITECTURES
 from traso.models.classifier import Classifier, ModelCard
+from traso.models.heads import replace_head
 from traso.models.weights import State, load_weights, without_wrappers
 from traso.seeds import seeded
 from traso.usercode import SourceFile, names_file, read_reference
@@ -51,8 +52,10 @@ def build(card: ModelCard, source: SourceFile | None = None, *, pretrained: bool
             network = _torchvision(name).get_model(name, weights="DEFAULT" if pretrained else None, **arguments)
         else:
             network = look_up(card.architecture, ARCHITECTURES, "model")(**arguments)
-    if not isinstance(network, nn.Module):
-        raise InputError(f"{card.architecture} returned {type(network).__name__}; expected a torch.nn.Module.")
+        if not isinstance(network, nn.Module):
+            raise InputError(f"{card.architecture} returned {type(network).__name__}; expected a torch.nn.Module.")
+        if card.head:
+            replace_head(network, card.head, len(card.classes))
     return network
 
 

@@ -24,6 +24,7 @@ class ModelCard:
     squash: bool = False  # resize both sides to `resize`, whatever the image's proportions
     classes: tuple[str, ...] = ()
     budget: Budget | None = None  # what it was trained for
+    head: str | None = None  # the layer that was replaced, so as to have an output for each of `classes`
 
     def __post_init__(self) -> None:
         counts = {len(self.mean), len(self.std), self.input_size[0] if self.input_size else 1} - {1}

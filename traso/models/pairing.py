@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from traso.data.dataset import Dataset, Files, Shape, Split
 from traso.data.decoding import Framing, decode, to_image
 from traso.data.images import Images
 from traso.data.labels import are_names, match_classes
-from traso.data.pixels import Array, as_float
+from traso.data.pixels import Array
 from traso.errors import InputError
 from traso.models.classifier import Classifier, ModelCard
 from traso.models.outputs import Logits
@@ -38,17 +39,27 @@ def input_shape(card: ModelCard, dataset: Dataset) -> Shape:
     return card.input_size
 
 
-def images_for(model: Classifier, dataset: Dataset, split: str = "test") -> Images:
-    card, part = model.card, dataset.splits[split]
+def framed_images(card: ModelCard, dataset: Dataset, split: str = "test") -> Images:
+    """At the model's size, with the data's own labels."""
+    part = dataset.splits[split]
     framing = Framing(input_shape(card, dataset), card.resize, card.interpolation, card.squash)
-    fetch = _fetcher(part, framing, dataset.shape)
-    labels = torch.from_numpy(part.labels)
-    if dataset.classes:
-        outputs = Logits(model, as_float(torch.from_numpy(fetch(np.zeros(2, dtype=int))))).classes
-        if card.classes and len(card.classes) != outputs:
-            raise InputError(f"The model has {outputs} outputs but {len(card.classes)} class names. Check --classes.")
-        labels = _outputs_for(labels, dataset, card.classes, outputs)
-    return Images(fetch, torch.arange(len(part)), labels, torch.from_numpy(part.keys))
+    labels, keys = torch.from_numpy(part.labels), torch.from_numpy(part.keys)
+    return Images(_fetcher(part, framing, dataset.shape), torch.arange(len(part)), labels, keys)
+
+
+def two_images(card: ModelCard, dataset: Dataset) -> Tensor:
+    """Enough to see what a model returns."""
+    return framed_images(card, dataset)[torch.zeros(2, dtype=torch.long)].read()
+
+
+def images_for(model: Classifier, dataset: Dataset, split: str = "test") -> Images:
+    card, images = model.card, framed_images(model.card, dataset, split)
+    if not dataset.classes:
+        return images
+    outputs = Logits(model, two_images(card, dataset)).classes
+    if card.classes and len(card.classes) != outputs:
+        raise InputError(f"The model has {outputs} outputs but {len(card.classes)} class names. Check --classes.")
+    return replace(images, labels=_outputs_for(images.labels, dataset, card.classes, outputs))
 
 
 def _outputs_for(labels: Tensor, dataset: Dataset, model_classes: Sequence[str], outputs: int) -> Tensor:

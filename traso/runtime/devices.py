@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from traso.errors import InputError, check_choice
+from traso.runtime.team import Team
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,8 @@ class RuntimeOptions:
     device: str = "auto"
     precision: str = "auto"  # of the search for examples; verdicts are always float32
     batch_size: int | None = None
-    compile: bool | None = None  # None: where it pays
+    compile: bool | None = None  # None: where it pays. False also turns CUDA graphs off
+    team: Team = field(default_factory=Team)
 
     def __post_init__(self) -> None:
         check_choice(self.precision, ("auto", "float32", "bfloat16"), "precision")

@@ -1,6 +1,7 @@
 """BatchNorm made cheap for a frozen model: folded into the convolution before it, or else a scale and a shift."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import cast
 
 import torch
@@ -68,10 +69,20 @@ def remove_norms(model: nn.Module, folds: Folds) -> None:
 def folded_state(model: nn.Module, folds: Folds) -> dict[str, Tensor]:
     state: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
     state |= dict(model.named_buffers(remove_duplicate=False))
-    for norm, conv in folds.items():
-        variance = state[f"{norm}.running_var"] + cast(nn.BatchNorm2d, model.get_submodule(norm)).eps
-        scale = variance.rsqrt() * state.get(f"{norm}.weight", 1)
-        shift = (state.get(f"{conv}.bias", 0) - state[f"{norm}.running_mean"]) * scale + state.get(f"{norm}.bias", 0)
+    if not folds:
+        return state
+    # This runs at every training step, so all layers are done in each operation.
+    means, variances = ([state[f"{norm}.running_{kind}"] for norm in folds] for kind in ("mean", "var"))
+    floors = [cast(nn.BatchNorm2d, model.get_submodule(norm)).eps for norm in folds]
+
+    def each(names: Iterable[str | None], part: str, missing: float) -> Tensor:
+        found = [state.get(f"{name}.{part}") for name in names]
+        return torch.cat([torch.full_like(m, missing) if t is None else t for t, m in zip(found, means, strict=True)])
+
+    scales = torch.cat(torch._foreach_add(variances, floors)).rsqrt() * each(folds, "weight", 1)
+    shifts = (each(folds.values(), "bias", 0) - torch.cat(means)) * scales + each(folds, "bias", 0)
+    widths = [len(mean) for mean in means]
+    for (norm, conv), scale, shift in zip(folds.items(), scales.split(widths), shifts.split(widths), strict=True):
         if conv:
             state |= {f"{conv}.weight": state[f"{conv}.weight"] * scale.view(-1, 1, 1, 1), f"{conv}.bias": shift}
         else:

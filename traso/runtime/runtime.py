@@ -1,10 +1,11 @@
 """A model made ready for one device."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +13,13 @@ from torch import Tensor, nn
 from traso.data.images import Images
 from traso.errors import InputError, blame_input
 from traso.models.outputs import Logits
-from traso.runtime.agreement import Response, input_gradient, same_logits
+from traso.runtime.agreement import Response, same_logits
 from traso.runtime.copying import copy_model
 from traso.runtime.cost import measure_cost
 from traso.runtime.devices import RuntimeOptions, choose_device, has_native_bfloat16
 from traso.runtime.folding import find_folds
+from traso.runtime.graphs import Recorder
+from traso.runtime.passes import GpuPasses, Passes
 from traso.runtime.twin import Tuning, Twin
 
 log = logging.getLogger(__name__)
@@ -28,6 +31,8 @@ _LARGE_MODEL = 2e8
 _BFLOAT16_PAYS = 2e6
 # Multiply-adds of forward passes in a job, above which compiling saves more time than it takes.
 _COMPILING_PAYS = {"cpu": 3e13, "cuda": 5e15}
+# Multiply-adds in a batch up to which a GPU waits for Python.
+_GRAPHS_PAY = 3e11
 
 
 class Runtime:
@@ -39,7 +44,8 @@ class Runtime:
 
     def __init__(self, model: nn.Module, images: Images, options: RuntimeOptions | None = None) -> None:
         self.options = options or RuntimeOptions()
-        self.device = choose_device(self.options.device)
+        self.device, self.team = choose_device(self.options.device), self.options.team
+        self._passes_of: dict[nn.Module, Passes] = {}
         self.passes: Counter[str] = Counter()
         sample = images[:_CHECKED_IMAGES].read(self.device)
         self._plain = Logits(copy_model(model).to(self.device, torch.float32).eval(), sample[:2]).eval()
@@ -70,22 +76,27 @@ class Runtime:
     def batches(self, count: int) -> Iterator[slice]:
         return (slice(start, start + self.batch_size) for start in range(0, count, self.batch_size))
 
+    def blocks(self, images: Images) -> list[Images]:
+        """The pieces of a job, small enough that each process of the team gets one."""
+        return list(images.blocks(min(self.block_size, math.ceil(len(images) / self.team.size))))
+
+    def recorder(self, model: nn.Module, *, wanted: bool = True) -> Recorder:
+        return Recorder(self.device, model, wanted=wanted and self.options.compile is not False)
+
     @torch.no_grad()
     def logits(self, images: Tensor, twin: nn.Module | None = None) -> Tensor:
         """In float32, unless another twin is named."""
-        twin = self.exact if twin is None else twin
-        parts = [twin(images[rows]) for rows in self.batches(len(images))]
+        passes = self._passes(self.exact if twin is None else twin)
+        parts = [passes.logits(images[rows]) for rows in self.batches(len(images))]
         return torch.cat(parts) if parts else images.new_zeros(0, self.classes)
 
     @torch.enable_grad()
     def gradient(self, images: Tensor, loss: RowLoss, twin: nn.Module | None = None) -> tuple[Tensor, Tensor]:
         """The logits, and each image's gradient of its own loss; from the fast twin, unless another is named."""
-        twin = self.fast if twin is None else twin
+        passes = self._passes(self.fast if twin is None else twin)
         logits, gradient = images.new_empty(len(images), self.classes), torch.empty_like(images)
         for rows in self.batches(len(images)):
-            batch = images[rows].detach().requires_grad_()
-            output = twin(batch)
-            logits[rows], gradient[rows] = output.detach(), input_gradient(loss(output, rows), batch)
+            logits[rows], gradient[rows] = passes.gradient(images[rows], partial(_loss_of, loss, rows))
         return logits, gradient
 
     def expect(self, gradients: float, batch_size: int | None = None) -> None:
@@ -114,12 +125,22 @@ class Runtime:
         for twin in {self.fast, self.exact}:
             twin.load(trainable)
 
+    def _passes(self, twin: nn.Module) -> Passes:
+        if self.device.type != "cuda" or not isinstance(twin, Twin):
+            return Passes(twin)
+        if twin not in self._passes_of:
+            largest = _GRAPHS_PAY / max(1, self.cost.multiply_adds)
+            self._passes_of[twin] = GpuPasses(twin, self.batch_size, self.recorder(twin), largest)
+        return self._passes_of[twin]
+
     def _exact_twin(self) -> tuple[Twin, Response]:
         """Also what the plain model does on the sample."""
         plain = Twin(self._plain, Tuning(), self.passes)
         with blame_input("The model fails when gradients are taken", "It must run on images that require them."):
             response = Response.of(plain, self._sample)
-        if not same_logits(self.logits(self._sample, plain), response.logits):
+        with torch.no_grad():
+            again = plain(self._sample)
+        if not same_logits(again, response.logits):
             raise InputError(
                 "The model is random: two passes over the same images gave different outputs, so no verdict "
                 "would hold. Turn its noise or dropout off in eval mode, or fix its seed inside forward()."
@@ -131,3 +152,7 @@ class Runtime:
             if response.is_matched_by(twin, bfloat16=False):
                 return twin, response
         return plain, response
+
+
+def _loss_of(loss: RowLoss, rows: slice, logits: Tensor) -> Tensor:
+    return loss(logits, rows)

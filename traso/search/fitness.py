@@ -1,24 +1,28 @@
 """How much one training step on a strategy's examples would help the model."""
 
 import math
+import statistics
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from traso.attacks.pgd import pgd
+from traso.attacks.ascent import ascend
+from traso.attacks.pgd import fixed_step
 from traso.attacks.task import Task
 from traso.budget import Budget
 from traso.data.images import Images
 from traso.runtime import Runtime
 from traso.runtime.copying import copy_model
 from traso.runtime.devices import true_float32
+from traso.search.rules import PAPER, Rules
 from traso.search.strategy import Strategy
 from traso.seeds import generator, seeded
 
 # A diverged step scores this, since the search cannot rank NaN.
 WORST = -1e30
+_OTHER_STARTS = 3
 
 
 class Fitness:
@@ -35,44 +39,82 @@ class Fitness:
         probe: Images,
         budget: Budget,
         lr: float,
-        weights: tuple[float, float] = (2.0, 2.0),
+        rules: Rules = PAPER,
         seed: int = 0,
     ) -> None:
-        """`model` comes from `runtime.trainable()`."""
-        self._runtime, self._model, self._lr, self._weights, self._seed = runtime, model, lr, weights, seed
+        """`model` comes from `runtime.trainable()`. The runtime is left with other weights."""
+        self.rules, self.budget, self.lr, self.team = rules, budget, lr, runtime.team
+        self._runtime, self._model, self._seed = runtime, model, seed
         self._stepped = copy_model(model).train()
         self._task = Task(runtime, probe.read(runtime.device), probe.labels.to(runtime.device), budget)
+        self._standard = Strategy.standard(budget)
+        self._last_attack = Strategy(0, 0, 0), self._task.images
+        if rules.shared_steps:
+            runtime.fast.load(model)
+            # From another start than the candidates', or the step would favour those that copy it.
+            self._shared = self._attack(self._standard, self._start(self._standard, -1))
 
     def __call__(self, strategy: Strategy) -> float:
-        try:
-            self._runtime.load(self._model)
-            self._step(self._attack(strategy))
-            self._runtime.load(self._stepped)
-            losses = [self._loss(self._attack(Strategy.standard(self._task.budget))), self._loss(self._task.images)]
-        finally:
-            self._runtime.load(self._model)
-        fitness = -sum(weight * loss for weight, loss in zip(self._weights, losses, strict=True))
+        fitness = float(self._after_step(strategy).mean())
         return fitness if math.isfinite(fitness) else WORST
 
-    def _attack(self, strategy: Strategy) -> Tensor:
-        budget = replace(self._task.budget, eps=strategy.eps)
-        task = replace(self._task, budget=budget, generator=generator(self._seed, "fitness"))
-        return pgd(task, strategy.steps, strategy.step_size)
+    def noise(self, strategy: Strategy) -> float:
+        """The standard deviation of F over the strategy's random starts, or of the step's gain over probes."""
+        if self.rules.noise == "start":
+            values = [float(self._after_step(strategy, start).mean()) for start in range(1, _OTHER_STARTS + 1)]
+            return statistics.stdev(values) if all(map(math.isfinite, values)) else 0.0
+        after = self._after_step(strategy)
+        self._runtime.load(self._model)
+        return float((after - self._each_image()).std().nan_to_num(0.0, 0.0)) / math.sqrt(len(after))
+
+    def _after_step(self, strategy: Strategy, start: int = 0) -> Tensor:
+        self._runtime.fast.load(self._model)
+        self._step(self._attack(strategy, self._start(strategy, start)) if start else self._examples(strategy))
+        self._runtime.load(self._stepped)
+        return self._each_image()
+
+    def _examples(self, strategy: Strategy) -> Tensor:
+        """An attack that differs from the last one only by having more steps goes on from its end."""
+        last, point = self._last_attack
+        if last.steps <= strategy.steps and replace(last, steps=strategy.steps) == strategy:
+            examples = self._attack(replace(strategy, steps=strategy.steps - last.steps), point)
+        else:
+            examples = self._attack(strategy, self._start(strategy))
+        self._last_attack = strategy, examples
+        return examples
+
+    def _each_image(self) -> Tensor:
+        """Its share of F, for the weights that the runtime has."""
+        if self.rules.shared_steps:
+            attacked = self._attack(replace(self._standard, steps=self.rules.shared_steps), self._shared)
+        else:
+            attacked = self._attack(self._standard, self._start(self._standard))
+        logits = torch.stack([self._runtime.logits(images) for images in (attacked, self._task.images)], 2)
+        losses = F.cross_entropy(
+            logits.cpu().double(), self._task.labels.cpu()[:, None].expand(-1, 2), reduction="none"
+        )
+        return -losses @ losses.new_tensor(self.rules.weights)
+
+    def _within(self, strategy: Strategy) -> Task:
+        return replace(self._task, budget=replace(self.budget, eps=strategy.eps))
+
+    def _start(self, strategy: Strategy, number: int = 0) -> Tensor:
+        return replace(self._within(strategy), generator=generator(self._seed, "fitness", number)).random_start()
+
+    def _attack(self, strategy: Strategy, start: Tensor) -> Tensor:
+        return ascend(self._within(strategy), start, fixed_step(strategy.step_size), strategy.steps).images
 
     @torch.enable_grad()
     def _step(self, examples: Tensor) -> None:
         """w′ = w − η ∇ loss. BatchNorm uses the batch, as in training, and keeps its running statistics."""
-        stepped, tuning = self._stepped, self._runtime.exact.tuning
-        stepped.load_state_dict(self._model.state_dict())
-        weights = [weight for weight in stepped.parameters() if weight.requires_grad]
+        stepped, model, tuning = self._stepped, self._model, self._runtime.exact.tuning
+        weights: list[Tensor] = [weight for weight in stepped.parameters() if weight.requires_grad]
+        with torch.no_grad():
+            torch._foreach_copy_([*stepped.parameters()], [*model.parameters()])
         with seeded(self._seed, "dropout"), true_float32():
             loss = F.cross_entropy(tuning.run(stepped, examples), self._task.labels)
             gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
         with torch.no_grad():
-            for weight, gradient in zip(weights, gradients, strict=True):
-                weight.sub_(gradient, alpha=self._lr)
-            for buffer, original in zip(stepped.buffers(), self._model.buffers(), strict=True):
+            torch._foreach_sub_(weights, gradients, alpha=self.lr)
+            for buffer, original in zip(stepped.buffers(), model.buffers(), strict=True):
                 buffer.copy_(original)
-
-    def _loss(self, images: Tensor) -> float:
-        return float(F.cross_entropy(self._runtime.logits(images).cpu().double(), self._task.labels.cpu()))

@@ -1,59 +1,41 @@
-"""The paper's genetic algorithm, on pymoo."""
+"""The paper's genetic algorithm: what its engines share."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from importlib import import_module
 
 import numpy as np
-from pymoo.algorithms.soo.nonconvex.ga import GA
-from pymoo.core.problem import Problem
-from pymoo.core.repair import Repair
-from pymoo.core.selection import Selection
-from pymoo.core.termination import NoTermination
-from pymoo.operators.crossover.sbx import SBX
-from pymoo.operators.mutation.pm import PM
-from pymoo.operators.sampling.lhs import LHS
 
 from traso.data.pixels import Array
+from traso.errors import blame_input
 
+CROSSOVER, MUTATION, INDEX = 0.7, 1 / 3, 20
 _ELITE = 5
+Space = tuple[Array, Array]
+# From the fitness of rows of genes, the space, the first population and a seed, an engine yields the genes and the
+# fitness of each generation, for as long as they are asked for.
+Engine = Callable[[Callable[[Array], Array], Space, Array, int], Iterator[tuple[Array, Array]]]
 
 
-class _WholeSteps(Repair):  # type: ignore[misc]
-    """pymoo's own rounding would round ε and the step size too."""
-
-    def _do(self, problem: Problem, genes: Array, **kwargs: Any) -> Array:
-        return np.column_stack([genes[:, :2], genes[:, 2].round()])
+def find_engine(name: str) -> Engine:
+    with blame_input(f"Cannot load the {name} engine", f"Install {'geatpy-rs' if name == 'geatpy' else name}."):
+        return import_module(f"traso.search.on_{name}").evolve
 
 
-class _EliteByRank(Selection):  # type: ignore[misc]
-    """The best few are the parents, copied in proportion to their rank and paired at random."""
+def first_population(space: Space, size: int, random: np.random.Generator, earlier: Array | None = None) -> Array:
+    """A Latin hypercube. The best of an `earlier` population take half the places; all would leave no variety."""
+    low, high = space
+    kept = np.empty((0, 3)) if earlier is None else earlier[: size // 2].clip(low, high)
+    count = size - len(kept)
+    cube = (random.permuted(np.tile(np.arange(count), (3, 1)), axis=1).T + random.random((count, 3))) / count
+    return whole_steps(np.concatenate([kept, low + cube * (high - low)]))
 
-    def _do(self, problem: Problem, population: Any, matings: int, parents: int, **kwargs: Any) -> Array:
-        elite = np.argsort(population.get("F")[:, 0], kind="stable")[:_ELITE]
-        ranked = np.repeat(elite, np.arange(len(elite), 0, -1))
-        copies = ranked[np.arange(matings * parents) * len(ranked) // (matings * parents)]
-        return kwargs["random_state"].permutation(copies).reshape(matings, parents)
+
+def whole_steps(genes: Array) -> Array:
+    return np.column_stack([genes[:, :2], genes[:, 2].round()])
 
 
-def evolve(
-    score: Callable[[Array], float], space: tuple[Array, Array], population: int, seed: int
-) -> Iterator[tuple[Array, Array]]:
-    """Yield each generation's genes and fitness, the fittest first, for as long as they are asked for."""
-    algorithm = GA(
-        pop_size=population,
-        sampling=LHS(),
-        selection=_EliteByRank(),
-        crossover=SBX(prob=0.7, eta=20),
-        mutation=PM(prob=1, prob_var=1 / 3, eta=20),
-        repair=_WholeSteps(),
-        eliminate_duplicates=False,
-    )
-    algorithm.setup(Problem(n_var=3, n_obj=1, xl=space[0], xu=space[1]), termination=NoTermination(), seed=seed)
-    while True:
-        children = algorithm.ask()
-        # pymoo minimises.
-        children.set("F", np.array([[-score(genes)] for genes in children.get("X")]))
-        algorithm.tell(infills=children)
-        genes, costs = algorithm.pop.get("X", "F")
-        order = np.argsort(costs[:, 0], kind="stable")
-        yield genes[order], -costs[order, 0]
+def choose_parents(fitness: Array, count: int, random: np.random.Generator) -> Array:
+    """The best few, copied in proportion to their rank, in random order."""
+    elite = np.argsort(-fitness, kind="stable")[:_ELITE]
+    ranked = np.repeat(elite, np.arange(len(elite), 0, -1))
+    return random.permutation(ranked[np.arange(count) * len(ranked) // count])

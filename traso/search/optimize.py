@@ -1,8 +1,9 @@
 """One search for the best strategy."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import astuple
 from itertools import islice
+from typing import Protocol
 
 import numpy as np
 
@@ -10,66 +11,99 @@ from traso.budget import Budget
 from traso.callbacks import Progress, no_progress
 from traso.data.pixels import Array
 from traso.errors import InputError
-from traso.search.strategy import Search, Strategy, search_space
+from traso.runtime.team import Team
+from traso.search.genetic import Space, find_engine, first_population
+from traso.search.rules import Rules, SearchSize
+from traso.search.strategy import Search, Strategy
 from traso.seeds import derive_seed
 
-# Gradient passes an image for one candidate: its attack, the standard one, the step and the losses.
-PASSES_PER_CANDIDATE = 28
+# A search ends when so many generations together have gained less than the noise.
+_PATIENCE = {"start": 3, "probe": 1}
 
 
-@dataclass(frozen=True)
-class SearchSize:
-    """The defaults are the paper's."""
+class Scorer(Protocol):
+    rules: Rules
+    budget: Budget
+    lr: float
+    team: Team
 
-    population: int = 30
-    generations: int = 20
-    probe_size: int = 200
+    def __call__(self, strategy: Strategy) -> float: ...
 
-    def __post_init__(self) -> None:
-        if self.population < 2 or self.generations < 0 or self.probe_size < 2:
-            raise InputError("A search needs a population and a probe of 2 or more, and 0 or more generations.")
-
-    @property
-    def candidates(self) -> int:
-        return self.population * (self.generations + 1)
-
-    @property
-    def passes(self) -> int:
-        return self.candidates * self.probe_size * PASSES_PER_CANDIDATE
-
-    @classmethod
-    def within(cls, passes: float) -> "SearchSize":
-        """The largest search that costs no more than so many gradient passes, or else the smallest of all."""
-        sizes = [cls(), cls(20, 10), cls(12, 6), cls(10, 4, 128), cls(8, 3, 100), cls(6, 2, 64), cls(5, 1, 48)]
-        return next((size for size in sizes if size.passes <= passes), cls(4, 1, 32))
+    def noise(self, strategy: Strategy) -> float: ...
 
 
 def optimize_strategy(
-    fitness: Callable[[Strategy], float],
-    budget: Budget,
+    fitness: Scorer,
     size: SearchSize,
     *,
-    lr: float,
+    earlier: Search | None = None,
     epoch: int = 0,
     seed: int = 0,
     progress: Progress = no_progress,
 ) -> Search:
-    from traso.search.genetic import evolve
-
-    if budget.eps == 0:
+    """The best of an `earlier` search are among the first candidates. A team shares the candidates out."""
+    if fitness.budget.eps == 0:
         raise InputError("A search needs a budget above 0, such as --eps 8/255.")
-    scores: dict[Strategy, float] = {}
-    asked = 0
+    rules, seed = fitness.rules, derive_seed(seed, "search", epoch)
+    space, scores = rules.space(fitness.budget), _Scores(fitness, size.candidates, progress)
+    kept = earlier.population[-1] if earlier else None
+    first = first_population(space, size.population, np.random.default_rng(seed), kept)
+    if rules.noise:
+        # However small the search, it then has a cheap strategy to fall back on.
+        cheap = Strategy.standard(fitness.budget).told(steps=rules.steps[0])
+        first[-1] = np.clip(astuple(cheap), *space)
+    generations = find_engine(rules.engine)(lambda rows: scores.of([*map(Strategy.of, rows)]), space, first, seed)
+    populations, fitnesses, noise = [], [], 0.0
+    for genes, values in islice(generations, size.generations + 1):
+        order = np.argsort(-values, kind="stable")
+        populations.append(genes[order])
+        fitnesses.append(values[order])
+        if rules.noise and len(fitnesses) == 1:
+            noise = next(fitness.team.share(fitness.noise, [scores.fittest]))
+        waited = fitnesses[-1 - _PATIENCE[rules.noise] :] if rules.noise else []
+        if rules.noise and len(waited) > _PATIENCE[rules.noise] and waited[-1][0] - waited[0][0] <= noise:
+            break
+    best = _cheapest_tie(scores, space, noise) if rules.noise else scores.fittest
+    progress("searching", size.candidates, size.candidates)
+    known = scores.known
+    return Search(epoch, fitness.lr, np.stack(populations), np.stack(fitnesses), len(known), best, known[best], noise)
 
-    def score(genes: Array) -> float:
-        nonlocal asked
-        strategy = Strategy.of(genes)
-        if strategy not in scores:
-            scores[strategy] = fitness(strategy)
-        progress("searching", asked := asked + 1, size.candidates)
-        return scores[strategy]
 
-    progress("searching", 0, size.candidates)
-    generations = evolve(score, search_space(budget), size.population, derive_seed(seed, "search", epoch))
-    populations, fitnesses = zip(*islice(generations, size.generations + 1), strict=True)
-    return Search(epoch, lr, np.stack(populations), np.stack(fitnesses), len(scores))
+class _Scores:
+    """No strategy is scored twice."""
+
+    def __init__(self, fitness: Scorer, most: int, progress: Progress) -> None:
+        self.known: dict[Strategy, float] = {}
+        self._fitness, self._most, self._progress = fitness, most, progress
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.known) < self._most
+
+    @property
+    def fittest(self) -> Strategy:
+        return max(self.known, key=self.known.__getitem__)
+
+    def of(self, strategies: Sequence[Strategy]) -> Array:
+        # In this order, an attack can go on from a shorter one of the same sizes.
+        new = sorted(set(strategies) - set(self.known), key=lambda s: (s.eps, s.step_size, s.steps))
+        for strategy, value in zip(new, self._fitness.team.share(self._fitness, new), strict=True):
+            self.known[strategy] = value
+            self._progress("searching", min(len(self.known), self._most - 1), self._most)
+        return np.array([self.known[strategy] for strategy in strategies])
+
+
+def _cheapest_tie(scores: _Scores, space: Space, noise: float) -> Strategy:
+    """Of the strategies that tie with the fittest and can reach their ε, the one with the fewest steps."""
+
+    def ties() -> list[Strategy]:
+        least = max(scores.known.values()) - noise
+        return [strategy for strategy, value in scores.known.items() if value >= least and strategy.reaches_eps]
+
+    # Breeding has no reason to save steps, so the fittest is also tried with fewer and longer ones.
+    fittest, steps = scores.fittest, int(space[0][2])
+    while scores.has_room and steps < min((tie.steps for tie in ties()), default=fittest.steps + 1):
+        step_size = min(fittest.told(steps=steps).step_size, float(space[1][1]))
+        scores.of([Strategy(fittest.eps, step_size, steps)])
+        steps += 1 + steps // 4
+    return min(ties(), key=lambda tie: (tie.steps, -scores.known[tie]), default=scores.fittest)

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
-from traso.budget import Budget
+from traso.budget import SLACK, Budget
 from traso.data.pixels import Array
+from traso.errors import InputError
+
+# From a random start, steps must add up to more than ε in order to reach the far side of the budget.
+_TRAVEL = 1.5
 
 
 @dataclass(frozen=True)
@@ -24,29 +26,28 @@ class Strategy:
     def of(cls, genes: Array) -> "Strategy":
         return cls(float(genes[0]), float(genes[1]), round(float(genes[2])))
 
+    def told(self, eps: float | None = None, step_size: float | None = None, steps: int | None = None) -> "Strategy":
+        """With some settings changed. Steps that would fall short are made longer, unless their size is given."""
+        if any(value is not None and value <= 0 for value in (eps, step_size, steps)):
+            raise InputError("--attack-eps, --step-size and --steps must be above 0.")
+        eps, steps = eps or self.eps, steps or self.steps
+        return Strategy(eps, step_size or max(self.step_size, _TRAVEL * eps / steps), steps)
+
+    @property
+    def reaches_eps(self) -> bool:
+        return self.steps * self.step_size >= self.eps - SLACK
+
     def __str__(self) -> str:
         return f"ε {self.eps * 255:.1f}/255, {self.steps} steps of {self.step_size * 255:.1f}/255"
-
-
-def search_space(budget: Budget) -> tuple[Array, Array]:
-    """The lowest and highest genes: the paper's at 8/255, and in proportion at any other budget."""
-    eps = budget.eps
-    widest = min(2 * eps, 1.0) if budget.norm == "linf" else 2 * eps
-    return np.array([eps / 4, eps / 8, 4]), np.array([widest, eps / 2, 20])
 
 
 @dataclass(frozen=True)
 class Search:
     epoch: int
     lr: float
-    population: Array  # (generations + 1, population, 3): ε, step size and steps, the fittest first
-    fitness: Array  # (generations + 1, population)
+    population: Array  # (generations run + 1, population, 3): ε, step size and steps, the fittest first
+    fitness: Array  # (generations run + 1, population)
     evaluations: int  # distinct strategies that were scored
-
-    @property
-    def best(self) -> Strategy:
-        return Strategy.of(self.population[-1, 0])
-
-    @property
-    def best_fitness(self) -> float:
-        return float(self.fitness[-1, 0])
+    best: Strategy  # the fittest, or one of fewer steps that ties with it
+    best_fitness: float
+    noise: float  # fitnesses that are closer than this tie

@@ -1,4 +1,4 @@
-"""Weight averaging and adversarial weight perturbation, which combine with any loss."""
+"""Weight averaging, adversarial weight perturbation and the balanced softmax, which combine with any loss."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,33 +6,50 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from traso.runtime.team import Team
+
 # Fractions of the run. Without a warm-up, the average lags at chance and AWP can collapse.
 _AVERAGING_FROM, AWP_FROM = 0.025, 0.05
 _LONGEST_HORIZON = 2000
 
 
-@torch.no_grad()
-def update_average(average: nn.Module, model: nn.Module, step: int, steps: int) -> None:
-    """Weights and BatchNorm statistics, over about a tenth of the run, and 2,000 steps at most."""
+def averaging_share(step: int, steps: int) -> float:
+    """The newest weights' share of an average over about a tenth of the run, and 2,000 steps at most."""
     since = step - _AVERAGING_FROM * steps
     horizon = min(max(steps / 10, 1), _LONGEST_HORIZON)
-    decay = min(1 - 1 / horizon, (1 + since) / (10 + since)) if since >= 0 else 0.0
-    for kept, live in zip(average.state_dict().values(), model.state_dict().values(), strict=True):
-        kept.lerp_(live, 1 - decay) if kept.is_floating_point() else kept.copy_(live)
+    return max(1 / horizon, 9 / (10 + since)) if since >= 0 else 1.0
+
+
+@torch.no_grad()
+def update_average(average: nn.Module, model: nn.Module, share: Tensor) -> None:
+    """Weights and BatchNorm statistics. Counters stay as they are."""
+    kept, live = ([t for t in (*m.parameters(), *m.buffers()) if t.is_floating_point()] for m in (average, model))
+    torch._foreach_add_(kept, torch._foreach_mul(torch._foreach_sub(live, kept), share))
 
 
 @contextmanager
-def perturbed_weights(model: nn.Module, loss: Callable[[], Tensor], gamma: float) -> Iterator[None]:
+def perturbed_weights(model: nn.Module, loss: Callable[[], Tensor], gamma: float, team: Team) -> Iterator[None]:
     """Inside, each weight matrix is moved uphill by `gamma` of its own size (Wu et al., 2020)."""
-    weights = [weight for weight in model.parameters() if weight.requires_grad and weight.ndim > 1]
+    weights: list[Tensor] = [weight for weight in model.parameters() if weight.requires_grad and weight.ndim > 1]
     buffers = [buffer.clone() for buffer in model.buffers()]
     gradients = torch.autograd.grad(loss(), weights, materialize_grads=True)
     with torch.no_grad():
         # That pass was only a trial, and must not count in BatchNorm's statistics.
         for buffer, before in zip(model.buffers(), buffers, strict=True):
             buffer.copy_(before)
-        shifts = [g * (gamma * w.norm() / (g.norm() + 1e-20)) for w, g in zip(weights, gradients, strict=True)]
-        torch._foreach_add_(list[Tensor](weights), shifts)
+        team.average(gradients)
+        sizes, slopes = (torch.stack(torch._foreach_norm(tensors)) for tensors in (weights, list(gradients)))
+        shifts = torch._foreach_mul(gradients, (gamma * sizes / (slopes + 1e-20)).unbind())
+        torch._foreach_add_(weights, shifts)
     yield
     with torch.no_grad():
-        torch._foreach_sub_(list[Tensor](weights), shifts)
+        torch._foreach_sub_(weights, shifts)
+
+
+def class_handicaps(labels: Tensor, classes: int) -> Tensor:
+    """Added to the logits in training only, these make a rare class count as much as a common one (Ren et al., 2020).
+
+    A class without images gets none, so that the model still learns not to answer it.
+    """
+    counts = labels.bincount(minlength=classes)
+    return torch.where(counts > 0, counts / counts.max(), 1).log()

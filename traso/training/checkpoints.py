@@ -19,17 +19,23 @@ class Checkpoints(dict[str, Checkpoint]):
     """`adv` has the best PGD-10 accuracy, `sum` the best clean plus PGD-10, `final` the last weights, and
     `early` those at which early stopping fired, or the last ones if it never did."""
 
-    def __init__(self, *, balanced: bool) -> None:
+    def __init__(self, *, balanced: bool, keep_clean: bool = False) -> None:
+        """`keep_clean` adds `clean`, which has the best clean accuracy."""
         super().__init__()
+        self._contests = ["adv", "sum", *["clean"] * keep_clean]
         self._prefix = "val/balanced_" if balanced else "val/"
         self.stopped_early = False
+
+    def accuracies(self, scores: dict[str, float]) -> tuple[float, float]:
+        """The clean and the robust accuracy that choose."""
+        return scores[f"{self._prefix}clean_accuracy"], scores[f"{self._prefix}robust_accuracy"]
 
     def offer(self, epoch: int, scores: dict[str, float], model: nn.Module) -> None:
         weights = {key: value.detach().cpu().contiguous().clone() for key, value in model.state_dict().items()}
         new = self["final"] = Checkpoint(epoch, scores, weights)
         if not self.stopped_early:
             self["early"] = new
-        for name in ("adv", "sum"):
+        for name in self._contests:
             if name not in self or self._merit(name, new) >= self._merit(name, self[name]):
                 self[name] = new
 
@@ -41,5 +47,5 @@ class Checkpoints(dict[str, Checkpoint]):
         self.stopped_early = state["stopped_early"]
 
     def _merit(self, name: str, checkpoint: Checkpoint) -> tuple[float, float]:
-        clean, robust = (checkpoint.scores[f"{self._prefix}{kind}_accuracy"] for kind in ("clean", "robust"))
-        return (robust, clean) if name == "adv" else (clean + robust, robust)
+        clean, robust = self.accuracies(checkpoint.scores)
+        return {"adv": (robust, clean), "sum": (clean + robust, robust), "clean": (clean, robust)}[name]

@@ -22,7 +22,7 @@ class Examples:
 
 
 # From a task at the strategy's budget, the strategy, and the fraction of the run that is done.
-Maker = Callable[[Task, Strategy, float], Examples]
+Maker = Callable[[Task, Strategy, Tensor], Examples]
 
 
 def kl_divergence(log_p: Tensor, logits: Tensor) -> Tensor:
@@ -30,15 +30,15 @@ def kl_divergence(log_p: Tensor, logits: Tensor) -> Tensor:
     return (log_p.exp() * (log_p - logits.log_softmax(1))).sum(1)
 
 
-def from_anywhere(task: Task, strategy: Strategy, done: float) -> Examples:
+def from_anywhere(task: Task, strategy: Strategy, done: Tensor) -> Examples:
     return Examples(pgd(task, strategy.steps, strategy.step_size))
 
 
-def from_nearby(task: Task, strategy: Strategy, done: float) -> Examples:
+def from_nearby(task: Task, strategy: Strategy, done: Tensor) -> Examples:
     return Examples(ascend(task, _jittered(task, task.images), fixed_step(strategy.step_size), strategy.steps).images)
 
 
-def most_different(task: Task, strategy: Strategy, done: float) -> Examples:
+def most_different(task: Task, strategy: Strategy, done: Tensor) -> Examples:
     """Move the output as far as possible from the clean one. At the clean image that has no gradient."""
     clean = task.runtime.logits(task.images, task.model).log_softmax(1)
 
@@ -50,7 +50,7 @@ def most_different(task: Task, strategy: Strategy, done: float) -> Examples:
     return Examples(ascend(task, start, rule, strategy.steps, loss, aims=clean).images)
 
 
-def counting_steps(task: Task, strategy: Strategy, done: float) -> Examples:
+def counting_steps(task: Task, strategy: Strategy, done: Tensor) -> Examples:
     step, survived = fixed_step(strategy.step_size), torch.zeros_like(task.labels)
 
     def rule(climb: Climb, value: Tensor, gradient: Tensor, number: int) -> Tensor:
@@ -60,9 +60,9 @@ def counting_steps(task: Task, strategy: Strategy, done: float) -> Examples:
     return Examples(ascend(task, task.random_start(), rule, strategy.steps).images, survived / strategy.steps)
 
 
-def friendly(task: Task, strategy: Strategy, done: float) -> Examples:
+def friendly(task: Task, strategy: Strategy, done: Tensor) -> Examples:
     """Stop an image once it has been wrong for τ steps. τ is 0, then 1 and 2, from the authors' 50 and 90 of 120."""
-    patience = torch.full_like(task.labels, (done >= 50 / 120) + (done >= 90 / 120))
+    patience = torch.zeros_like(task.labels) + (done >= 50 / 120) + (done >= 90 / 120)
 
     def rule(climb: Climb, value: Tensor, gradient: Tensor, number: int) -> Tensor:
         patience.sub_((climb.logits.argmax(1) != task.labels).long())
@@ -72,7 +72,7 @@ def friendly(task: Task, strategy: Strategy, done: float) -> Examples:
     return Examples(ascend(task, task.random_start(), rule, strategy.steps).images)
 
 
-def noisy_step(task: Task, strategy: Strategy, done: float) -> Examples:
+def noisy_step(task: Task, strategy: Strategy, done: Tensor) -> Examples:
     """Noise of twice the budget, then one step of the budget, with no projection back into it."""
 
     def widened(times: int) -> Task:

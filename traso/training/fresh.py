@@ -1,14 +1,20 @@
-"""A new model that suits a data set."""
+"""A model that suits a data set: a new one, or a given one with a new head."""
 
+import logging
 from dataclasses import replace
 
 from traso.data.dataset import Dataset
+from traso.data.labels import are_names, match_classes
 from traso.errors import InputError
 from traso.models.building import build, describe
 from traso.models.classifier import Classifier, ModelCard
+from traso.models.heads import with_new_head
+from traso.models.outputs import Logits
+from traso.models.pairing import two_images
 from traso.training.validation import training_images
 from traso.usercode import SourceFile
 
+log = logging.getLogger(__name__)
 _STATISTICS_IMAGES = 1000
 
 
@@ -21,8 +27,7 @@ def fresh_model(
     spec: str, dataset: Dataset, size: tuple[int, int, int] | None, seed: int
 ) -> tuple[Classifier, SourceFile | None]:
     """Random weights, the data's classes, and its mean and standard deviation."""
-    if len(dataset.classes) < 2:
-        raise InputError("Training needs images of two classes or more.")
+    _check_classes(dataset)
     known, source = describe(spec)
     # A photograph of many megapixels is no input size; the architecture's own is.
     large = dataset.shape is None or (known.input_size and min(dataset.shape[1:]) > min(known.input_size[1:]))
@@ -34,8 +39,41 @@ def fresh_model(
     card = ModelCard(
         known.architecture, arguments, known.source, input_size=size, resize=resize, classes=dataset.classes
     )
-    network = build(card, source, seed=seed)
+    model, sample = Classifier(build(card, source, seed=seed), card), two_images(card, dataset)
+    # A user's factory may not take the number of classes.
+    if Logits(model, sample).classes != len(dataset.classes):
+        model = with_new_head(model, dataset.classes, sample, seed)
     count = max(16, min(_STATISTICS_IMAGES, (1 << 24) // (size[0] * size[1] * size[2])))
-    pixels = training_images(Classifier(network, card), dataset)[0].sample(count, seed=0).read()
+    pixels = training_images(model, dataset)[0].sample(count, seed=0).read()
     mean, std = pixels.mean((0, 2, 3)), pixels.std((0, 2, 3)).clamp_min(1e-2)
-    return Classifier(network, replace(card, mean=tuple(mean.tolist()), std=tuple(std.tolist()))), source
+    return Classifier(model.network, replace(model.card, mean=tuple(mean.tolist()), std=tuple(std.tolist()))), source
+
+
+def model_to_fine_tune(model: Classifier, dataset: Dataset, seed: int, *, new_head: bool | None = None) -> Classifier:
+    """By default it gets a new head where the data's classes are not among its own."""
+    _check_classes(dataset)
+    sample = two_images(model.card, dataset)
+    outputs = Logits(model, sample).classes
+    if new_head is False or (new_head is None and _has_classes(model.card, outputs, dataset)):
+        return model
+    log.warning(
+        "The model's last layer, of %d outputs, is replaced by a new one for the data's %d classes.",
+        outputs, len(dataset.classes),
+    )  # fmt: skip
+    return with_new_head(model, dataset.classes, sample, seed)
+
+
+def _check_classes(dataset: Dataset) -> None:
+    if len(dataset.classes) < 2:
+        raise InputError("Training needs images of two classes or more.")
+
+
+def _has_classes(card: ModelCard, outputs: int, dataset: Dataset) -> bool:
+    # Labels 0, 1 and 2 fit any larger model, which does not make them its first three classes.
+    if not are_names(dataset.classes):
+        return len(dataset.classes) == outputs
+    try:
+        match_classes(dataset.classes, card.classes, outputs)
+    except InputError:
+        return False
+    return True

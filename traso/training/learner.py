@@ -1,20 +1,22 @@
 """One step of training: augment, attack, and descend the loss."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from traso.attacks.task import Task
 from traso.errors import InputError, blame_input
 from traso.runtime import Runtime
+from traso.runtime.graphs import Replayed
 from traso.search.strategy import Strategy
-from traso.training.addons import AWP_FROM, perturbed_weights, update_average
+from traso.training.addons import AWP_FROM, averaging_share, perturbed_weights, update_average
 from traso.training.augment import augment
-from traso.training.examples import Examples
 from traso.training.losses import Batch, find_objective
 from traso.training.recipe import Recipe
 
@@ -22,52 +24,99 @@ from traso.training.recipe import Recipe
 class Learner:
     """The live model, its optimiser, and the `result` to judge and keep: the model itself, or its average."""
 
-    def __init__(self, runtime: Runtime, recipe: Recipe, steps: int) -> None:
+    def __init__(self, runtime: Runtime, recipe: Recipe, steps: int, handicaps: Tensor | None = None) -> None:
         self._runtime, self._recipe, self._steps = runtime, recipe, steps
+        self._handicaps = None if handicaps is None else handicaps.to(runtime.device)
         self.objective = find_objective(recipe.loss)
         self.model = runtime.trainable()
         self.result = runtime.trainable() if recipe.weight_averaging else self.model
         weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         if not weights:
             raise InputError("The model has no weights to train: all of them are frozen.")
+        on_gpu, alone = runtime.device.type == "cuda", runtime.team.size == 1
+        self.random = torch.Generator(runtime.device if on_gpu else "cpu")
         self._optimizer = torch.optim.SGD(
-            weights, recipe.lr, recipe.momentum, weight_decay=recipe.weight_decay, foreach=True
+            weights, recipe.lr, recipe.momentum, weight_decay=recipe.weight_decay, foreach=not on_gpu, fused=on_gpu
+        )
+        self._shared_loss: Callable[[Batch], Tensor] = self._loss
+        if not alone:
+            self._shared_loss = DistributedDataParallel(_WholeLoss(self.model, self._loss), broadcast_buffers=False)
+        # A graph fixes every Python value, so another strategy needs another graph. A user's loss may keep state.
+        self._attacker = lru_cache(1)(
+            lambda strategy: Replayed(runtime.recorder(runtime.fast), partial(self._attack, strategy), self.random)
+        )
+        replays = alone and not self.objective.source
+        self._descender = lru_cache(1)(
+            lambda awp: Replayed(runtime.recorder(self.model, wanted=replays), partial(self._descend, awp))
         )
 
     @torch.enable_grad()
-    def step(self, step: int, images: Tensor, labels: Tensor, strategy: Strategy, random: torch.Generator) -> Tensor:
-        recipe, runtime, done = self._recipe, self._runtime, step / self._steps
+    def step(self, step: int, images: Tensor, labels: Tensor, strategy: Strategy) -> Tensor:
+        """The loss, which holds until the next step. Nothing here waits for the device."""
+        done = step / self._steps
+        awp = self._recipe.awp if done >= AWP_FROM else 0
+        numbers = (done, self._recipe.rate(done), averaging_share(step, self._steps))
+        fraction, rate, share = (images.new_full((), number) for number in numbers)
+        made = self._attacker(strategy)(images, labels, fraction)
+        return self._descender(awp)(labels, fraction, rate, share, *made)
+
+    def agree(self) -> None:
+        """Each process of a team has BatchNorm statistics of its own, until this averages them."""
+        for model in dict.fromkeys((self.model, self.result)):
+            self._runtime.team.average([buffer for buffer in model.buffers() if buffer.is_floating_point()])
+
+    def state_dict(self) -> dict[str, Any]:
+        momentum = self._optimizer.state_dict()["state"]
+        return {"model": self.model.state_dict(), "result": self.result.state_dict(), "momentum": momentum}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        self.result.load_state_dict(state["result"])
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state["momentum"]})
+
+    def _attack(self, strategy: Strategy, images: Tensor, labels: Tensor, done: Tensor) -> list[Tensor]:
+        recipe, runtime = self._recipe, self._runtime
         if recipe.augment:
-            images = augment(images, random, flips=recipe.flips)
-        made = Examples(images)
-        if self.objective.make:
-            # The attack sees the model in eval mode, so it moves no BatchNorm statistics.
-            runtime.load(self.model)
-            task = Task(runtime, images, labels, replace(recipe.budget, eps=strategy.eps), random)
-            made = self.objective.make(task, strategy, done)
-        forward = partial(runtime.forward, self.model)
-        batch = Batch(forward, images, made.images, labels, done, recipe.label_smoothing, made.survival)
-        self._optimizer.param_groups[0]["lr"] = recipe.rate(done)
+            images = augment(images, self.random, flips=recipe.flips)
+        if not self.objective.make:
+            return [images, images]
+        # The attack sees the model in eval mode, so it moves no BatchNorm statistics.
+        runtime.fast.load(self.model)
+        task = Task(runtime, images, labels, replace(recipe.budget, eps=strategy.eps), self.random)
+        made = self.objective.make(task, strategy, done)
+        return [images, made.images, *([] if made.survival is None else [made.survival])]
+
+    def _descend(self, awp: float, labels: Tensor, done: Tensor, rate: Tensor, share: Tensor, *made: Tensor) -> Tensor:
+        images, examples, *survival = made
+        batch = Batch(self._forward, images, examples, labels, done, self._recipe.label_smoothing, *survival)
+        group = self._optimizer.param_groups[0]
+        group["lr"] = rate if group["fused"] else float(rate)
         self._optimizer.zero_grad()
-        perturb = recipe.awp and done >= AWP_FROM
-        with perturbed_weights(self.model, partial(self._loss, batch), recipe.awp) if perturb else nullcontext():
-            loss = self._loss(batch)
+        trial = partial(self._loss, batch)
+        with perturbed_weights(self.model, trial, awp, self._runtime.team) if awp else nullcontext():
+            loss = self._shared_loss(batch)
             loss.backward()
             self._optimizer.step()
         if self.result is not self.model:
-            update_average(self.result, self.model, step, self._steps)
+            update_average(self.result, self.model, share)
         return loss.detach()
 
-    def state_dict(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self._parts().items()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, part in self._parts().items():
-            part.load_state_dict(state[name])
-
-    def _parts(self) -> dict[str, Any]:
-        return {"model": self.model, "result": self.result, "optimizer": self._optimizer}
+    def _forward(self, images: Tensor) -> Tensor:
+        logits = self._runtime.forward(self.model, images)
+        return logits if self._handicaps is None else logits + self._handicaps
 
     def _loss(self, batch: Batch) -> Tensor:
         with blame_input(f"The loss {self._recipe.loss} failed") if self.objective.source else nullcontext():
             return self.objective.loss(batch).mean()
+
+
+class _WholeLoss(nn.Module):
+    """DistributedDataParallel allows one forward pass before a backward pass, and TRADES runs the model twice."""
+
+    def __init__(self, model: nn.Module, loss: Callable[[Batch], Tensor]) -> None:
+        super().__init__()
+        self.model, self._loss = model, loss
+
+    def forward(self, batch: Batch) -> Tensor:
+        # It also waits for a gradient of every weight, even of an auxiliary head that the loss leaves out.
+        return self._loss(batch) + 0 * torch.stack([weight.sum() for weight in self.parameters()]).sum()

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,13 @@ from traso.runtime import Runtime, RuntimeOptions
 from traso.search.fitness import Fitness
 from traso.search.optimize import optimize_strategy
 from traso.search.strategy import Search, Strategy
-from traso.seeds import generator, seeded
+from traso.seeds import derive_seed, generator, seeded
+from traso.training.addons import class_handicaps
+from traso.training.batches import Batches
 from traso.training.checkpoints import Checkpoints
 from traso.training.learner import Learner
 from traso.training.recipe import Recipe
-from traso.training.validation import are_unequal, validate
+from traso.training.validation import are_unequal, collapses, validate
 
 log = logging.getLogger(__name__)
 
@@ -40,28 +42,28 @@ class Training:
         seed: int = 0,
         progress: Progress = no_progress,
     ) -> None:
-        self.checkpoints = Checkpoints(balanced=are_unequal(images.labels))
+        unequal = are_unequal(images.labels)
+        self.checkpoints = Checkpoints(balanced=unequal, keep_clean=recipe.loss == "clean")
         self.history: list[dict[str, float]] = []
         self.searches: list[Search] = []
-        self._images, self._validation = images.cached(), validation.cached()
+        self._images, self._validation = images, validation.cached()
         self._recipe, self._seed, self._progress = recipe, seed, progress
-        self._search_size = recipe.search_size(len(images))
-        self._runtime = Runtime(model, self._images, options)
-        # A last batch of a few images would jolt the weights and BatchNorm. Each epoch leaves out other ones.
-        self._batches = max(1, len(images) // recipe.batch_size)
-        self._learner = Learner(self._runtime, recipe, recipe.epochs * self._batches)
+        self._search_epochs, self._search_size = recipe.search_plan(len(images))
+        self._runtime = Runtime(model, images, options)
+        self._batches = Batches(images, recipe.batch_size, self._runtime)
+        handicaps = class_handicaps(images.labels, self._runtime.classes) if unequal and recipe.balance else None
+        self._learner = Learner(self._runtime, recipe, recipe.epochs * len(self._batches), handicaps)
 
     def __iter__(self) -> Iterator[dict[str, float]]:
         recipe, attacks = self._recipe, self._learner.objective.make is not None
-        steps = 1 if recipe.loss == "n-fgsm" else Strategy.standard(recipe.budget).steps
-        self._runtime.expect(attacks * recipe.epochs * len(self._images) * steps, recipe.batch_size)
+        self._prepare(attacks)
         for epoch in range(len(self.history), recipe.epochs):
-            if epoch in recipe.search_epochs:
+            if epoch in self._search_epochs or epoch in self._setbacks():
                 self._search(epoch)
             if self.checkpoints.stopped_early and recipe.early_stop:
                 return
-            strategy = self._strategy(epoch)
-            with seeded(self._seed, "dropout", epoch):
+            strategy = recipe.scaled(self._strategy(), epoch)
+            with seeded(self._seed, "dropout", epoch, self._runtime.team.rank):
                 loss = self._train_epoch(epoch, strategy)
             if not math.isfinite(loss):
                 if not self.history:
@@ -75,12 +77,14 @@ class Training:
             if attacks:
                 figures |= {f"strategy/{key}": value for key, value in vars(strategy).items()}
             self.history.append(figures)
+            if attacks and epoch + 1 in collapses(self.history):
+                log.warning("PGD-10 accuracy collapsed in epoch %d. The best checkpoints so far are kept.", epoch + 1)
             yield figures
 
     def state_dict(self) -> dict[str, Any]:
         """All that a run needs in order to go on, as tensors and plain values. Random draws follow from the epoch."""
         searches = [
-            vars(search) | {"population": search.population.tolist(), "fitness": search.fitness.tolist()}
+            asdict(search) | {"population": search.population.tolist(), "fitness": search.fitness.tolist()}
             for search in self.searches
         ]
         parts = {"learner": self._learner.state_dict(), "checkpoints": self.checkpoints.state_dict()}
@@ -91,23 +95,39 @@ class Training:
         self.checkpoints.load_state_dict(state["checkpoints"])
         self.history = state["history"]
         self.searches = [
-            Search(**saved | {key: np.array(saved[key]) for key in ("population", "fitness")})
+            Search(**saved | {key: np.array(saved[key]) for key in ("population", "fitness")} | best)
             for saved in state["searches"]
+            for best in [{"best": Strategy(**saved["best"])}]
         ]
 
-    def _strategy(self, epoch: int) -> Strategy:
+    def _prepare(self, attacks: bool) -> None:
+        """By the length of the whole run, so that a resumed one computes in the same way."""
         recipe = self._recipe
-        strategy = self.searches[-1].best if self.searches else recipe.strategy or Strategy.standard(recipe.budget)
-        if recipe.attack_schedule == "linear":
-            return replace(strategy, eps=strategy.eps * (epoch + 1) / recipe.epochs)
-        return strategy
+        if len(self.history) < recipe.epochs:
+            steps = recipe.rules.steps[0] if self._search_epochs else self._strategy().steps
+            images = recipe.epochs * len(self._batches) * self._batches.own_size
+            self._runtime.expect(attacks * images * (1 if recipe.loss == "n-fgsm" else steps), self._batches.own_size)
+
+    def _strategy(self) -> Strategy:
+        return (
+            self.searches[-1].best if self.searches else self._recipe.strategy or Strategy.standard(self._recipe.budget)
+        )
+
+    def _setbacks(self) -> list[int]:
+        """Collapses that the search must answer with more steps. The paper's does not."""
+        return (
+            collapses(self.history) if self._recipe.attack_schedule == "adaptive" and self._recipe.rules.noise else []
+        )
 
     def _search(self, epoch: int) -> None:
-        recipe, size, seed = self._recipe, self._search_size, self._seed
-        lr = recipe.rate(epoch / recipe.epochs)
-        probe = self._images.sample(size.probe_size, seed)
-        fitness = Fitness(self._runtime, self._learner.model, probe, recipe.budget, lr, seed=seed)
-        search = optimize_strategy(fitness, recipe.budget, size, lr=lr, epoch=epoch, seed=seed, progress=self._progress)
+        recipe, size, seed, rules = self._recipe, self._search_size, self._seed, self._recipe.rules
+        failed = [int(self.history[setback - 1]["strategy/steps"]) for setback in self._setbacks()]
+        fewest = min(max([rules.steps[0], *(2 * steps for steps in failed)]), rules.steps[1] - 1)
+        rules = replace(rules, steps=(fewest, rules.steps[1]))
+        probe, lr = self._images.sample(size.probe_size, seed), recipe.rate(epoch / recipe.epochs)
+        fitness = Fitness(self._runtime, self._learner.model, probe, recipe.budget, lr, rules, seed)
+        earlier = self.searches[-1] if self.searches and rules.noise else None
+        search = optimize_strategy(fitness, size, earlier=earlier, epoch=epoch, seed=seed, progress=self._progress)
         log.info("Strategy from epoch %d: %s (fitness %.4f).", epoch + 1, search.best, search.best_fitness)
         settled = self.searches and abs(search.best_fitness - self.searches[-1].best_fitness) < recipe.tolerance
         if settled and not self.checkpoints.stopped_early:
@@ -116,13 +136,14 @@ class Training:
         self.searches.append(search)
 
     def _train_epoch(self, epoch: int, strategy: Strategy) -> float:
-        recipe, device, batches = self._recipe, self._runtime.device, self._batches
-        random = generator(self._seed, "epoch", epoch)
-        order = torch.randperm(len(self._images), generator=random)
-        total = torch.zeros((), device=device)
-        for step, rows in enumerate(order.split(recipe.batch_size)[:batches], epoch * batches):
-            batch = self._images[rows]
-            total += self._learner.step(step, batch.read(device), batch.labels.to(device), strategy, random)
-            self._progress("training", step + 1, recipe.epochs * batches)
-        finite = all(bool(tensor.isfinite().all()) for tensor in self._learner.model.parameters())
-        return float(total) / batches if finite else math.nan
+        learner, team, steps = self._learner, self._runtime.team, len(self._batches)
+        learner.random.manual_seed(derive_seed(self._seed, "draws", epoch, team.rank))
+        total = torch.zeros((), device=self._runtime.device)
+        batches = self._batches.shuffled(generator(self._seed, "epoch", epoch))
+        for step, (images, labels) in enumerate(batches, epoch * steps):
+            total += learner.step(step, images, labels, strategy)
+            self._progress("training", step + 1, self._recipe.epochs * steps)
+        learner.agree()
+        team.average([total])
+        finite = torch.nn.utils.get_total_norm(learner.model.parameters(), math.inf).isfinite()
+        return float(total) / steps if finite else math.nan

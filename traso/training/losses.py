@@ -20,7 +20,7 @@ class Batch:
     images: Tensor
     examples: Tensor
     labels: Tensor
-    done: float  # the fraction of the run
+    done: Tensor  # the fraction of the run; a tensor, so that a replayed step sees it change
     label_smoothing: float = 0.0
     survival: Tensor | None = None
 
@@ -52,14 +52,14 @@ def gairat(batch: Batch) -> Tensor:
     assert batch.survival is not None
     # Equal to (1 + tanh u) / 2, which would cancel to zero.
     weights = torch.sigmoid(2 * (-1 + 5 * (1 - 2 * batch.survival)))
-    return cross_entropy(batch) * (weights / weights.mean() if batch.done >= 60 / 120 else 1)
+    return cross_entropy(batch) * torch.where(batch.done >= 60 / 120, weights / weights.mean(), 1)
 
 
 def mail(batch: Batch) -> Tensor:
     """After five eighths of the run, images weigh more the smaller their margin in p′ (Wang et al., 2021)."""
     logits = batch.model(batch.examples)
     weights = 3 * torch.sigmoid(10 * (margin(logits.detach().softmax(1), batch.labels) - 0.5))
-    return batch.cross_entropy(logits) * (weights if batch.done >= 75 / 120 else 1)
+    return batch.cross_entropy(logits) * torch.where(batch.done >= 75 / 120, weights, 1)
 
 
 @dataclass(frozen=True)

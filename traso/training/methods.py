@@ -1,45 +1,65 @@
-"""The table of training methods. A method is a loss, an attack schedule, and its authors' settings."""
+"""The table of training methods. A method is a loss, an attack schedule, and its own settings."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 from traso.errors import check_choice, look_up
+from traso.search.rules import PAPER
 from traso.training.recipe import Recipe
 
 PRESETS = ("paper", "common")
 _FINE_TUNING_SHARE = 0.1
+_RIFT_EPOCHS = 10
 
 
 @dataclass(frozen=True)
 class Method:
     loss: str
     attack_schedule: str = "fixed"
-    own: dict[str, Any] = field(default_factory=dict)  # its authors' optimiser settings, which belong together
-    published: dict[str, Any] = field(default_factory=dict)  # what the TRA²SO paper's run adds to them
+    own: dict[str, Any] = field(default_factory=dict)  # settings that belong together, used when there is no preset
+    published: dict[str, Any] = field(default_factory=dict)  # those of the TRA²SO paper's run
 
 
-_MART = {"lr": 0.01, "weight_decay": 3.5e-3}
-_PAPER_SEARCH = {"population": 30, "generations": 20, "probe_size": 200}
+def _authors(loss: str, epochs: int, schedule: str, **own: Any) -> Method:
+    return Method(loss, own=own, published=own | {"epochs": epochs, "schedule": schedule})
+
+
+_MEASURED: dict[str, Any] = {}
+_PAPER_SEARCH = {"population": 30, "generations": 20, "probe_size": 200, "early_stop": True}
+_N_FGSM = {"lr": 0.2, "schedule": "triangle"}
 METHODS = {
-    "traso": Method("ce", "adaptive", published={"epochs": 200, "schedule": "lr1", **_PAPER_SEARCH}),
-    "standard": Method("clean", published={"epochs": 200, "schedule": "lr2"}),
-    "pgd-at": Method("ce", published={"epochs": 200, "schedule": "lr2"}),
+    "traso": Method("ce", "adaptive", _MEASURED, {"epochs": 200, "schedule": "lr1", **_PAPER_SEARCH}),
+    "standard": _authors("clean", 200, "lr2"),
+    "pgd-at": _authors("ce", 200, "lr2"),
     "pgd-at-linear": Method("ce", "linear", published={"epochs": 200, "schedule": "lr2"}),
-    "trades": Method("trades", own={"weight_decay": 2e-4}, published={"epochs": 76, "schedule": "trades"}),
-    "mart": Method("mart", own=_MART, published={"epochs": 120, "schedule": "mart"}),
-    "fat": Method("fat", own={"weight_decay": 2e-4}, published={"epochs": 120, "schedule": "fat"}),
-    "gairat": Method("gairat", own={"weight_decay": 2e-4}, published={"epochs": 120, "schedule": "fat"}),
-    "mail": Method("mail", own=_MART, published={"epochs": 120, "schedule": "mart"}),
-    "n-fgsm": Method("n-fgsm", own={"lr": 0.2, "schedule": "triangle"}),
+    "trades": _authors("trades", 76, "trades", weight_decay=2e-4),
+    "mart": _authors("mart", 120, "mart", lr=0.01, weight_decay=3.5e-3),
+    "fat": _authors("fat", 120, "fat", weight_decay=2e-4),
+    "gairat": _authors("gairat", 120, "fat", weight_decay=2e-4),
+    "mail": _authors("mail", 120, "mart", lr=0.01, weight_decay=3.5e-3),
+    "rift": _authors("ce", 200, "lr2"),
+    "n-fgsm": Method("n-fgsm", own=_N_FGSM, published=_N_FGSM),
 }
 
 
 def make_recipe(method: str, preset: str | None = None, *, fine_tuning: bool = False, **given: Any) -> Recipe:
     """What is `given` wins, unless it is None. The preset "common" leaves out each method's own settings."""
     known = look_up(method, METHODS, "training method")
+    given = {key: value for key, value in given.items() if value is not None}
     settings: dict[str, Any] = {"method": method, "loss": known.loss, "attack_schedule": known.attack_schedule}
-    if preset is None or check_choice(preset, PRESETS, "preset") == "paper":
-        settings |= known.own | (known.published if preset else {})
+    if preset is None:
+        settings |= known.own
+    elif check_choice(preset, PRESETS, "preset") == "paper":
+        settings |= known.published | {"rules": PAPER, "balance": False}
     if fine_tuning:
         settings["lr"] = _FINE_TUNING_SHARE * settings.get("lr", Recipe.lr)
-    return Recipe(**settings | {key: value for key, value in given.items() if value is not None})
+    if "tolerance" in given:
+        settings["early_stop"] = True
+    settings |= given
+    if method == "rift" and fine_tuning:
+        # The model that was given is the robust one, and RiFT is all that is left to do.
+        settings |= {"epochs": 0, "rift_epochs": given.get("epochs", _RIFT_EPOCHS)}
+    elif method == "rift":
+        settings["rift_epochs"] = min(_RIFT_EPOCHS, math.ceil(settings.get("epochs", Recipe.epochs) / 10))
+    return Recipe(**settings)

@@ -1,11 +1,11 @@
 """Everything that decides how a model is trained."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from traso.budget import Budget
 from traso.errors import InputError, check_choice
-from traso.search.optimize import SearchSize
+from traso.search.rules import TRAINING, Rules, SearchSize
 from traso.search.strategy import Strategy
 from traso.training.schedules import SCHEDULES
 
@@ -14,6 +14,11 @@ CHECKPOINTS = ("sum", "adv", "final", "early")
 # The paper searches every 30 of 200 epochs.
 _SEARCH_EVERY = 0.15
 _SEARCH_SHARE = 0.1
+# In gradient passes an image.
+_TRAINING_STEP = 2
+_SIZES = [(12, 4, 200), (8, 3, 128), (8, 1, 128), (6, 1, 64), (4, 1, 32), (4, 0, 16), (3, 0, 8), (2, 0, 4)]
+# With a smaller probe than this a search tells little, so a short run makes fewer searches first.
+_USEFUL_PROBE = 32
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,7 @@ class Recipe:
     attack_schedule: str
     budget: Budget = field(default_factory=Budget)
     epochs: int = 30
-    batch_size: int = 128
+    batch_size: int = 128  # of all processes together
     lr: float = 0.1
     schedule: str = "cosine"
     momentum: float = 0.9
@@ -33,43 +38,56 @@ class Recipe:
     label_smoothing: float = 0.0
     weight_averaging: bool = False
     awp: float = 0.0  # the size of the weight perturbation
+    warm_up: float = 0.0  # the fraction of the run over which the attack grows to its full size
+    balance: bool = True  # whether rare classes count as much as common ones
+    rift_epochs: int = 0  # of fine-tuning one layer on clean images, after `epochs`
     augment: bool = True
     flips: bool = True
     strategy: Strategy | None = None  # to train on, until the next search if there is one
     # Of the search. What is None is sized to the run.
+    rules: Rules = TRAINING
     search_every: int | None = None
     population: int | None = None
     generations: int | None = None
     probe_size: int | None = None
     tolerance: float = 1e-4  # early stopping fires when the best fitness moves by less
-    early_stop: bool = True  # False: record the `early` checkpoint and train on
+    early_stop: bool = False  # False: record the `early` checkpoint and train on
 
     def __post_init__(self) -> None:
         check_choice(self.attack_schedule, ATTACK_SCHEDULES, "attack schedule")
         if self.attack_schedule == "adaptive" and self.loss in ("clean", "n-fgsm"):
             raise InputError(f"The {self.loss} loss uses no PGD, so there is no strategy to search for.")
-        if not (0 <= self.label_smoothing < 1 and 0 <= self.awp < 1):
-            raise InputError("--label-smoothing and --awp are fractions below 1, such as 0.1 and 0.005.")
+        if not (0 <= self.label_smoothing < 1 and 0 <= self.awp < 1 and 0 <= self.warm_up <= 1):
+            raise InputError("--label-smoothing, --awp and --warm-up are fractions, such as 0.1, 0.005 and 0.2.")
         check_choice(self.schedule, SCHEDULES, "schedule")
-        if self.epochs < 1 or self.batch_size < 2 or (self.search_every is not None and self.search_every < 1):
+        between = 1 if self.search_every is None else self.search_every
+        if min(self.epochs, self.rift_epochs) < 0 or min(self.all_epochs, between) < 1 or self.batch_size < 2:
             raise InputError("Training needs 1 or more epochs, also between searches, and batches of 2 or more.")
         if not (0 < self.lr < math.inf and 0 <= self.weight_decay < math.inf and self.tolerance >= 0):
             raise InputError("The learning rate must be above 0, and the weight decay and tolerance 0 or more.")
 
     @property
-    def search_epochs(self) -> range:
-        every = self.search_every or max(1, round(_SEARCH_EVERY * self.epochs))
-        return range(every if self.strategy else 0, self.epochs if self.attack_schedule == "adaptive" else 0, every)
+    def all_epochs(self) -> int:
+        return self.epochs + self.rift_epochs
 
     def rate(self, done: float) -> float:
         return self.lr * SCHEDULES[self.schedule](done)
 
-    def search_size(self, images: int) -> SearchSize:
-        """What was not set is as large as keeps the searches to about a tenth of the run."""
-        training_passes = self.epochs * images * (Strategy.standard(self.budget).steps + 3)
-        fitting = SearchSize.within(_SEARCH_SHARE * training_passes / max(1, len(self.search_epochs)))
-        return SearchSize(
-            fitting.population if self.population is None else self.population,
-            fitting.generations if self.generations is None else self.generations,
-            fitting.probe_size if self.probe_size is None else self.probe_size,
-        )
+    def scaled(self, strategy: Strategy, epoch: int) -> Strategy:
+        """What an epoch trains on, where the attack grows over the run."""
+        if self.attack_schedule == "linear":
+            return replace(strategy, eps=strategy.eps * (epoch + 1) / self.epochs)
+        share = min(1, (epoch + 1) / (int(self.warm_up * self.epochs) + 1))
+        return replace(strategy, eps=strategy.eps * share, step_size=strategy.step_size * share)
+
+    def search_plan(self, images: int) -> tuple[range, SearchSize]:
+        """When to search, and how widely. What was not set keeps the searches within a tenth of the run."""
+        allowance = _SEARCH_SHARE * self.epochs * images * (self.rules.steps[0] + _TRAINING_STEP)
+        sizes = [SearchSize(*size) for size in _SIZES]
+        useful = min(size.passes(self.rules) for size in sizes if size.probe_size >= _USEFUL_PROBE)
+        rarest = math.ceil(self.epochs / max(1, allowance // useful))
+        every = self.search_every or max(1, round(_SEARCH_EVERY * self.epochs), rarest)
+        epochs = range(every if self.strategy else 0, self.epochs if self.attack_schedule == "adaptive" else 0, every)
+        fitting = next((size for size in sizes if size.passes(self.rules) * len(epochs) <= allowance), sizes[-1])
+        given = {key: getattr(self, key) for key in vars(fitting) if getattr(self, key) is not None}
+        return epochs, replace(fitting, **given)

@@ -19,5 +19,6 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
     "trades": _drops(75 / 76),
     "mart": _drops(75 / 120, 90 / 120, 100 / 120),
     "fat": lambda done: _drops(60 / 120, 90 / 120)(done) * (0.5 if done >= 110 / 120 else 1),
+    "rift": _drops(0.5),
     "triangle": lambda done: 1 - abs(2 * done - 1),
 }

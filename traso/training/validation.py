@@ -1,5 +1,7 @@
 """The images that choose checkpoints, and a model's score on them."""
 
+from collections.abc import Mapping, Sequence
+
 import torch
 from torch import Tensor
 
@@ -19,6 +21,7 @@ _SHARE, _MOST = 0.1, 1000
 _TEST_SHARE = 0.2
 # Classes count as unequal where the largest has this many times the images of the smallest.
 _UNEQUAL = 1.5
+_COLLAPSE = 0.15
 
 
 def training_split(dataset: Dataset) -> str:
@@ -51,14 +54,27 @@ def are_unequal(labels: Tensor) -> bool:
 def validate(runtime: Runtime, images: Images, budget: Budget) -> dict[str, float]:
     """Clean and PGD-10 accuracy, plain and balanced."""
     (attack,) = plan_attacks(["pgd-10"], [budget])
-    clean, robust = [], []
-    for source in images.blocks(runtime.block_size):
+
+    def right_and_robust(source: Images) -> tuple[Tensor, Tensor]:
         block = Block.of(runtime, source)
-        verdicts = block.attack(attack, seed=0, stop_early=True)
-        clean.append(block.correct.cpu())
-        robust.append((block.correct & ~verdicts["success"]).cpu())
+        broken = block.attack(attack, seed=0, stop_early=True)["success"]
+        return block.correct.cpu(), (block.correct & ~broken).cpu()
+
+    clean, robust = zip(*runtime.team.share(right_and_robust, runtime.blocks(images)), strict=True)
     scores = {}
     for name, hits in (("clean", torch.cat(clean)), ("robust", torch.cat(robust))):
         scores[f"val/{name}_accuracy"] = float(hits.double().mean())
         scores[f"val/balanced_{name}_accuracy"] = balanced_rate(hits, images.labels)
     return scores
+
+
+def collapses(history: Sequence[Mapping[str, float]]) -> list[int]:
+    """The epochs in which PGD-10 accuracy fell to under half of its best since the last collapse, and by 15 points."""
+    epochs, best = [], 0.0
+    for figures in history:
+        robust = figures["val/robust_accuracy"]
+        if robust < min(best / 2, best - _COLLAPSE):
+            epochs.append(int(figures["epoch"]))
+            best = robust
+        best = max(best, robust)
+    return epochs

@@ -1,0 +1,63 @@
+"""The processes that share one job."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+T = TypeVar("T")
+R = TypeVar("R")
+# A process waits for the slowest block of the others, and AutoAttack on a large model takes hours.
+_PATIENCE = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class Team:
+    """One process by default. In a larger team, every process must make the same calls in the same order."""
+
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, own: T) -> list[T]:
+        """Every process's value, the leader's first."""
+        values: list[Any] = [own] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, own)
+        return values
+
+    def share(self, work: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+        """Each item is worked on by one process, and every process gets every result, in order."""
+        for start in range(0, len(items), self.size):
+            mine = items[start : start + self.size][self.rank : self.rank + 1]
+            for results in self.gather([work(item) for item in mine]):
+                yield from results
+
+    def average(self, tensors: Sequence[Tensor]) -> None:
+        """In place."""
+        for tensor in tensors if self.size > 1 else ():
+            total = tensor.contiguous()
+            distributed.all_reduce(total)
+            tensor.copy_(total / self.size)
+
+
+@contextmanager
+def launched_team(device: torch.device) -> Iterator[Team]:
+    """The processes that torchrun started, each on a GPU of its own if `device` is one."""
+    launched = distributed.is_available() and distributed.is_torchelastic_launched()
+    if device.type == "cuda" and (launched or device.index is not None):
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) if device.index is None else device.index)
+    if not launched:
+        yield Team()
+        return
+    distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+    yield Team(distributed.get_rank(), distributed.get_world_size())
+    distributed.destroy_process_group()

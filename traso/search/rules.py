@@ -1,0 +1,79 @@
+"""Where a search looks, what it rewards, and how much it may cost."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from traso.budget import Budget
+from traso.data.pixels import Array
+from traso.errors import InputError, check_choice
+
+ENGINES = ("pymoo", "geatpy")
+# In gradient passes an image: a float32 training step, and two float32 forward passes.
+_STEP_AND_LOSSES = 6
+# A pass over a small probe costs as much as if it had this many more images.
+_OVERHEAD = 8
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The defaults are the paper's. Sizes are multiples of the budget."""
+
+    eps: tuple[float, float] = (1 / 4, 2)
+    step_size: tuple[float, float] = (1 / 8, 1 / 2)
+    steps: tuple[int, int] = (4, 20)
+    weights: tuple[float, float] = (2, 2)  # of the loss under attack, and of the clean loss
+    # What counts as noise: another random start, or another probe. With None, every generation is run.
+    noise: Literal["start", "probe"] | None = None
+    # The standard attack on a stepped model takes so many steps from examples that all candidates share.
+    shared_steps: int | None = None
+    engine: str = "pymoo"
+
+    def __post_init__(self) -> None:
+        check_choice(self.engine, ENGINES, "engine")
+        if len(self.weights) != 2 or min(self.weights) < 0 or not 0 < sum(self.weights) < np.inf:
+            raise InputError("--fitness-weights takes two numbers of 0 or more, such as 2,2.")
+        if not 0 < self.eps[0] <= 2:
+            raise InputError("--eps-floor is a multiple of the budget, above 0 and up to 2, such as 0.5.")
+
+    def told(self, weights: Sequence[float], eps_floor: float | None, engine: str) -> "Rules":
+        """With what the user set in place of what was there."""
+        eps = self.eps if eps_floor is None else (eps_floor, max(self.eps[1], 1.01 * eps_floor))
+        return replace(self, weights=tuple(weights) or self.weights, eps=eps, engine=engine)  # type: ignore[arg-type]
+
+    def space(self, budget: Budget) -> tuple[Array, Array]:
+        """The lowest and highest genes."""
+        genes = np.array([self.eps, self.step_size, self.steps]).T * [budget.eps, budget.eps, 1]
+        genes[:, 0] = genes[:, 0].clip(max=1.0 if budget.norm == "linf" else np.inf)
+        return genes[0], genes[1]
+
+
+PAPER = Rules()
+# The paper's question, answered to within the noise.
+SINGLE = replace(PAPER, noise="start")
+TRAINING = Rules((1, 1.25), (1 / 4, 1), (2, 10), weights=(3, 1), noise="probe", shared_steps=1)
+
+
+@dataclass(frozen=True)
+class SearchSize:
+    """The defaults are the paper's."""
+
+    population: int = 30
+    generations: int = 20
+    probe_size: int = 200
+
+    def __post_init__(self) -> None:
+        if self.population < 2 or self.generations < 0 or self.probe_size < 2:
+            raise InputError("A search needs a population and a probe of 2 or more, and 0 or more generations.")
+
+    @property
+    def candidates(self) -> int:
+        return self.population * (self.generations + 1)
+
+    def passes(self, rules: Rules) -> float:
+        """The cost in gradient passes of one image, if no generation is left out and no candidate comes twice."""
+        each = sum(rules.steps) / 2 + (rules.shared_steps or 10) + _STEP_AND_LOSSES
+        # Two more pay for the shared examples and the noise.
+        return (self.candidates + 2) * (self.probe_size + _OVERHEAD) * each
