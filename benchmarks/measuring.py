@@ -62,4 +62,4 @@ def print_row(cells: Sequence[object]) -> None:
 
 
 def times(peer: float, ours: float) -> list[str]:
-    return [f"{peer:.2f} s", f"{ours:.2f} s", f"**{peer / ours:.1f}×**"]
+    return [*(f"{s:.2f} s" if s >= 0.2 else f"{1000 * s:.1f} ms" for s in (peer, ours)), f"**{peer / ours:.1f}×**"]

@@ -102,7 +102,7 @@ def _cheapest_tie(scores: _Scores, space: Space, noise: float) -> Strategy:
 
     # Breeding has no reason to save steps, so the fittest is also tried with fewer and longer ones.
     fittest, steps = scores.fittest, int(space[0][2])
-    while scores.has_room and steps < min((tie.steps for tie in ties()), default=fittest.steps + 1):
+    while scores.has_room and steps <= min((tie.steps for tie in ties()), default=fittest.steps):
         step_size = min(fittest.told(steps=steps).step_size, float(space[1][1]))
         scores.of([Strategy(fittest.eps, step_size, steps)])
         steps += 1 + steps // 4

@@ -25,7 +25,8 @@ def _authors(loss: str, epochs: int, schedule: str, **own: Any) -> Method:
     return Method(loss, own=own, published=own | {"epochs": epochs, "schedule": schedule})
 
 
-_MEASURED: dict[str, Any] = {}
+# docs/benchmarks.md has the measurements behind these.
+_MEASURED = {"schedule": "one-cycle", "lr": 0.2, "weight_averaging": True, "label_smoothing": 0.1}
 _PAPER_SEARCH = {"population": 30, "generations": 20, "probe_size": 200, "early_stop": True}
 _N_FGSM = {"lr": 0.2, "schedule": "triangle"}
 METHODS = {

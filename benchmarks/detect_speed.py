@@ -1,0 +1,46 @@
+"""`detect` with the dual threshold, beside two plain float32 passes.
+
+python -m benchmarks.detect_speed MODEL.h5 --data SOURCE
+"""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+import typer
+from torch import Tensor
+
+from benchmarks.measuring import PEER_BATCH, for_peer, load, print_header, print_row, timed, times
+from traso.data.images import Images
+from traso.detect.calibration import calibrate
+from traso.detect.detection import detect
+from traso.detect.detector import Fitted
+from traso.detect.distance import kl_divergence
+from traso.detect.scorers.dual import Dual
+from traso.detect.scorers.methods import Method
+from traso.detect.transforms import Transform
+from traso.runtime import Runtime
+from traso.runtime.allocator import keep_freed_memory
+
+
+def main(model: Path, data: str = "cifar10", count: int = 3000, transform: str = "translate:4") -> None:
+    keep_freed_memory()
+    classifier, pixels, labels = load(model, data, 2 * count)
+    held, images = Images.of(pixels[count:], labels[count:]), Images.of(pixels[:count], labels[:count])
+    detector = calibrate(Runtime(classifier, held), Fitted(Method("dual"), Dual(transform)), held, {}).detector()
+    plain, moved = for_peer(classifier), Transform.parse(transform)
+
+    @torch.no_grad()
+    def peer(size: int) -> Tensor:
+        distances = [kl_divergence(plain(batch), plain(moved(batch))) for batch in pixels[:count].split(size)]
+        return detector.thresholds.flags(torch.cat(distances))
+
+    ours, seconds = timed(lambda: detect(Runtime(classifier, images), detector, images).flagged, repeats=2)
+    print_header(f"{count} images", "Peer", "traso", "Faster", "Verdicts that differ")
+    for name, size in ((f"batches of {PEER_BATCH}", PEER_BATCH), ("an image at a time", 1)):
+        theirs, peer_seconds = timed(partial(peer, size), repeats=2 if size > 1 else 1)
+        print_row([name, *times(peer_seconds, seconds), int((theirs != ours).sum())])
+
+
+if __name__ == "__main__":
+    typer.run(main)

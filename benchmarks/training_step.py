@@ -1,0 +1,78 @@
+"""A step of PGD-AT on ResNet-18, beside a plain float32 loop on torchattacks.
+
+python -m benchmarks.training_step --data SOURCE [--device cuda]
+"""
+
+from collections.abc import Callable
+
+import torch
+import torchattacks
+import typer
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from benchmarks.measuring import for_peer, print_header, print_row, timed, times
+from traso.data.images import Images
+from traso.data.sources import read_dataset
+from traso.runtime import Runtime, RuntimeOptions
+from traso.runtime.allocator import keep_freed_memory
+from traso.search.strategy import Strategy
+from traso.training.augment import augment
+from traso.training.fresh import fresh_model
+from traso.training.learner import Learner
+from traso.training.methods import make_recipe
+from traso.training.validation import training_images
+
+Step = Callable[[Tensor, Tensor], Tensor]
+RECIPE = make_recipe("pgd-at")
+_WARM_UP = {"cpu": 1, "cuda": 5}
+
+
+def peer_step(model: nn.Module, device: str) -> Step:
+    model, random = for_peer(model).to(device), torch.Generator(device)
+    attack = torchattacks.PGD(model, eps=8 / 255, alpha=2 / 255, steps=10)
+    optimizer = torch.optim.SGD(model.parameters(), RECIPE.lr, RECIPE.momentum, weight_decay=RECIPE.weight_decay)
+
+    def step(images: Tensor, labels: Tensor) -> Tensor:
+        examples = attack(augment(images, random, flips=True), labels)
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model.train()(examples), labels)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def own_step(model: nn.Module, images: Images, options: RuntimeOptions) -> Step:
+    runtime = Runtime(model, images, options)
+    learner = Learner(runtime, RECIPE, steps=1)
+    runtime.expect(RECIPE.epochs * len(images) * 10, RECIPE.batch_size)
+    return lambda pixels, labels: learner.step(0, pixels, labels, Strategy.standard(RECIPE.budget))
+
+
+def main(data: str = "cifar10", arch: str = "resnet18", device: str = "cpu", steps: int = 4) -> None:
+    keep_freed_memory()
+    dataset = read_dataset(data)
+    model, _ = fresh_model(arch, dataset, None, seed=0)
+    images = training_images(model, dataset)[0]
+    blocks = images[: steps * RECIPE.batch_size].blocks(RECIPE.batch_size)
+    batches = [(block.read(device), block.labels.to(device)) for block in blocks]
+
+    def seconds(step: Step) -> float:
+        for _ in range(_WARM_UP[device]):
+            float(step(*batches[0]))
+        return timed(lambda: float([step(*batch) for batch in batches][-1]))[1] / steps
+
+    peer = seconds(peer_step(model, device))
+    print_header(f"A PGD-AT step, {arch}, {device}", "torchattacks", "traso", "Faster")
+    for name, options in (
+        ("as in a default run", RuntimeOptions(device)),
+        ("with --no-compile", RuntimeOptions(device, compile=False)),
+        ("with --no-compile, in float32", RuntimeOptions(device, "float32", compile=False)),
+    ):
+        print_row([name, *times(peer, seconds(own_step(model, images, options)))])
+
+
+if __name__ == "__main__":
+    typer.run(main)
