@@ -19,6 +19,7 @@ from traso.cli.commands.import_model import import_model
 from traso.cli.commands.inspect import inspect
 from traso.cli.commands.list import list_artifacts
 from traso.cli.commands.optimize_strategy import optimize_strategy
+from traso.cli.commands.sweep import sweep
 from traso.cli.commands.train import train
 from traso.errors import InputError, first_line, is_out_of_memory
 
@@ -33,6 +34,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "calibrate-thresholds": calibrate,
     "detect": detect,
     "evaluate": evaluate,
+    "sweep": sweep,
     "list": list_artifacts,
     "inspect": inspect,
 }

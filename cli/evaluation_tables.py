@@ -4,17 +4,24 @@ from collections.abc import Sequence
 
 from traso.cli.terminal import Table, percent
 from traso.detect.detector import Detector
+from traso.detect.guarded import Adaptive
 from traso.detect.performance import Performance
 from traso.evaluation.result import Evaluation
 from traso.rates import Rate
 
+_CLASSES_SHOWN = 10
+
 
 def evaluation_tables(
-    result: Evaluation, classes: Sequence[str], detector: Detector | None, guarded: Performance | None
+    result: Evaluation,
+    classes: Sequence[str],
+    detector: Detector | None,
+    guarded: Performance | None,
+    adaptive: Adaptive | None,
 ) -> list[Table]:
     tables = [_by_attack(result)] if result.columns else []
     if detector and guarded:
-        tables.append(_detection(detector, guarded))
+        tables += [_false_alarms(guarded, classes), _detection(detector, guarded, adaptive)]
     return [*tables, _by_budget(result, classes)]
 
 
@@ -41,14 +48,23 @@ def _by_budget(result: Evaluation, classes: Sequence[str]) -> Table:
     return Table(title, ["budget", "accuracy", "balanced", "worst class"], rows, caption)
 
 
-def _detection(detector: Detector, guarded: Performance) -> Table:
+def _detection(detector: Detector, guarded: Performance, adaptive: Adaptive | None) -> Table:
     rows: list[list[object]] = [["clean", guarded.fpr, None, None]]
     rows += [[label, a.tpr, a.auc, a.undetected] for label, a in guarded.attacks.items()]
     rows += [["worst case", None, None, guarded.undetected]] if guarded.attacks else []
+    rows += [[f"adaptive, {adaptive.budget}", None, None, Rate.of(adaptive.slipped)]] if adaptive else []
     caption = (
         f"False positives are guaranteed at most {detector.thresholds.fpr_bound:.2%}. "
         f"Clean images right and accepted: {guarded.accepted}. Flagged is out of the successful examples, and "
-        "the last column out of the images that were right. None of these attacks knows the detector."
+        "the last column out of the images that were right. Only an adaptive attack knows the detector."
     )
-    title = f"Detector ({detector.transform}), on {guarded.fpr.total} report images"
+    title = f"Detector ({detector.fitted}), on {guarded.fpr.total} report images"
     return Table(title, ["images", "flagged", "AUC", "wrong and unflagged"], rows, caption)
+
+
+def _false_alarms(guarded: Performance, classes: Sequence[str]) -> Table:
+    # By the low end of the interval, or a class of one flagged image would lead.
+    worst = sorted(guarded.fpr_by_class.items(), key=lambda entry: entry[1].interval[0], reverse=True)[:_CLASSES_SHOWN]
+    rows = [[classes[label] if classes else f"class {label}", rate] for label, rate in worst]
+    caption = "The guarantee is for all classes together, and one class can get more than its share."
+    return Table("False positives by class, the highest first", ["class", "flagged"], rows, caption)

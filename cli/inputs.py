@@ -12,6 +12,7 @@ from traso.budget import Budget, choose_budgets
 from traso.cli.resolution import OPTIONS, Resolver
 from traso.data import sources
 from traso.data.dataset import Dataset
+from traso.data.folders import read_unlabelled
 from traso.data.images import Images
 from traso.data.labels import are_names
 from traso.detect.detector import Detector
@@ -19,7 +20,7 @@ from traso.errors import InputError
 from traso.evaluation.run import AdversarialSet
 from traso.models.building import assemble, describe
 from traso.models.classifier import Classifier
-from traso.models.pairing import images_for
+from traso.models.pairing import framed_images, images_for
 from traso.store import trust
 from traso.store.adversarial import read_adversarial, starts_from
 from traso.store.artifact import Artifact
@@ -80,12 +81,20 @@ class Inputs:
         # The split that a model was trained by stands as it is, even if it repeats a few images.
         if "train" in self.dataset.splits and trained_on == [self.dataset_artifact.digest]:
             return images
+        return self.unseen(images)
+
+    def unseen(self, images: Images) -> Images:
         unseen = images[~torch.isin(images.keys, read_seen_keys(self.model_artifact))]
         if not len(unseen):
-            raise InputError("The model was trained on all of these images. Give it others, with --data.")
+            raise InputError("The model was trained on all of these images. Give it others.")
         if len(unseen) < len(images):
             log.warning("Using the %d of %d images that the model was not trained on.", len(unseen), len(images))
         return unseen
+
+    def image_files(self, path: Path, shape: Sequence[int] | None) -> tuple[Images, Dataset]:
+        """Unlabelled images. They are brought to `shape`, if there is one, even for a model of no fixed size."""
+        card, files = self.model.card, read_unlabelled(path, self._step.progress)
+        return framed_images(card.told(input_size=tuple(shape)) if shape else card, files), files
 
     def sets(self, *, of_dataset: bool = True) -> list[AdversarialSet]:
         artifacts = self.resolver.given("adversarial")
@@ -103,7 +112,9 @@ class Inputs:
     def detector(self, *, required: bool) -> Detector | None:
         if not required and not self.resolver.given("detector"):
             return None
+        return read_detector(self.detector_artifact())
 
+    def detector_artifact(self) -> Artifact:
         def fits(detector: Artifact) -> bool:
             model = self.resolver.inherited("model")
             return model is None or detector.inputs["model"] == [model.digest]
@@ -114,7 +125,7 @@ class Inputs:
                 f"{artifact.name} guards another model than {self.model_artifact.name}. "
                 "Calibrate a detector for this one."
             )
-        return read_detector(artifact)
+        return artifact
 
     def budgets(
         self, sizes: Sequence[float], norm: str | None, sets: Sequence[AdversarialSet] = (), *, quantize: bool = False

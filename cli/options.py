@@ -12,10 +12,11 @@ from traso.budget import parse_number
 from traso.errors import InputError
 
 INPUTS, ATTACKS, RUNTIME, OUTPUT = "Inputs", "Attack", "Runtime", "Output"
+GATES = "Gates (exit status 3)"
 DEFAULT_STORE = Path("traso-store")
 METHODS_HELP = (
-    "fgsm, bim, pgd, apgd, apgd-t, cw, deepfool, ensemble, autoattack, fab, square, torchattacks:NAME or "
-    "FILE.py:NAME, with commas between. pgd-20 takes 20 steps."
+    "fgsm, bim, pgd, apgd, apgd-t, cw, deepfool, ensemble, autoattack, fab, square, adaptive, "
+    "torchattacks:NAME or FILE.py:NAME, with commas between. pgd-20 takes 20 steps."
 )
 
 
@@ -38,6 +39,12 @@ def words(values: list[str] | str | None) -> list[str]:
 
 def numbers(values: list[str] | str | None) -> list[float]:
     return [parse_number(word) for word in words(values)]
+
+
+def check_fractions(**values: float | None) -> None:
+    for name, value in values.items():
+        if value is not None and not 0 <= value <= 1:
+            raise InputError(f"--{name.replace('_', '-')} is a fraction from 0 to 1, such as 0.45; got {value:g}.")
 
 
 def shape(text: str | None) -> tuple[int, int, int] | None:

@@ -45,6 +45,10 @@ class Resolver:
             self._known[kind] = list({artifact.digest: artifact for artifact in found}.values())
         return self._known[kind]
 
+    def ignore(self, kind: str) -> None:
+        """What is in the pipe is of no use to this step, and says nothing about its other inputs."""
+        self._known[kind] = []
+
     def inherited(self, kind: str) -> Artifact | None:
         """The given one, else the one that the other inputs were made from."""
         if self.given(kind):

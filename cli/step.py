@@ -27,8 +27,8 @@ from traso.store.writer import Writer
 
 # What no longer belongs in the record once a step has made a new model or dataset.
 _OUTDATED_BY = {
-    "model": ("strategy", "adversarial", "detector", "detections", "evaluation"),
-    "dataset": ("adversarial", "detections", "evaluation"),
+    "model": ("strategy", "adversarial", "detector", "detections", "evaluation", "sweep"),
+    "dataset": ("adversarial", "detections", "evaluation", "sweep"),
 }
 # A set can serve another model, but no other data; a detector other data, but no other model.
 _TIED_TO = {"adversarial": "dataset", "detector": "model"}

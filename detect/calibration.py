@@ -1,88 +1,118 @@
-"""From test images to a detector whose false-positive rate is guaranteed."""
+"""The one calibrator: from a method and clean images to a detector whose false-positive rate is known."""
 
-import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from traso.budget import Budget
 from traso.callbacks import Progress, no_progress
 from traso.data.images import Images
-from traso.data.splits import DETECTOR_PARTS, detector_part
-from traso.detect.detection import score_images
-from traso.detect.detector import Detector, Thresholds
-from traso.detect.fit_examples import ENOUGH, given_examples, own_examples
+from traso.data.splits import DETECTOR_PARTS
+from traso.detect.detector import Detector, Fitted
+from traso.detect.fitting import Fitting
 from traso.detect.guarantee import images_needed, tail_count
-from traso.detect.selection import LOWER_SHARES, Choice, choose
-from traso.detect.transforms import Transform, candidates
-from traso.errors import InputError, look_up
-from traso.evaluation.run import AdversarialSet
+from traso.detect.scorers.methods import Method
+from traso.detect.scorers.scorer import is_two_sided, restore, split_state
+from traso.detect.selection import CLEAN_IMAGES, EXAMPLES, LOWER_SHARES
+from traso.detect.thresholds import Thresholds, best_share, cuts_by_score
+from traso.errors import InputError, blame_input, check_choice
 from traso.runtime import Runtime
+from traso.seeds import seeded
 
-log = logging.getLogger(__name__)
-# The shares of the false alarms that each method may give the lower tail.
-METHODS = {"dual": LOWER_SHARES, "single": (0.0,)}
-# Pixel values of clean images to choose on. They are held in memory, with as many adversarial ones.
-_FIT_VALUES = 1 << 24
+CRITERIA = ("fpr", "score")
 
 
 @dataclass(frozen=True)
 class Calibration:
-    detector: Detector
+    """All that takes the model. Thresholds for any false-positive rate follow from it."""
+
+    fitted: Fitted
+    fit_scores: dict[str, Tensor]  # "clean", then each attack family; empty where no threshold needs them
     source_index: Tensor  # of the calibration images
-    distances: Tensor  # theirs, in the same order
-    finalists: list[Choice]  # best first; empty where there was nothing to choose
+    scores: Tensor  # theirs, in the same order
+    shape: tuple[int, ...]
+    seen_keys: Tensor
+
+    def detector(self, fpr: float = 0.05, criterion: str = "fpr") -> Detector:
+        two_sided, clean = is_two_sided(self.fitted.scorer), self.fit_scores.get("clean")
+        families = {name: scores for name, scores in self.fit_scores.items() if name != "clean"}
+        if check_choice(criterion, CRITERIA, "criterion") == "score":
+            assert clean is not None
+            thresholds = Thresholds.at(self.scores, *cuts_by_score(clean, families, two_sided=two_sided))
+        else:
+            count, share = (
+                checked_tail_count(len(self.scores), fpr, two_sided, len(self.seen_keys) > 0),
+                0.5 * two_sided,
+            )
+            if two_sided and clean is not None:
+                share = best_share(clean, list(families.values()), LOWER_SHARES, count / len(self.scores))[0]
+            thresholds = Thresholds.place(self.scores, count, share)
+        if not max(thresholds.lower, float(thresholds.reference[0])) < thresholds.upper < math.inf:
+            raise InputError(
+                f"With {self.fitted}, the scores of clean images are all alike or not finite. "
+                "Try another --transform or --method, and check the model."
+            )
+        return Detector(self.fitted, thresholds, self.shape, self.seen_keys)
+
+
+def distinct(images: Images) -> Images:
+    """Copies of an image are one draw from its source, not several."""
+    return images[torch.from_numpy(np.sort(np.unique(images.keys.numpy(), return_index=True)[1]))]
+
+
+def checked_tail_count(images: int, fpr: float, two_sided: bool, all_given: bool = False) -> int:
+    """`all_given`: the images are the user's calibration images, and no part of a test split."""
+    count, tails = tail_count(images, fpr), 1 + two_sided
+    if count < tails:
+        needed, (start, end) = images_needed(tails, fpr), DETECTOR_PARTS["calibration"]
+        in_all = math.ceil(1.1 * needed / (end - start))
+        fix = (
+            "Give more"
+            if all_given
+            else f"They are {end - start:.0%} of the test images, so give about {in_all} of those"
+        )
+        raise InputError(
+            f"A false-positive rate of {fpr:g} needs {needed} calibration images, and there are {images}. "
+            f"{fix}, or raise --fpr."
+        )
+    return count
+
+
+def fit(method: Method, fitting: Fitting, settings: Mapping[str, Any] | None = None) -> Fitted:
+    """What comes back has been through its stored form, so it scores as it will after it is loaded."""
+    scorer = method.new(settings)
+    with blame_input(f"{method.name} failed") if method.source else nullcontext(), seeded(fitting.seed, "fit"):
+        scorer.fit(fitting)
+    return Fitted(method, restore(method.new(), *split_state(vars(scorer))))
+
+
+def fit_scores(fitted: Fitted, fitting: Fitting, criterion: str = "fpr") -> dict[str, Tensor]:
+    """Two tails are equal unless there are examples at hand to split them by."""
+    if criterion == "fpr" and not (is_two_sided(fitted.scorer) and fitting.has_examples):
+        return {}
+    groups = {name: family.images[:EXAMPLES] for name, family in fitting.examples.items()}
+    groups = {"clean": fitting.images[:CLEAN_IMAGES], **groups}
+    return {name: fitted.scores(fitting.runtime, images) for name, images in groups.items()}
 
 
 def calibrate(
     runtime: Runtime,
+    fitted: Fitted,
     images: Images,
+    on_fit_part: dict[str, Tensor],
     *,
-    fpr: float = 0.05,
-    method: str = "dual",
-    transform: Transform | None = None,
-    sets: Sequence[AdversarialSet] = (),
-    budget: Budget | None = None,
-    seed: int = 0,
+    from_outside: bool = False,
     progress: Progress = no_progress,
 ) -> Calibration:
-    """Choose on the fit part of `images`, set the thresholds on the calibration part, and never read the rest."""
-    shares = look_up(method, METHODS, "detection method")
-    fit, held = detector_part(images, "fit"), detector_part(images, "calibration")
-    # Copies of an image are one draw from its source, not several.
-    held = held[torch.from_numpy(np.sort(np.unique(held.keys.numpy(), return_index=True)[1]))]
-    count, tails = tail_count(len(held), fpr), 2 if shares[0] else 1
-    if count < tails:
-        needed, (start, end) = images_needed(tails, fpr), DETECTOR_PARTS["calibration"]
-        raise InputError(
-            f"A false-positive rate of {fpr:g} needs {needed} calibration images, and there are {len(held)}. "
-            f"They are {end - start:.0%} of the test images, so give about {math.ceil(1.1 * needed / (end - start))} "
-            "of those, or raise --fpr."
-        )
-    finalists: list[Choice] = []
-    if transform is None or (sets and len(shares) > 1):
-        most = min(max(_FIT_VALUES // runtime.cost.pixels, 128), 1000)
-        families = given_examples(runtime, fit, sets, most // 4, seed)
-        if len(fit) >= 2 and sum(map(len, families.values())) < ENOUGH:
-            if sets:
-                log.info("Too few of the given examples are successes in the fit part, so more are made.")
-            families |= own_examples(runtime, fit.sample(most // 5, seed), budget or Budget(), seed, progress)
-        if not families or len(fit) < 2:
-            raise InputError("No attack succeeded on the fit part, so nothing can be chosen. Give only --transform.")
-        clean = fit.sample(most, seed).read(runtime.device)
-        transforms = [transform] if transform else candidates()
-        finalists = choose(runtime, transforms, shares, count / len(held), clean, families, progress)
-        transform, shares = finalists[0].transform, (finalists[0].lower_share,)
-    distances = score_images(runtime, transform, held, "calibrating", progress)[0]
-    thresholds = Thresholds.place(distances, count, shares[0])
-    if not thresholds.lower < thresholds.upper < math.inf:
-        raise InputError(
-            f"Under {transform} the distances of clean images are all alike or not finite. "
-            "Try another --transform, and check the model."
-        )
-    shape = tuple(held[:1].read().shape[1:])
-    return Calibration(Detector(transform, thresholds, fpr, shape), held.index, distances, finalists)
+    """Score `distinct` clean images that nothing was fitted on."""
+    scores, done = [], 0
+    for block in images.blocks(runtime.block_size):
+        scores.append(fitted.scores(runtime, block.read(runtime.device)))
+        progress("calibrating", done := done + len(block), len(images))
+    shape, seen = tuple(images[:1].read().shape[1:]), images.keys if from_outside else images.keys[:0]
+    return Calibration(fitted, on_fit_part, images.index, torch.cat(scores), shape, seen)

@@ -7,40 +7,41 @@ from torch import Tensor
 
 from traso.callbacks import Progress, no_progress
 from traso.data.images import Images
-from traso.detect.detector import Detector
-from traso.detect.distance import measure
-from traso.detect.transforms import Transform
+from traso.detect.detector import Detector, Fitted
+from traso.detect.view import View, measure
 from traso.errors import InputError
 from traso.models.outputs import predict
 from traso.runtime import Runtime
 
-SIDES = {-1: "too robust", 0: "benign", 1: "too fragile"}
+# These methods' scores say how fragile an image is. Any other's says only how suspect.
+_OF_FRAGILITY = ("dual", "single", "margin")
 
 
 @dataclass(frozen=True)
 class Verdicts:
     source_index: Tensor
-    distance: Tensor
+    distance: Tensor  # the method's score
     prediction: Tensor
-    side: Tensor  # a key of SIDES
+    side: Tensor  # a key of `side_names`
+    p_value: Tensor
 
     @property
     def flagged(self) -> Tensor:
         return self.side != 0
 
 
-def score_images(
-    runtime: Runtime, transform: Transform, images: Images, job: str, progress: Progress
-) -> tuple[Tensor, Tensor]:
-    """Each image's distance and predicted class."""
-    distances, predictions, done = [], [], 0
-    for block in images.blocks(runtime.block_size):
-        pixels = block.read(runtime.device)
-        logits = runtime.logits(pixels)
-        distances.append(measure(runtime, transform, pixels, logits))
-        predictions.append(predict(logits).cpu())
-        progress(job, done := done + len(block), len(images))
-    return torch.cat(distances), torch.cat(predictions)
+def side_names(detector: Detector) -> dict[int, str]:
+    if detector.fitted.method.name in _OF_FRAGILITY:
+        return {-1: "too robust", 0: "benign", 1: "too fragile"}
+    return {-1: "score too low", 0: "benign", 1: "suspect"}
+
+
+def score_and_predict(runtime: Runtime, fitted: Fitted, pixels: Tensor) -> tuple[Tensor, Tensor]:
+    def both(view: View) -> Tensor:
+        return torch.stack([fitted.score(view), predict(view.logits).double()], 1)
+
+    scores, predictions = measure(runtime, both, pixels, fitted.layers).T.contiguous()
+    return scores, predictions.long()
 
 
 def check_shape(detector: Detector, images: Images) -> None:
@@ -53,5 +54,12 @@ def check_shape(detector: Detector, images: Images) -> None:
 
 def detect(runtime: Runtime, detector: Detector, images: Images, progress: Progress = no_progress) -> Verdicts:
     check_shape(detector, images)
-    distance, prediction = score_images(runtime, detector.transform, images, "detecting", progress)
-    return Verdicts(images.index, distance, prediction, detector.thresholds.side(distance))
+    scores, predictions, done = [], [], 0
+    for block in images.blocks(runtime.block_size):
+        pixels = block.read(runtime.device)
+        score, prediction = score_and_predict(runtime, detector.fitted, pixels)
+        scores.append(detector.settled(runtime, pixels, score))
+        predictions.append(prediction)
+        progress("detecting", done := done + len(block), len(images))
+    found, thresholds = torch.cat(scores), detector.thresholds
+    return Verdicts(images.index, found, torch.cat(predictions), thresholds.side(found), thresholds.p_values(found))

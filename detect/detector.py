@@ -1,66 +1,56 @@
-"""The dual-threshold detector."""
+"""A fitted method with its thresholds."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from traso.detect.guarantee import fpr_bound
-from traso.detect.transforms import Transform
+from traso.detect.scorers.methods import Method
+from traso.detect.scorers.scorer import Scorer, layers_of
+from traso.detect.thresholds import Thresholds
+from traso.detect.view import View, measure
+from traso.errors import InputError, blame_input
+from traso.runtime import Runtime
 
 
 @dataclass(frozen=True)
-class Thresholds:
-    """An image is benign only if lower ≤ distance ≤ upper."""
-
-    reference: Tensor  # the clean calibration distances, sorted
-    lower_count: int  # the rank of the lower threshold; 0 for none
-    upper_count: int  # the rank of the upper one, from the top
-
-    @classmethod
-    def of(cls, distances: Tensor, lower_count: int, upper_count: int) -> "Thresholds":
-        return cls(_ordered(distances).sort().values, lower_count, upper_count)
-
-    @classmethod
-    def place(cls, distances: Tensor, tail_count: int, lower_share: float) -> "Thresholds":
-        """Give the lower tail its share of the count. Unless that share is zero, each tail gets one at least."""
-        lower = min(max(round(lower_share * tail_count), 1), tail_count - 1) if lower_share else 0
-        return cls.of(distances, lower, tail_count - lower)
+class Fitted:
+    method: Method
+    scorer: Scorer
 
     @property
-    def lower(self) -> float:
-        return float(self.reference[self.lower_count - 1]) if self.lower_count else 0.0
+    def layers(self) -> list[str]:
+        return layers_of(self.scorer)
 
-    @property
-    def upper(self) -> float:
-        return float(self.reference[-self.upper_count])
+    def score(self, view: View) -> Tensor:
+        """NaN where the model's logits are, whatever the method says: such an image is never benign."""
+        with blame_input(f"{self.method.name} failed") if self.method.source else nullcontext():
+            scores = self.scorer.score(view)
+        if not torch.is_tensor(scores) or scores.shape != view.images.shape[:1]:
+            raise InputError(f"score() of {self.method.name} must return a tensor with one value for each image.")
+        return scores.cpu().double().masked_fill(view.logits.isnan().any(1), torch.nan)
 
-    @property
-    def fpr_bound(self) -> float:
-        return fpr_bound(self.lower_count + self.upper_count, len(self.reference))
+    def scores(self, runtime: Runtime, images: Tensor, logits: Tensor | None = None) -> Tensor:
+        return measure(runtime, self.score, images, self.layers, logits)
 
-    def side(self, distances: Tensor) -> Tensor:
-        """−1 for too robust, 0 for benign, and 1 for too fragile or not a number."""
-        return (~(distances <= self.upper)).to(torch.int8) - (distances < self.lower).to(torch.int8)
-
-    def flags(self, distances: Tensor) -> Tensor:
-        return self.side(distances) != 0
-
-    def suspicion(self, distances: Tensor) -> Tensor:
-        """One score for a ROC curve: minus the rank in the nearer tail."""
-        distances = _ordered(distances)
-        from_top = len(self.reference) - torch.searchsorted(self.reference, distances)
-        from_bottom = torch.searchsorted(self.reference, distances, right=True)
-        return -(torch.minimum(from_bottom, from_top) if self.lower_count else from_top)
-
-
-def _ordered(distances: Tensor) -> Tensor:
-    return distances.nan_to_num(nan=torch.inf, posinf=torch.inf).contiguous()
+    def __str__(self) -> str:
+        transform = None if self.method.source else getattr(self.scorer, "transform", None)
+        return self.method.name + (f", {transform}" if transform else "")
 
 
 @dataclass(frozen=True)
 class Detector:
-    transform: Transform
+    fitted: Fitted
     thresholds: Thresholds
-    fpr: float  # the rate that was asked for
     shape: tuple[int, ...]  # of the images that it was calibrated on
+    seen_keys: Tensor  # of calibration images from outside the test split
+
+    def scores(self, runtime: Runtime, images: Tensor, logits: Tensor | None = None) -> Tensor:
+        return self.settled(runtime, images, self.fitted.scores(runtime, images, logits))
+
+    def settled(self, runtime: Runtime, images: Tensor, scores: Tensor) -> Tensor:
+        """Float32 rounds differently in each size of batch, so a close call is made on the image alone."""
+        for row in self.thresholds.is_close_call(scores).nonzero().flatten().tolist():
+            scores[row] = self.fitted.scores(runtime, images[row : row + 1])[0]
+        return scores

@@ -3,10 +3,6 @@
 import torch
 from torch import Tensor
 
-from traso.detect.transforms import Transform
-from traso.runtime import Runtime
-from traso.runtime.devices import true_float32
-
 
 def kl_divergence(logits: Tensor, other: Tensor) -> Tensor:
     """KL(P ‖ Q) of the two softmaxes, in float64 on the CPU.
@@ -16,13 +12,6 @@ def kl_divergence(logits: Tensor, other: Tensor) -> Tensor:
     """
     log_p, log_q = (values.cpu().double().log_softmax(1) for values in (logits, other))
     p, d = log_p.exp(), log_q - log_p
-    terms = torch.where(d > 1, log_q.exp() - p - p * d, p * (d.expm1() - d))
+    terms = torch.where(d > 1, log_q.exp() - p - p * d, p * (d.clamp_max(1).expm1() - d))
     # A class that both rule out with a logit of −∞ adds nothing.
     return torch.where(log_p.isneginf(), log_q.exp(), terms).sum(1)
-
-
-def measure(runtime: Runtime, transform: Transform, images: Tensor, logits: Tensor) -> Tensor:
-    """The distance of each image, given its float32 logits."""
-    with true_float32():
-        moved = [runtime.logits(transform(images[rows])) for rows in runtime.batches(len(images))]
-    return kl_divergence(logits, torch.cat(moved))

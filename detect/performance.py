@@ -3,11 +3,16 @@
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from traso.data.splits import in_part
-from traso.detect.detector import Thresholds
+from traso.detect.detector import Detector
+from traso.detect.thresholds import Thresholds
 from traso.evaluation.result import Evaluation
-from traso.rates import Rate
+from traso.rates import Rate, rates_by_class
+
+# With more classes than this, the metrics name only the worst.
+_NAMED_CLASSES = 20
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,7 @@ class AttackPerformance:
 @dataclass(frozen=True)
 class Performance:
     fpr: Rate  # of all clean images
+    fpr_by_class: dict[int, Rate]
     accepted: Rate  # clean images that are right and unflagged
     undetected: Rate  # the worst case for each image, over all the attacks
     fooled: Rate  # the same without the detector
@@ -27,33 +33,47 @@ class Performance:
 
     def metrics(self) -> dict[str, float | None]:
         found: dict[str, float | None] = {"n_report": self.fpr.total, "fpr": self.fpr.value}
+        found["worst_class_fpr"] = max((rate.count / rate.total for rate in self.fpr_by_class.values()), default=None)
+        if len(self.fpr_by_class) <= _NAMED_CLASSES:
+            found |= {f"fpr/class-{label}": rate.value for label, rate in self.fpr_by_class.items()}
         found["accepted_accuracy"] = self.accepted.value
         for label, attack in self.attacks.items():
             found |= {f"tpr/{label}": attack.tpr.value, f"auc/{label}": attack.auc}
+            found[f"undetected_rate/{label}"] = attack.undetected.value
         return found | (
             {"undetected_rate": self.undetected.value, "fooled_rate": self.fooled.value} if self.attacks else {}
         )
 
 
-def performance(result: Evaluation, thresholds: Thresholds) -> Performance:
-    """From an evaluation whose scorer gave the detector's distances."""
-    from sklearn.metrics import roc_auc_score
+def in_report(keys: Tensor, detector: Detector) -> Tensor:
+    """The report part, less any copies of the images that the detector was calibrated on."""
+    return in_part(keys, "report") & ~torch.isin(keys, detector.seen_keys)
 
+
+def area_under_curve(clean: Tensor, adversarial: Tensor) -> float | None:
+    """The chance that an example scores above a clean image. A tie counts half."""
+    if not (len(clean) and len(adversarial)):
+        return None
+    clean = clean.sort().values
+    beaten = sum(torch.searchsorted(clean, adversarial.contiguous(), right=right) for right in (False, True))
+    return float(torch.as_tensor(beaten).double().mean()) / (2 * len(clean))
+
+
+def performance(result: Evaluation, thresholds: Thresholds, report: Tensor) -> Performance:
+    """From an evaluation whose scorer was the detector's, on the rows that `report` marks."""
     assert result.scores is not None
-    report = in_part(result.keys, "report")
     clean, attempts = result.scores[report], report & result.correct
     slipped, fooled, attacks = torch.zeros_like(report), torch.zeros_like(report), {}
     for label, column in result.columns.items():
         assert column.scores is not None
         successes, flagged = result.broken_by(column) & report, thresholds.flags(column.scores)
         slipped, fooled = slipped | (successes & ~flagged), fooled | successes
-        suspicion = thresholds.suspicion(torch.cat([clean, column.scores[successes]]))
-        is_attack = torch.arange(len(suspicion)) >= len(clean)
-        auc = float(roc_auc_score(is_attack.numpy(), suspicion.numpy())) if successes.any() else None
+        auc = area_under_curve(thresholds.suspicion(clean), thresholds.suspicion(column.scores[successes]))
         attacks[label] = AttackPerformance(Rate.of(flagged[successes]), auc, Rate.of((successes & ~flagged)[attempts]))
     alarms = thresholds.flags(clean)
     return Performance(
         Rate.of(alarms),
+        rates_by_class(alarms, result.labels[report]),
         Rate.of(result.correct[report] & ~alarms),
         Rate.of(slipped[attempts]),
         Rate.of(fooled[attempts]),

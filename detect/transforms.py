@@ -18,15 +18,16 @@ class Kind:
     whole: bool = False  # whether the strength is a whole number
     variants: tuple[str, ...] = ("",)  # the first is the default
     neutral: float | None = None  # the strength that changes nothing
+    has_gradient: bool = True
 
 
 _AXES = ("horizontal", "vertical")
 _NOISES = ("gaussian", "poisson", "salt", "pepper", "salt-pepper", "speckle")
 _FILTERS = ("maximum", "minimum", "median", "mean", "gaussian")
 KINDS = {
-    "noise": Kind(operations.noise, 0.02, (1e-4, 1), variants=_NOISES),
+    "noise": Kind(operations.noise, 0.02, (1e-4, 1), variants=_NOISES, has_gradient=False),
     "smooth": Kind(operations.smooth, 3, (2, 9), whole=True, variants=_FILTERS),
-    "bit-depth": Kind(operations.bit_depth, 7, (1, 7), whole=True),
+    "bit-depth": Kind(operations.bit_depth, 7, (1, 7), whole=True, has_gradient=False),
     "compress": Kind(operations.compress, 0.9, (0.01, 0.99)),
     "translate": Kind(operations.translate, 1, (1, 256), whole=True, variants=("down", "up", "right", "left")),
     "flip": Kind(operations.flip, variants=_AXES),
@@ -69,11 +70,18 @@ class Transform:
         return cls(name, variant, float(strength))
 
     def __call__(self, images: Tensor) -> Tensor:
-        return KINDS[self.kind].apply(images, self.variant, self.strength)
+        kind = KINDS[self.kind]
+        moved = kind.apply(images, self.variant, self.strength)
+        return moved if kind.has_gradient else straight_through(moved, images)
 
     def __str__(self) -> str:
         strength = repr(self.strength).removesuffix(".0") if self.strength else ""
         return ":".join(part for part in (self.kind, self.variant, strength) if part)
+
+
+def straight_through(result: Tensor, images: Tensor) -> Tensor:
+    """`result`, with the gradient of `images` (BPDA), so that rounding hides nothing from an attack."""
+    return result.detach() + (images - images.detach()) if images.requires_grad else result
 
 
 def candidates() -> list[Transform]:

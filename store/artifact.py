@@ -17,7 +17,7 @@ from traso.errors import InputError, blame_input
 from traso.store.digest import ArrayHash, digest_of
 
 FORMAT_VERSION = 1
-KINDS = ("dataset", "model", "strategy", "adversarial", "detector", "detections", "evaluation")
+KINDS = ("dataset", "model", "strategy", "adversarial", "detector", "detections", "evaluation", "sweep")
 JSON_ATTRIBUTES = ("inputs", "settings", "results", "provenance")
 _PIECE_BYTES = 16 << 20
 _MAX_LINKS = 200_000

@@ -10,7 +10,7 @@ from traso.store.writer import Writer
 
 def write_detections(writer: Writer, sets: Mapping[str, Verdicts], names: Sequence[str]) -> None:
     """The sets follow one another, and `set` says which each row is from. `names` has each row's file, or ""."""
-    for key in ("distance", "flagged", "side", "prediction", "source_index"):
+    for key in ("distance", "flagged", "side", "p_value", "prediction", "source_index"):
         writer.put(key, torch.cat([getattr(verdicts, key) for verdicts in sets.values()]))
     sizes = torch.tensor([len(verdicts.distance) for verdicts in sets.values()])
     writer.put("set", torch.repeat_interleave(sizes))

@@ -3,13 +3,18 @@
 from collections.abc import Mapping, Sequence
 
 from traso.attacks.methods import Attack
+from traso.detect.guarded import Adaptive
 from traso.evaluation.result import Evaluation
 from traso.store.budgets import encode_budget
 from traso.store.writer import Writer
 
 
 def write_evaluation(
-    writer: Writer, result: Evaluation, attacks: Sequence[Attack], metrics: Mapping[str, float | None]
+    writer: Writer,
+    result: Evaluation,
+    attacks: Sequence[Attack],
+    metrics: Mapping[str, float | None],
+    adaptive: Adaptive | None,
 ) -> None:
     clean = {"source_index": result.source_index, "source_key": result.keys, "labels": result.labels}
     writer.put_all("", clean | {"predictions": result.predictions, "robust": result.robust(result.budget)})
@@ -20,6 +25,8 @@ def write_evaluation(
         if column.scores is not None:
             arrays["detector_distance"] = column.scores
         writer.put_all(f"columns/{number}/", arrays)
+    if adaptive:
+        writer.put_all("adaptive/", {"source_index": adaptive.source_index, "undetected": adaptive.slipped})
     writer.settings["columns"] = [{"label": k, "budget": encode_budget(c.budget)} for k, c in result.columns.items()]
     writer.settings["attacks"] = [attack.describe() for attack in attacks]
     writer.settings["budgets"] = [encode_budget(budget) for budget in result.budgets]

@@ -28,7 +28,7 @@ def recall(digest: str, name: str) -> SourceFile:
         if source.digest == digest:
             return source
     raise InputError(
-        f"This model is built by a Python file, {name} (SHA-256 {digest[:16]}…), that you have not named before. "
+        f"This needs a Python file, {name} (SHA-256 {digest[:16]}…), that you have not named before. "
         "If you trust that file, add --trust and its path."
     )
 

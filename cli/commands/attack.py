@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-@step_command("attack", writes="adversarial", takes=("model", "data"), shared=True)
+@step_command("attack", writes="adversarial", takes=("model", "data", "detector"), shared=True)
 def attack(
     step: "Step",
     method: Annotated[
@@ -43,15 +43,26 @@ def attack(
     from traso.attacks.findings import explain
     from traso.attacks.methods import column_names
     from traso.attacks.verify import generate
-    from traso.cli.attack_plan import fingerprint, plan
-    from traso.store.adversarial import write_adversarial
+    from traso.cli.attack_plan import asks_for_adaptive, fingerprint, plan
+    from traso.detect.detection import check_shape, detect
+    from traso.rates import Rate
+    from traso.store.adversarial import read_adversarial, write_adversarial
 
     settings = options.attack_settings(param, steps=steps, step_size=step_size, restarts=restarts)
+    names, detector = options.words(method), None
+    if asks_for_adaptive(names):
+        detector = step.inputs.detector(required=True)
+    elif step.inputs.resolver.is_named("detector"):
+        raise InputError("Only --method adaptive uses --detector. Name that attack, or leave the detector out.")
+    else:
+        step.inputs.resolver.ignore("detector")
     budgets = step.inputs.budgets(options.numbers(eps), norm, quantize=quantize)
-    attacks = plan(options.words(method), "pgd", suite, budgets, settings, _target(step, target))
+    attacks = plan(names, "pgd", suite, budgets, settings, _target(step, target), detector)
     if not attacks:
         raise InputError("Name an attack, such as --method pgd.")
     images = step.inputs.test_images().sample(step.limit, step.seed)
+    if detector:
+        check_shape(detector, images)
     runtime, found = step.runtime(images), Counter[str]()
     metrics: dict[str, float | None] = {"n": len(images)}
     rows = []
@@ -67,11 +78,17 @@ def attack(
                 success, distance = write_adversarial(writer, one, blocks)
             metrics[f"success_rate/{label}"] = success.value
             rows.append([one.name, one.budget, success, distance])
+            if detector:
+                made = step.outputs[-1]
+                flagged = detect(runtime, detector, read_adversarial(made, step.inputs.model_artifact).images).flagged
+                undetected = Rate.of((made.tensor("success") & ~flagged)[made.tensor("attempted")])
+                metrics[f"undetected_rate/{label}"] = undetected.value
+                rows[-1].append(undetected)
     if not step.team.leads:
         return None
     for finding in explain(found, len(images)).values():
         log.warning(finding.text)
-    header = ["attack", "budget", "success", "median distance"]
+    header = ["attack", "budget", "success", "median distance", *["wrong and unflagged"] * bool(detector)]
     caption = "Success is out of the images that were classified correctly, with its 95% interval."
     return Outcome(metrics, [Table(f"Attacks on {len(images)} images", header, rows, caption)])
 

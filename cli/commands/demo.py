@@ -76,7 +76,15 @@ def _comparison(metrics: dict[str, dict[str, float]]) -> Table:
     for name, found in metrics.items():
         fooled = found["fooled_rate"]
         rows.append(
-            [name, "no", percent(found["clean_accuracy"]), None, percent(found["robust_accuracy"]), percent(fooled)]
+            [
+                name,
+                "no",
+                percent(found["clean_accuracy"]),
+                None,
+                percent(found["robust_accuracy"]),
+                percent(fooled),
+                None,
+            ]
         )
         rows.append(
             [
@@ -86,6 +94,7 @@ def _comparison(metrics: dict[str, dict[str, float]]) -> Table:
                 percent(found["fpr"]),
                 None,
                 percent(found["undetected_rate"]),
+                percent(found["undetected_rate/adaptive"]),
             ]
         )
     header = [
@@ -95,9 +104,10 @@ def _comparison(metrics: dict[str, dict[str, float]]) -> Table:
         "false alarms",
         "robust accuracy",
         "attacks that get through",
+        "one that knows the detector",
     ]
     caption = (
         "An attack gets through if it makes a right answer wrong and is not flagged: the worst of FGSM, PGD-20 and "
-        "the ensemble. They do not know the detector. That column and the detector's rows use half the test images."
+        "the ensemble. That column and the detector's rows use half the test images, and the last a sample of those."
     )
     return Table(f"Digits at L∞ {_EPS}", header, rows, caption)

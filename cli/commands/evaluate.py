@@ -2,9 +2,10 @@
 
 import logging
 import re
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from traso.evaluation.result import Evaluation
 
 log = logging.getLogger(__name__)
-_GATES = "Gates (exit status 3)"
 _ATTACK = f"{options.METHODS_HELP} By default ensemble; none runs no attack."
 
 
@@ -38,42 +38,54 @@ def evaluate(
         Path | None,
         Option(metavar="FILE", help="Score these rows of the test split, from 0.", rich_help_panel=options.INPUTS),
     ] = None,
-    min_robust_accuracy: Annotated[float | None, options.number_option("A fraction.", _GATES)] = None,
-    min_clean_accuracy: Annotated[float | None, options.number_option("A fraction.", _GATES)] = None,
+    min_robust_accuracy: Annotated[float | None, options.number_option("A fraction.", options.GATES)] = None,
+    min_clean_accuracy: Annotated[float | None, options.number_option("A fraction.", options.GATES)] = None,
+    max_undetected_rate: Annotated[
+        float | None, options.number_option("A fraction. The adaptive attack counts.", options.GATES)
+    ] = None,
+    adaptive_limit: Annotated[
+        int | None,
+        Option(min=0, help="Report images for the attack that knows the detector.", rich_help_panel=options.ATTACKS),
+    ] = None,
 ) -> Outcome | None:
     """Measure clean and robust accuracy, and a detector if one is given.
 
     Example: traso evaluate --model model.h5 --data cifar10 --eps 8/255 --min-robust-accuracy 0.4
     """
-    from traso.cli.attack_plan import fingerprint, plan
+    from traso.cli.attack_plan import asks_for_adaptive, fingerprint, plan
     from traso.cli.evaluation_tables import evaluation_tables
     from traso.detect.detection import check_shape
-    from traso.detect.distance import measure
-    from traso.detect.performance import performance
+    from traso.detect.guarded import evaluate_adaptive
+    from traso.detect.performance import in_report, performance
     from traso.evaluation import run
     from traso.store.evaluation import write_evaluation
 
     gates = {"clean": min_clean_accuracy, "robust": min_robust_accuracy}
-    for kind, least in gates.items():
-        if least is not None and not 0 <= least <= 1:
-            raise InputError(f"--min-{kind}-accuracy is a fraction from 0 to 1, such as 0.45; got {least:g}.")
+    options.check_fractions(min_clean_accuracy=min_clean_accuracy, min_robust_accuracy=min_robust_accuracy)
+    options.check_fractions(max_undetected_rate=max_undetected_rate)
     settings = options.attack_settings(param, steps=steps, step_size=step_size, restarts=restarts)
     inputs = step.inputs
+    names = options.words(attack)
+    needs_detector = max_undetected_rate is not None or bool(adaptive_limit)
+    if needs_detector and not inputs.resolver.given("detector"):
+        raise InputError("--max-undetected-rate and --adaptive-limit need a detector. Give one with --detector.")
     detector, images, sets = inputs.detector(required=False), inputs.test_images(), inputs.sets()
     budgets = inputs.budgets(options.numbers(eps), norm, sets, quantize=quantize)
-    attacks = plan(options.words(attack), "ensemble", suite, budgets, settings)
+    attacks = plan(names, "ensemble", suite, budgets, settings, detector=detector)
     if suite and not eps:
         own = {one.budget for one in attacks if one.budget.bounded}
         budgets = sorted(own, key=lambda budget: (budget.norm != "linf", budget.eps))
     if min_robust_accuracy is not None and not attacks and not sets:
         raise InputError("--min-robust-accuracy needs an attack. Leave --attack none out.")
+    if adaptive_limit is None and (asks_for_adaptive(names) or (names == ["none"] and not needs_detector)):
+        adaptive_limit = 0
     images = run.shared_images(images, sets)
     images = (_listed(images, indices) if indices else images).sample(step.limit, step.seed)
     if detector:
         check_shape(detector, images)
     runtime = step.runtime(images)
-    scorer = partial(measure, runtime, detector.transform) if detector else None
-    with step.journal(runtime, fingerprint(attacks), repr(budgets), images.index.tolist()) as journal:
+    scorer = partial(detector.scores, runtime) if detector else None
+    with step.journal(runtime, fingerprint(attacks), repr(budgets), images.index.tolist(), adaptive_limit) as journal:
         result = run.evaluate(
             runtime,
             images,
@@ -85,17 +97,30 @@ def evaluate(
             progress=step.progress,
             journal=journal,
         )
+        how: dict[str, Any] = {"seed": step.seed, "progress": step.progress, "journal": journal}
+        adaptive = evaluate_adaptive(runtime, detector, images, result, adaptive_limit, **how) if detector else None
         if not step.team.leads:
             return None
-        guarded = performance(result, detector.thresholds) if detector else None
-        metrics = result.metrics() | (guarded.metrics() if guarded else {})
+        guarded = performance(result, detector.thresholds, in_report(result.keys, detector)) if detector else None
+        metrics = result.metrics() | (guarded.metrics() if guarded else {}) | (adaptive.metrics() if adaptive else {})
         with step.output("evaluation") as writer:
-            write_evaluation(writer, result, attacks, metrics)
+            write_evaluation(writer, result, attacks, metrics, adaptive)
     for finding in result.findings.values():
         log.warning("%s%s", "The robust accuracy is unreliable. " * finding.unreliable, finding.text)
     classes = inputs.model.card.classes or inputs.dataset.classes
-    names = classes if len(classes) == runtime.classes else ()
-    return Outcome(metrics, evaluation_tables(result, names, detector, guarded), _unmet(result, gates))
+    tables = evaluation_tables(result, classes if len(classes) == runtime.classes else (), detector, guarded, adaptive)
+    return Outcome(metrics, tables, _unmet(result, gates) + _undetected_above(max_undetected_rate, metrics))
+
+
+def _undetected_above(most: float | None, metrics: Mapping[str, float | None]) -> list[str]:
+    if most is None:
+        return []
+    rates = [rate for key, rate in metrics.items() if key.startswith("undetected_rate") and rate is not None]
+    if not rates:
+        return ["no attack ran on a report image that the model gets right, so there is no undetected rate."]
+    if max(rates) > most:
+        return [f"the undetected rate is {max(rates):.2%}, above {most:.2%}."]
+    return [] if metrics["reliable"] else ["the attacks, and so the undetected rate, are unreliable."]
 
 
 def _listed(images: "Images", path: Path) -> "Images":

@@ -50,7 +50,8 @@ def _summary(artifact: "Artifact") -> str:
         "model": ("architecture", "method", "checkpoint"),
         "strategy": ("eps", "step_size", "steps"),
         "adversarial": ("name", "norm", "eps", "n", "success_rate"),
-        "detector": ("transform", "fpr_bound"),
+        "detector": ("method", "transform", "fpr_bound"),
+        "sweep": ("families", "n"),
         "detections": ("n", "flagged"),
         "evaluation": ("n", "clean_accuracy", "robust_accuracy", "eps"),
     }[artifact.kind]

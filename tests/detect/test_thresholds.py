@@ -4,17 +4,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.metrics import roc_auc_score
 
+from tests.detecting import calibrated
 from traso import InputError
 from traso.budget import Budget
 from traso.data.images import Images
 from traso.data.splits import detector_part, in_part
-from traso.detect.calibration import calibrate
 from traso.detect.detection import detect
-from traso.detect.detector import Thresholds
 from traso.detect.distance import kl_divergence
 from traso.detect.guarantee import images_needed, tail_count
-from traso.detect.performance import performance
+from traso.detect.performance import area_under_curve, performance
+from traso.detect.thresholds import Thresholds, cuts_by_score
 from traso.detect.transforms import Transform
 from traso.evaluation.result import Column, Evaluation
 from traso.rates import Rate
@@ -52,7 +53,7 @@ def test_the_true_rate_exceeds_the_target_in_one_calibration_of_twenty_at_most()
 def test_only_what_lies_strictly_outside_is_flagged():
     scores = torch.arange(1.0, 101.0).double()
     dual, single = Thresholds.place(scores, 5, 0.4), Thresholds.place(scores, 5, 0)
-    assert (dual.lower, dual.upper, single.lower, single.upper) == (2, 98, 0, 96)
+    assert (dual.lower, dual.upper, single.lower, single.upper) == (2, 98, -torch.inf, 96)
     probes = torch.tensor([0, 1.9, 2, 98, 98.1, torch.nan]).double()
     assert dual.side(probes).tolist() == [-1, -1, 0, 0, 1, 1]
     assert single.side(probes).tolist() == [0, 0, 0, 1, 1, 1]
@@ -64,14 +65,14 @@ def test_nothing_is_chosen_on_the_calibration_or_report_images(digits_model, dig
             return digits_test.fetch(rows) * ~in_part(digits_test.keys[rows], spoilt).numpy()[:, None, None, None]
 
         images = Images(fetch, digits_test.index, digits_test.labels, digits_test.keys) if spoilt else digits_test
-        return calibrate(Runtime(digits_model, digits_test), images, budget=Budget(0.1))
+        return calibrated(Runtime(digits_model, digits_test), images)
 
     plain, spoilt = run(None), run("report")
-    assert plain.detector.transform == spoilt.detector.transform
-    assert torch.equal(plain.distances, spoilt.distances)
+    assert plain.fitted.scorer.transform == spoilt.fitted.scorer.transform
+    assert torch.equal(plain.scores, spoilt.scores)
     assert torch.equal(plain.source_index, detector_part(digits_test, "calibration").index)
-    assert len(plain.finalists[0].distances["clean"]) == len(detector_part(digits_test, "fit"))
-    assert plain.finalists[0].tpr > 0.2
+    assert len(plain.fit_scores["clean"]) == len(detector_part(digits_test, "fit"))
+    assert plain.fitted.scorer.finalists[0][2] > 0.2
 
 
 def test_too_few_images_are_refused_with_the_number_needed(digits_model, digits_test):
@@ -79,12 +80,12 @@ def test_too_few_images_are_refused_with_the_number_needed(digits_model, digits_
     many_copies = few[torch.arange(200).repeat(5)]
     for images in (few, many_copies):
         with pytest.raises(InputError, match="needs 93 calibration images"):
-            calibrate(Runtime(digits_model, images), images)
+            calibrated(Runtime(digits_model, images), images, transform="flip").detector()
 
 
 def test_verdicts_are_the_same_in_any_batch_and_follow_the_formula(digits_model, digits_test):
     transform, report = Transform.parse("noise:0.05"), detector_part(digits_test, "report")
-    detector = calibrate(Runtime(digits_model, digits_test), digits_test, transform=transform).detector
+    detector = calibrated(Runtime(digits_model, digits_test), digits_test, transform=str(transform)).detector()
     one, many = (
         detect(Runtime(digits_model, report, RuntimeOptions(batch_size=n)), detector, report) for n in (1, 100)
     )
@@ -107,7 +108,7 @@ def test_detector_figures_count_the_right_images():
     }
     clean = column([0, 0, 0, 0, 1, 0], [50, 50, 50, 200, 50, 200])
     result = Evaluation(torch.arange(6), keys, labels, clean.predictions, clean.scores, columns, [Budget()], {})
-    found = performance(result, Thresholds.place(torch.arange(1.0, 101.0).double(), 4, 0.5))
+    found = performance(result, Thresholds.place(torch.arange(1.0, 101.0).double(), 4, 0.5), in_part(keys, "report"))
     assert (found.fpr, found.accepted, found.undetected) == (Rate(1, 5), Rate(3, 5), Rate(2, 4))
     assert (found.attacks["a"].tpr, found.attacks["a"].undetected) == (Rate(1, 2), Rate(1, 4))
     assert found.fooled == Rate(3, 4)
@@ -116,4 +117,47 @@ def test_detector_figures_count_the_right_images():
 
 def test_a_transformation_that_changes_no_clean_image_is_not_chosen(digits_model, digits_test):
     images = Images.of(digits_test.read().round(), digits_test.labels)
-    assert calibrate(Runtime(digits_model, images), images, budget=Budget(0.2)).detector.transform.kind != "bit-depth"
+    assert "bit-depth" not in calibrated(Runtime(digits_model, images), images, eps=0.2).fitted.scorer.transform
+
+
+@given(st.sampled_from([0, 0.2, 0.5]), st.integers(2, 20), st.integers(0, 5))
+def test_an_image_is_flagged_just_where_its_p_value_is_within_the_tails(share, count, seed):
+    reference, scores = torch.randn(2, 199, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+    thresholds = Thresholds.place(reference, count, share)
+    scores = torch.cat([2 * scores, reference])
+    assert torch.equal(thresholds.p_values(scores) <= count / 200 + 1e-12, thresholds.flags(scores))
+
+
+def test_p_values_of_clean_scores_are_uniform():
+    reference, scores = torch.randn(2, 20_000, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    p_values = Thresholds.place(reference, 1000, 0.3).p_values(scores)
+    assert [float((p_values <= p).double().mean()) for p in (0.01, 0.2, 0.7)] == pytest.approx(
+        [0.01, 0.2, 0.7], rel=0.15
+    )
+
+
+@given(st.integers(0, 20))
+def test_the_papers_rule_maximises_its_score(seed):
+    clean, weak, strong = torch.randn(3, 40, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+    weak, strong = weak + 2, strong - 3
+    lower, upper = cuts_by_score(clean, {"weak": weak, "strong": strong}, two_sided=True)
+
+    def score(low, high, examples):
+        return int(((clean >= low) & (clean <= high)).sum()) * int(((examples < low) | (examples > high)).sum())
+
+    everything = torch.cat([clean, weak, strong])
+    assert score(lower, torch.inf, strong) == max(score(cut, torch.inf, strong) for cut in everything)
+    assert score(lower, upper, everything[40:]) == max(score(lower, cut, everything[40:]) for cut in everything)
+
+
+def test_the_bound_holds_for_thresholds_that_were_chosen_elsewhere():
+    scores = torch.rand(2000, 200, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    placed = [Thresholds.at(row, 0.03, 0.9) for row in scores]
+    assert (placed[0].lower, placed[0].upper) == (0.03, 0.9)
+    assert 0.005 < sum(each.fpr_bound < 0.13 for each in placed) / len(placed) <= 0.05
+
+
+def test_the_area_is_scikit_learns():
+    clean, adversarial = torch.randint(9, (2, 50), generator=torch.Generator().manual_seed(0)).double()
+    expected = roc_auc_score([0] * 50 + [1] * 50, torch.cat([clean, adversarial + 2]))
+    assert area_under_curve(clean, adversarial + 2) == pytest.approx(expected)

@@ -58,11 +58,12 @@ def plan_attacks(
     budgets: Sequence[Budget],
     settings: Mapping[str, Any] | None = None,
     target: int | str | None = None,
+    more: Mapping[str, Method] | None = None,
 ) -> list[Attack]:
-    """Each named attack at each budget. A setting goes to the attacks that take it, and one of them must."""
+    """Each named attack, of METHODS or `more`, at each budget. A setting goes to those that take it, and one must."""
     attacks, settings = [], settings or {}
     for name in dict.fromkeys(names):
-        name, method, fixed, source = _find_method(name)
+        name, method, fixed, source = _find_method(name, {**METHODS, **(more or {})})
         own = {key: value for key, value in settings.items() if key in method.defaults} | fixed
         for key, value in own.items():
             _check_setting(name, key, value, method.defaults[key])
@@ -95,7 +96,7 @@ def column_names(named: Sequence[tuple[str, Budget]]) -> list[str]:
     return labels
 
 
-def _find_method(name: str) -> tuple[str, Method, dict[str, int], str | None]:
+def _find_method(name: str, methods: Mapping[str, Method]) -> tuple[str, Method, dict[str, int], str | None]:
     if names_file(name):
         source, function = read_reference(name)
         return function, Method(source.load(function)), {}, source.digest
@@ -103,7 +104,7 @@ def _find_method(name: str) -> tuple[str, Method, dict[str, int], str | None]:
         return name, torchattacks_method(name.partition(":")[2]), {}, None
     name = name.lower()
     counted = re.fullmatch(r"(.+)-([0-9]{1,9})", name)
-    method = look_up(counted[1] if counted else name, METHODS, "attack")
+    method = look_up(counted[1] if counted else name, methods, "attack")
     if counted and "steps" not in method.defaults:
         raise InputError(f"{counted[1]} takes no number of steps. Use {counted[1]!r}.")
     return name, method, {"steps": int(counted[2])} if counted else {}, None

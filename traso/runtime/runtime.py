@@ -73,6 +73,11 @@ class Runtime:
         log.info("bfloat16 does not match this model closely enough, so it runs in float32.")
         return self.exact
 
+    @cached_property
+    def unfolded(self) -> Twin:
+        """Like `exact`, with every layer as the model has it."""
+        return Twin(self._plain, replace(self.exact.tuning, folds={}), self.passes)
+
     def batches(self, count: int) -> Iterator[slice]:
         return (slice(start, start + self.batch_size) for start in range(0, count, self.batch_size))
 

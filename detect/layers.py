@@ -1,0 +1,89 @@
+"""A model's hidden layers: which to look at, and what they hold."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from traso.errors import check_choice
+from traso.models.classifier import Classifier
+from traso.runtime import Runtime
+
+_MOST_LAYERS = 5
+# A part that holds more of the model's weighted layers than this is looked into.
+_LARGEST_PART = 0.4
+
+
+def find_layers(runtime: Runtime, sample: Tensor, named: Sequence[str] = ()) -> list[str]:
+    """The layers that were `named`, or else the outputs of the stem and of the stages, five at most, in order."""
+    modules, ran = _modules(runtime.unfolded), list[str]()
+
+    def note(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+        if torch.is_tensor(output) and output.is_floating_point() and output.shape[:1] == sample.shape[:1]:
+            ran.append(name)
+
+    with ExitStack() as hooks, torch.no_grad():
+        for name, module in modules.items():
+            hooks.enter_context(module.register_forward_hook(partial(note, name)))
+        runtime.unfolded(sample)
+    order = {name: ran.index(name) for name, calls in Counter(ran).items() if calls == 1 and name}
+    if named:
+        return sorted({check_choice(name, order, "layer") for name in named}, key=order.__getitem__)
+    weighted = [name for name in ran if isinstance(modules[name], nn.Conv2d | nn.Linear)]
+
+    def held_by(part: str) -> int:
+        return sum(f"{name}.".startswith(f"{part}.") for name in weighted)
+
+    def parts_of(prefix: str) -> list[str]:
+        found = []
+        for child, _ in modules[prefix].named_children():
+            name = f"{prefix}.{child}".lstrip(".")
+            too_large = held_by(name) > max(1, _LARGEST_PART * len(weighted)) or weighted[-1].startswith(f"{name}.")
+            found += parts_of(name) if name in modules and (too_large or name not in order) else [name]
+        return [name for name in found if name in order]
+
+    parts = sorted(parts_of("") if weighted else [], key=order.__getitem__)
+    first = next((place for place, name in enumerate(parts) if held_by(name)), len(parts))
+    # What goes into a part with weights has been through the normalisation and activation of the one before.
+    stages = [name for name, after in zip(parts[first:], parts[first + 1 :], strict=False) if held_by(after)]
+    spread = torch.linspace(0, len(stages) - 1, _MOST_LAYERS).round()
+    return [name for place, name in enumerate(stages) if place in spread]
+
+
+def run_with_features(runtime: Runtime, images: Tensor, layers: Sequence[str]) -> tuple[Tensor, list[Tensor]]:
+    """The float32 logits, and each layer's output as (images, channels, cells), pooled to 2×2 cells at most."""
+    folded = {
+        name.removeprefix("model.").removeprefix("network.") for name in runtime.exact.tuning.folds.values() if name
+    }
+    twin, found = runtime.unfolded if folded & set(layers) else runtime.exact, dict[str, Tensor]()
+
+    def keep(name: str, module: nn.Module, inputs: Any, output: Tensor) -> None:
+        # The model may go on to change its output in place.
+        found[name] = _pooled(output.clone() if output.requires_grad or output.ndim == 2 else output)
+
+    with ExitStack() as hooks:
+        modules = _modules(twin)
+        for name in layers:
+            hooks.enter_context(
+                modules[check_choice(name, modules, "layer")].register_forward_hook(partial(keep, name))
+            )
+        return twin(images), [found[name] for name in layers]
+
+
+def _pooled(output: Tensor) -> Tensor:
+    if output.ndim == 4:
+        # Some models put the channels last.
+        maps = output.permute(0, 3, 1, 2) if output.shape[1] == output.shape[2] < output.shape[3] else output
+        return F.adaptive_avg_pool2d(maps, (min(2, maps.shape[2]), min(2, maps.shape[3]))).flatten(2)
+    return (output.mean(1) if output.ndim == 3 else output.reshape(len(output), -1))[:, :, None]
+
+
+def _modules(twin: nn.Module) -> dict[str, nn.Module]:
+    """By the names that they have in the user's network."""
+    model = twin.get_submodule("model.model")
+    return dict((model.network if isinstance(model, Classifier) else model).named_modules())

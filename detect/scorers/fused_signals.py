@@ -1,0 +1,63 @@
+"""What the fused detector measures, in three groups."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from traso.attacks.losses import pick
+from traso.detect.distance import kl_divergence
+from traso.detect.scorers.learning import Arrays, squared_distances
+from traso.detect.scorers.scene import luma, scene_statistics
+from traso.detect.transforms import Transform
+from traso.detect.view import View
+
+# The most useful first, so that a limit on passes drops the others.
+TRANSFORMS = (
+    "smooth:median:2", "flip:horizontal", "translate:down:1", "bit-depth:4", "scale:1.1", "compress:0.3",
+    "rotate:-5", "translate:right:1", "smooth:gaussian:3", "noise:gaussian:0.02", "scale:1.3", "translate:up:4",
+    "bit-depth:7", "shear:horizontal:0.1", "smooth:median:3",
+)  # fmt: skip
+_LEVEL = 1 / 255
+
+
+def behaviour(view: View, transforms: Sequence[str]) -> Tensor:
+    """How confident the model is, and what each transformation does to that."""
+    logits, lead = view.logits, view.lead(view.logits)
+    top, runner_up = logits.topk(2).indices.T
+    signals = [lead, (lead + 1e-3).log(), pick(logits, top) - logits.mean(1), pick(logits, runner_up) - logits.mean(1)]
+    moved = [view.model(Transform.parse(spec)(view.images)) for spec in transforms]
+    for other in moved:
+        shift = (other - logits).square().mean(1)
+        signals += [(kl_divergence(logits, other) + 1e-30).log(), view.lead(other) - lead, (shift + 1e-6).log()]
+    if moved:
+        mean = torch.stack(moved).mean(0)
+        signals += [view.lead(mean), pick(mean - logits, runner_up), pick(mean - logits, top)]
+    return torch.stack(signals, 1)
+
+
+def appearance(view: View) -> Tensor:
+    """Scene statistics, and how much fine grain there is in brightness and in colour. Photographs have little."""
+    images = view.images.cpu().double()
+    planes = [luma(images), images - luma(images)] if images.shape[1] > 1 else [images]
+    signals = []
+    for plane in planes:
+        for grain in (plane.diff(dim=2).diff(dim=3), plane.diff(2, dim=2).diff(2, dim=3)) * (min(plane.shape[2:]) > 2):
+            local = F.avg_pool2d(grain.square().mean(1, keepdim=True), min(3, *grain.shape[2:]), 1)
+            # Rounding to 8 bits leaves this much grain in any file.
+            levels = (local + _LEVEL**2).log().flatten(1)
+            signals += [levels.mean(1), -(-levels).logsumexp(1), levels.logsumexp(1)]
+    return torch.cat([scene_statistics(images), *(signal[:, None] for signal in signals)], 1)
+
+
+def typicality(view: View, gaussians: Mapping[str, Arrays]) -> Tensor:
+    """How far each layer's features are from the nearest class, and from the predicted one."""
+    signals = [view.logits.new_zeros(len(view.images), 0)]
+    for number, features in enumerate(view.features if gaussians else ()):
+        known = gaussians[str(number)]
+        distances = (squared_distances(known, features) + 1e-9).log()
+        own = known["classes"] == view.predictions[:, None]
+        nearest = distances.amin(1)
+        signals.append(torch.stack([nearest, torch.where(own.any(1), (distances * own).sum(1) - nearest, 0)], 1))
+    return torch.cat(signals, 1)

@@ -1,0 +1,79 @@
+"""Small statistical models. scikit-learn fits them; they are kept as arrays and applied in torch, with gradients."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from traso.errors import InputError
+
+Arrays = dict[str, Tensor]
+# With fewer images a class than this, class means would only remember the images.
+_FEWEST_FOR_A_MEAN = 5
+
+
+def fit_logistic(benign: Tensor, adversarial: Tensor) -> Arrays:
+    """On standardised features, with the penalty chosen by cross-validation."""
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.model_selection import GridSearchCV
+
+    features, targets = labelled(benign, adversarial)
+    mean, scale = features.mean(0), features.std(0).clamp_min(1e-12)
+    search = GridSearchCV(LogisticRegression(max_iter=1000), {"C": [0.01, 1, 100]}, scoring="neg_log_loss", cv=3)
+    weights = torch.from_numpy(
+        search.fit(((features - mean) / scale).numpy(), targets.numpy()).best_estimator_.coef_[0]
+    )
+    return {"mean": mean, "weights": weights / scale}
+
+
+def apply_logistic(model: Mapping[str, Tensor], features: Tensor) -> Tensor:
+    return (features - model["mean"]) @ model["weights"]
+
+
+def labelled(benign: Tensor, adversarial: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows of both, less any that are not finite, and 1 for the adversarial ones."""
+    benign, adversarial = (rows[rows.isfinite().all(1)] for rows in (benign, adversarial))
+    if min(len(benign), len(adversarial)) < 3:
+        raise InputError(
+            f"Cannot learn from {len(benign)} clean images and {len(adversarial)} successful examples. "
+            "Give more test images, or use --method dual."
+        )
+    return torch.cat([benign, adversarial]), (torch.arange(len(benign) + len(adversarial)) >= len(benign)).long()
+
+
+def fit_gaussians(features: Tensor, labels: Tensor | None = None) -> Arrays:
+    """A mean for each class, and one covariance for all, shrunk as Ledoit and Wolf do."""
+    from sklearn.covariance import ledoit_wolf
+
+    if labels is None or len(labels) < _FEWEST_FOR_A_MEAN * len(labels.unique()):
+        labels = torch.zeros(len(features), dtype=torch.long)
+    classes, places = labels.unique(return_inverse=True)
+    means = torch.stack([features[places == place].mean(0) for place in range(len(classes))])
+    covariance = torch.from_numpy(ledoit_wolf((features - means[places]).numpy(), assume_centered=True)[0])
+    variances, axes = torch.linalg.eigh(covariance)
+    whitening = axes * variances.clamp_min(1e-10 * variances[-1] + 1e-30).rsqrt()
+    return {"classes": classes, "centres": means @ whitening, "whitening": whitening}
+
+
+def squared_distances(gaussians: Mapping[str, Tensor], features: Tensor) -> Tensor:
+    """Mahalanobis distances to each mean."""
+    return squared_gaps(features @ gaussians["whitening"], gaussians["centres"])
+
+
+def squared_gaps(rows: Tensor, others: Tensor) -> Tensor:
+    return (rows.square().sum(1, keepdim=True) - 2 * rows @ others.T + others.square().sum(1)).clamp_min(0)
+
+
+def interpolate(values: Tensor, knots: Tensor, heights: Tensor) -> Tensor:
+    """Linear between rising knots, and level beyond them."""
+    values = values.clamp(knots[0], knots[-1])
+    right = torch.searchsorted(knots.contiguous(), values.detach().contiguous()).clamp(1, len(knots) - 1)
+    share = (values - knots[right - 1]) / (knots[right] - knots[right - 1]).clamp_min(1e-300)
+    return heights[right - 1].lerp(heights[right], share)
+
+
+def apply_network(layers: Mapping[str, Tensor], features: Tensor) -> Tensor:
+    """Several networks of one hidden layer at once: a column for each."""
+    hidden = F.relu(torch.einsum("nf,kfh->nkh", features, layers["inner"]) + layers["inner_bias"])
+    return (hidden * layers["outer"]).sum(2) + layers["outer_bias"]

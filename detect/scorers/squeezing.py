@@ -1,0 +1,35 @@
+"""Feature squeezing (Xu, Evans and Qi, 2018)."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from traso.detect.fitting import Fitting
+from traso.detect.transforms import Transform, straight_through
+from traso.detect.view import View
+
+_SMALL = 64
+
+
+class FeatureSqueezing:
+    """The largest L1 change in the softmax under fewer bits, a median filter and, in colour, non-local means."""
+
+    def fit(self, fitting: Fitting) -> None:
+        """The settings are the authors' for MNIST, CIFAR-10 or ImageNet, whichever the images are most like."""
+
+    def score(self, view: View) -> Tensor:
+        images, grey = view.images, view.images.shape[1] == 1
+        squeezed = [Transform.parse(spec)(images) for spec in (f"bit-depth:{1 if grey else 5}", "smooth:median:2")]
+        if images.shape[1] == 3:
+            squeezed.append(straight_through(non_local_means(images), images))
+        changes = [(view.logits.softmax(1) - view.model(other).softmax(1)).abs().sum(1) for other in squeezed]
+        return torch.stack(changes).amax(0)
+
+
+def non_local_means(images: Tensor) -> Tensor:
+    import cv2
+
+    search, strength = (13, 2) if min(images.shape[2:]) <= _SMALL else (11, 4)
+    pixels = (images.detach() * 255).round().byte().permute(0, 2, 3, 1).contiguous().numpy(force=True)
+    smoothed = [cv2.fastNlMeansDenoisingColored(image, None, strength, strength, 3, search) for image in pixels]
+    return torch.from_numpy(np.stack(smoothed)).permute(0, 3, 1, 2).to(images) / 255

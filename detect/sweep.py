@@ -1,0 +1,88 @@
+"""The paper's sweeps: every transformation against every attack, with ROC curves."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from traso.budget import parse_number
+from traso.detect.fitting import Examples, Fitting
+from traso.detect.performance import area_under_curve
+from traso.detect.thresholds import Thresholds, ordered
+from traso.detect.transforms import KINDS, Transform
+from traso.detect.view import View, measure
+from traso.errors import InputError
+from traso.runtime import Runtime
+
+RULES = ("dual", "single", "two-sided")
+_LOWER_TAIL = 0.025
+_MOST_STRENGTHS, _CLEAN = 100, 500
+_PAPER_STRENGTHS = ("translate:1..7", "bit-depth:1..7", "scale:1.1..2.3..0.2")
+
+
+@dataclass(frozen=True)
+class Distances:
+    """Under one transformation."""
+
+    reference: Tensor  # of clean images of the fit part, which fix the lower threshold
+    clean: Tensor  # the rest are of the report part
+    families: dict[str, Tensor]
+
+    def suspicion(self, distances: Tensor, rule: str) -> Tensor:
+        """`dual` is the paper's curve: the lower threshold is fixed, and the upper one is swept."""
+        thresholds = Thresholds.of(self.reference, max(1, round(_LOWER_TAIL * len(self.reference))), 1)
+        if rule == "two-sided":
+            return thresholds.suspicion(distances).double()
+        distances = ordered(distances).clamp_max(1e300)
+        return distances.masked_fill(distances < thresholds.lower, 2e300) if rule == "dual" else distances
+
+    def auc(self, family: str, rule: str = "dual") -> float:
+        area = area_under_curve(self.suspicion(self.clean, rule), self.suspicion(self.families[family], rule))
+        assert area is not None
+        return area
+
+    def mean_auc(self, rule: str = "dual") -> float:
+        return sum(self.auc(family, rule) for family in self.families) / len(self.families)
+
+    def curve(self, family: str, rule: str = "dual") -> Tensor:
+        """Rows of false-positive and true-positive rates."""
+        from sklearn.metrics import roc_curve
+
+        scores = self.suspicion(torch.cat([self.clean, self.families[family]]), rule)
+        rates = roc_curve((torch.arange(len(scores)) >= len(self.clean)).numpy(), scores.numpy())[:2]
+        return torch.stack([torch.from_numpy(rate) for rate in rates], 1)
+
+
+def parse_sweep(specs: Sequence[str]) -> list[Transform]:
+    """A strength may be a range, FIRST..LAST or FIRST..LAST..STEP. By default, all that the paper tries."""
+    variants = [f"{name}:{variant}".rstrip(":") for name, kind in KINDS.items() for variant in kind.variants]
+    transforms = []
+    for spec in specs or (*variants, *_PAPER_STRENGTHS):
+        name, _, strengths = spec.rpartition(":")
+        if ".." not in strengths:
+            transforms.append(Transform.parse(spec))
+            continue
+        first, last, step, *extra = (*map(parse_number, strengths.split("..")), 1.0)
+        if len(extra) > 1 or step <= 0 or not 0 <= (last - first) / step < _MOST_STRENGTHS:
+            raise InputError(f"Expected a rising range of up to {_MOST_STRENGTHS} strengths, such as translate:1..7.")
+        count = int((last - first) / step + 1e-9) + 1
+        transforms += [Transform.parse(f"{name}:{round(first + n * step, 9)}") for n in range(count)]
+    return list(dict.fromkeys(transforms))
+
+
+def sweep(
+    runtime: Runtime, transforms: Sequence[Transform], fit: Fitting, report: Fitting, families: Mapping[str, Examples]
+) -> dict[Transform, Distances]:
+    if not families:
+        raise InputError("No attack succeeded on the report part, so there is nothing to detect.")
+    groups = [fit.images[:_CLEAN], report.images[:_CLEAN], *(family.images[:_CLEAN] for family in families.values())]
+    images = torch.cat(groups)
+    logits, found = runtime.logits(images), {}
+    for transform in transforms:
+        distances = measure(runtime, partial(View.distance, transform=transform), images, (), logits)
+        first, second, *rest = distances.split([len(group) for group in groups])
+        found[transform] = Distances(first, second, dict(zip(families, rest, strict=True)))
+        report.progress("sweeping", len(found), len(transforms))
+    return found
