@@ -27,7 +27,7 @@ def main(model: Path, data: str = "cifar10", count: int = 3000, transform: str =
     keep_freed_memory()
     classifier, pixels, labels = load(model, data, 2 * count)
     held, images = Images.of(pixels[count:], labels[count:]), Images.of(pixels[:count], labels[:count])
-    detector = calibrate(Runtime(classifier, held), Fitted(Method("dual"), Dual(transform)), held, {}).detector()
+    detector = calibrate(Runtime(classifier, held), Fitted(Method("dual"), Dual(transform)), held).detector()
     plain, moved = for_peer(classifier), Transform.parse(transform)
 
     @torch.no_grad()

@@ -15,6 +15,7 @@ from typing import Annotated, Any
 import torch
 import typer
 from torch import Tensor
+from torchvision.transforms.v2.functional import jpeg
 
 from benchmarks.measuring import print_header, print_row
 from traso.attacks.methods import plan_attacks
@@ -23,10 +24,10 @@ from traso.budget import Budget
 from traso.data.sources import read_dataset
 from traso.data.splits import detector_part
 from traso.detect import calibration
+from traso.detect.curves import Area
 from traso.detect.detector import Detector
 from traso.detect.fitting import Examples, Fitting
 from traso.detect.guarded import evaluate_adaptive
-from traso.detect.performance import area_under_curve
 from traso.detect.scorers.methods import METHODS, Method
 from traso.detect.sweep import Distances
 from traso.detect.thresholds import Thresholds
@@ -73,7 +74,8 @@ def subjects(report: Fitting, count: int, everything: bool) -> Iterator[tuple[st
         yield "With --quantize", pixels(rounded) | small(True)
         clean = report.images[: 3 * count]
         noise = torch.randn(clean.shape, generator=torch.Generator().manual_seed(0)).to(clean.device)
-        yield "Harmless", {f"noise {n}/255": (clean * 255 + n * noise).round().clamp(0, 255) / 255 for n in (2, 8)}
+        noisy = {f"noise {n}/255": (clean * 255 + n * noise).round().clamp(0, 255) / 255 for n in (2, 8)}
+        yield "Harmless", noisy | {"JPEG 75": jpeg((clean.cpu() * 255).round().byte(), 75).to(clean) / 255}
 
 
 def main(
@@ -110,9 +112,7 @@ def main(
         if method in ("dual", "single", "kd-bu", "mahalanobis", "margin"):
             fitting.examples = paper_examples()
         fitted = calibration.fit(Method.named(method), fitting, settings)
-        found = calibration.calibrate(
-            runtime, fitted, calibration.distinct(held), calibration.fit_scores(fitted, fitting)
-        )
+        found = calibration.calibrate(runtime, fitted, calibration.distinct(held))
         detector, clean = found.detector(0.05), fitted.scores(runtime, report.images[:_CLEAN])
         wanted = list(tables)[: 1 if settings else None]
         scores = {t: {column: fitted.scores(runtime, x) for column, x in tables[t].items()} for t in wanted}
@@ -123,7 +123,7 @@ def main(
             slipped = f"{int(attacked.slipped.sum())}/{len(attacked.slipped)}" if attacked else ""
         add_rows(name if settings else str(fitted), detector, clean, scores, slipped)
         paper, suspicion = scores["The paper's attacks"], detector.thresholds.suspicion
-        areas = {name: [area_under_curve(suspicion(clean), suspicion(values)) or 0 for values in paper.values()]}
+        areas = {name: [Area.of(suspicion(clean), suspicion(values)) for values in paper.values()]}
         if name == "dual":
             share = detector.thresholds.lower_count / (
                 detector.thresholds.lower_count + detector.thresholds.upper_count
@@ -132,9 +132,9 @@ def main(
             first = {"The paper's attacks": paper}
             add_rows("dual, aiming at 6.5%", replace(detector, thresholds=wider), clean, first, "")
             add_rows("dual, --criterion score", found.detector(criterion="score"), clean, first, "")
-            curves = Distances(found.fit_scores["clean"], clean, paper)
+            curves = Distances(fitted.fit_scores["clean"], clean, paper)
             areas["dual, the paper's curve"] = [curves.auc(family) for family in paper]
-        rows["AUC"] += [[key, *(f"{area:.3f}" for area in (*own, mean(own)))] for key, own in areas.items()]
+        rows["AUC"] += [[key, *own, f"{mean(area.value for area in own):.3f}"] for key, own in areas.items()]
 
     for title, own in rows.items():
         columns = [f"{key} ({len(pixels)})" for key, pixels in tables.get(title, tables["The paper's attacks"]).items()]

@@ -47,7 +47,7 @@ def peer_step(model: nn.Module, device: str) -> Step:
 def own_step(model: nn.Module, images: Images, options: RuntimeOptions) -> Step:
     runtime = Runtime(model, images, options)
     learner = Learner(runtime, RECIPE, steps=1)
-    runtime.expect(RECIPE.epochs * len(images) * 10, RECIPE.batch_size)
+    runtime.expect(0, RECIPE.batch_size)
     return lambda pixels, labels: learner.step(0, pixels, labels, Strategy.standard(RECIPE.budget))
 
 
@@ -67,9 +67,9 @@ def main(data: str = "cifar10", arch: str = "resnet18", device: str = "cpu", ste
     peer = seconds(peer_step(model, device))
     print_header(f"A PGD-AT step, {arch}, {device}", "torchattacks", "traso", "Faster")
     for name, options in (
-        ("as in a default run", RuntimeOptions(device)),
-        ("with --no-compile", RuntimeOptions(device, compile=False)),
-        ("with --no-compile, in float32", RuntimeOptions(device, "float32", compile=False)),
+        ("a short run", RuntimeOptions(device)),
+        ("a long run, which compiles", RuntimeOptions(device, compile=True)),
+        ("a short run in float32", RuntimeOptions(device, "float32")),
     ):
         print_row([name, *times(peer, seconds(own_step(model, images, options)))])
 

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -10,10 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from traso import __version__
 from traso.data.images import Images
 from traso.data.splits import detector_part
-from traso.detect.calibration import Calibration, calibrate, checked_tail_count, distinct, fit, fit_scores
+from traso.detect.calibration import Calibration, calibrate, checked_tail_count, distinct, fit
 from traso.detect.fitting import Fitting
 from traso.detect.scorers.methods import Method
 from traso.detect.scorers.scorer import is_two_sided
@@ -39,13 +39,13 @@ class Request:
     images: Path | None  # to calibrate on, in place of the test split's part
 
 
-def calibration_for(step: "Step", request: Request) -> tuple[Calibration, str | None]:
-    """Also a hash of all that decides its scores, by which a later run finds them."""
+def calibration_for(step: "Step", request: Request) -> tuple[Calibration, dict[str, Any]]:
+    """Also settings to record. `asked` is a hash of all that decides the scores, by which a later run finds them."""
     inputs = step.inputs
     if given := _given_detector(step, request):
-        return _from_detector(step, request, given), None
+        return _from_detector(step, request, given), {key: given.settings.get(key) for key in ("seed", "limit")}
     method, settings = Method.named(request.method or "dual"), dict(request.settings)
-    has_data = request.images is None or inputs.resolver.inherited("dataset") is not None
+    has_data = request.images is None or _has_dataset(step)
     if not has_data and method.name in ("dual", "single") and "transform" not in settings:
         log.warning("With no --data to choose a transformation on, the paper's is used: %s.", _PAPER_TRANSFORM)
         settings["transform"] = _PAPER_TRANSFORM
@@ -66,23 +66,37 @@ def calibration_for(step: "Step", request: Request) -> tuple[Calibration, str | 
     sets = inputs.sets() if has_data else []
     if request.criterion == "fpr":
         checked_tail_count(len(held), request.fpr, two_sided, request.images is not None)
-    decided_by: list[Any] = [method.name, method.source and method.source.digest, settings, request.criterion, held.keys.tolist()]
-    decided_by += [[a.digest for a in inputs.used], step.seed, step.limit, repr(step.options), __version__]
+    decided_by: list[Any] = [
+        method.name,
+        method.source and method.source.digest,
+        settings,
+        request.criterion,
+        held.keys.tolist(),
+    ]
+    decided_by += [[a.digest for a in inputs.used], step.seed, step.limit, repr(step.options), step.versions]
     asked = hashlib.sha256(to_json(decided_by).encode()).hexdigest()
     for earlier in step.store.newest_first("detector"):
-        if earlier.settings.get("asked") == asked:
-            log.info("Using the scores stored in %s.", earlier.name)
-            return read_calibration(earlier), asked
+        # A user's detector may import files that have changed since.
+        if earlier.settings.get("asked") == asked and not method.source:
+            with suppress(InputError):
+                stored = read_calibration(earlier)
+                log.info("Using the scores stored in %s.", earlier.name)
+                return stored, {"asked": asked}
 
     def fit_part() -> Images:
         part = detector_part(test_images(), "fit")
         return part[~torch.isin(part.keys, held.keys)]
 
     runtime = step.runtime(test_images()) if has_data else step.runtime(held, labelled=False)
-    fitting = Fitting(runtime, fit_part, sets, inputs.budgets([], None, sets)[-1], step.seed, step.progress)
-    fitted = fit(method, fitting, settings)
-    on_fit_part, outside = fit_scores(fitted, fitting, request.criterion), request.images is not None
-    return calibrate(runtime, fitted, held, on_fit_part, from_outside=outside, progress=step.progress), asked
+    fitting = Fitting(runtime, fit_part, sets, inputs.budgets([], None)[-1], step.seed, step.progress)
+    fitted, outside = fit(method, fitting, settings, request.criterion), request.images is not None
+    return calibrate(runtime, fitted, held, from_outside=outside, progress=step.progress), {"asked": asked}
+
+
+def _has_dataset(step: "Step") -> bool:
+    """A model may have been shipped without the data that it was trained on."""
+    inputs = step.inputs
+    return bool(inputs.resolver.given("dataset") or step.store.ancestor(inputs.model_artifact, "dataset"))
 
 
 def _given_detector(step: "Step", request: Request) -> Artifact | None:
@@ -97,7 +111,7 @@ def _given_detector(step: "Step", request: Request) -> Artifact | None:
     for piped in resolver.given("detector")[-1:]:
         now = {kind: [a.digest for a in resolver.given(kind)] for kind in ("model", "dataset", "adversarial")}
         same = all(piped.inputs.get(kind, []) == digests for kind, digests in now.items())
-        if same and not (changes or step.limit) and (request.criterion == "fpr" or "fit/sets" in piped.arrays):
+        if same and not (changes or step.limit):
             return step.inputs.detector_artifact()
     resolver.ignore("detector")
     return None
@@ -105,21 +119,18 @@ def _given_detector(step: "Step", request: Request) -> Artifact | None:
 
 def _from_detector(step: "Step", request: Request, artifact: Artifact) -> Calibration:
     stored, inputs = read_calibration(artifact), step.inputs
-    dataset = inputs.resolver.inherited("dataset") if "dataset" in artifact.inputs else None
-    if inputs.resolver.is_named("dataset") and [inputs.dataset_artifact.digest] != artifact.inputs.get("dataset"):
-        raise InputError(f"{artifact.name} was made from other data. Leave --data out, or --detector.")
-    if dataset:
-        inputs.use(dataset)
-    if request.criterion == "score" and not stored.fit_scores:
-        raise InputError(f"{artifact.name} holds no scores of attacks. Leave --detector out, and name its --method.")
+    for dataset in inputs.resolver.given("dataset"):
+        if [dataset.digest] != artifact.inputs.get("dataset"):
+            raise InputError(f"{artifact.name} was made from other data. Leave --data out, or --detector.")
+    step.inherited = {kind: artifact.inputs[kind] for kind in ("dataset", "adversarial") if kind in artifact.inputs}
+    if request.criterion == "score" and not stored.fitted.fit_scores:
+        raise InputError(f"{artifact.name} holds no scores of attacks. Name its --method in place of the detector.")
     if request.images is None:
         return stored
     held = _own_images(step, request, stored.shape)
-    if dataset:
-        held = held[~torch.isin(held.keys, detector_part(inputs.test_images(), "fit").keys)]
+    held = held[~torch.isin(held.keys, stored.fitted.keys)]
     checked_tail_count(len(held), request.fpr, is_two_sided(stored.fitted.scorer), all_given=True)
-    runtime = step.runtime(held, labelled=False)
-    return calibrate(runtime, stored.fitted, held, stored.fit_scores, from_outside=True, progress=step.progress)
+    return calibrate(step.runtime(held, labelled=False), stored.fitted, held, from_outside=True, progress=step.progress)
 
 
 def _own_images(step: "Step", request: Request, shape: tuple[int, ...] | None) -> Images:

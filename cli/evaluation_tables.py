@@ -51,7 +51,7 @@ def _by_budget(result: Evaluation, classes: Sequence[str]) -> Table:
 def _detection(detector: Detector, guarded: Performance, adaptive: Adaptive | None) -> Table:
     rows: list[list[object]] = [["clean", guarded.fpr, None, None]]
     rows += [[label, a.tpr, a.auc, a.undetected] for label, a in guarded.attacks.items()]
-    rows += [["worst case", None, None, guarded.undetected]] if guarded.attacks else []
+    rows += [["worst of those", None, None, guarded.undetected]] if guarded.attacks else []
     rows += [[f"adaptive, {adaptive.budget}", None, None, Rate.of(adaptive.slipped)]] if adaptive else []
     caption = (
         f"False positives are guaranteed at most {detector.thresholds.fpr_bound:.2%}. "

@@ -96,7 +96,7 @@ def _run(
             return
         team = team if shared else Team()
         reads_pipe = team.leads and "-" in (values["pipe"], values.get("spec"))
-        piped = team.gather(pipe.read_record() if reads_pipe else {})[0]
+        piped = team.broadcast(pipe.read_record() if reads_pipe else {})
         # Whatever a model or a library prints must not reach the next step.
         with terminal.reporting(quiet=values["quiet"], silent=not team.leads) as progress, redirect_stdout(sys.stderr):
             step = Step(name, values, piped, progress, team)

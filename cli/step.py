@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import UTC, datetime
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,7 @@ class Step:
         self.store, self.tracker = Store(values["store"]), Tracker()
         self.inputs = Inputs(self, values, piped)
         self.outputs: list[Artifact] = []
+        self.inherited: dict[str, list[str]] = {}  # lineage of the outputs that is known only by its digests
         self.last_epoch = 0  # the MLflow step of the final metrics
         self._workspace = Workspace(self.store.root)
 
@@ -99,8 +101,13 @@ class Step:
 
     def journal(self, runtime: Runtime, *job: object) -> AbstractContextManager[Journal]:
         """Lets the same command, on the same inputs, go on from where it was killed."""
-        how = [repr(self.options), str(runtime.device), runtime.block_size, _versions()]
+        how = [repr(self.options), str(runtime.device), runtime.block_size, self.versions]
         return self._workspace.journal([self.command, self._agreed_inputs(), self.seed, how, *job])
+
+    @cached_property
+    def versions(self) -> dict[str, str]:
+        libraries = ("torch", "numpy", "h5py", "pymoo", "pyautoattack", "torchattacks", "opencv-python-headless")
+        return {"traso": __version__, "python": platform.python_version()} | {name: version(name) for name in libraries}
 
     def _agreed_inputs(self) -> list[str]:
         digests = [artifact.digest for artifact in self.inputs.used]
@@ -115,7 +122,7 @@ class Step:
         try:
             yield writer
             provenance = {"created": datetime.now(UTC).isoformat(), "command": self.command, "seed": self.seed}
-            provenance |= {"arguments": sys.argv[1:], "versions": _versions()}
+            provenance |= {"arguments": sys.argv[1:], "versions": self.versions}
             digest = writer.finish(kind, inputs, self.tracker.run_id or "", provenance)
         finally:
             writer.close()
@@ -125,6 +132,7 @@ class Step:
     def output(self, kind: str, *, label: str = "") -> Iterator[Writer]:
         """One of the step's results, made from all its inputs. `label` tells several apart in `--out`'s name."""
         with self.writing(kind, self.inputs.used, self.outputs) as writer:
+            writer.inherited = self.inherited
             if "limit" in self._values:
                 writer.settings |= {"seed": self.seed, "limit": self.limit}
             yield writer
@@ -151,8 +159,3 @@ class Step:
             paths.pop(artifact.digest, None)
             paths[artifact.digest] = artifact.path
         return {kind: list(paths.values()) for kind, paths in by_kind.items()}
-
-
-def _versions() -> dict[str, str]:
-    libraries = {name: version(name) for name in ("torch", "numpy", "h5py", "pymoo", "pyautoattack", "torchattacks")}
-    return {"traso": __version__, "python": platform.python_version(), **libraries}

@@ -61,6 +61,8 @@ def see_through(
                 accuracies = (percent(figures[f"val/{kind}_accuracy"]) for kind in ("clean", "robust"))
                 log.info("Epoch %d of %d: loss %.3f, clean %s, PGD-10 %s.", epoch, epochs, loss, *accuracies)
                 last_line = time.monotonic()
+        if len(training.history) < epochs and training.checkpoints.stopped_early:
+            save()
     except OutOfTimeError:
         if not training.checkpoints:
             first = "RiFT" if training.history else "one epoch"

@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from traso.attacks.ascent import Climb, StepRule, ascend
+from traso.attacks.bypass import Bypass
 from traso.attacks.ensemble import ensemble
-from traso.attacks.losses import margin
+from traso.attacks.losses import likeliest_rivals, margin
 from traso.attacks.method import Method
 from traso.attacks.norms import NORMS, per_image
 from traso.attacks.task import Task
 from traso.detect.detector import Detector
 from traso.detect.view import View, measure
+from traso.errors import InputError
 from traso.runtime.agreement import input_gradient
 from traso.runtime.devices import true_float32
 
@@ -29,6 +32,7 @@ class Stage:
     size: float  # of the first step, as a share of the budget
     lead: float  # how confidently wrong to be, as a share of a typical clean image's lead
     smooth: bool = False  # step along the gradient and not its sign, which leaves less grain in the image
+    rival: int | None = None  # aim at this one of the likeliest wrong classes, and not at the one first reached
     imitate: bool = False  # follow a benign image's logits and features, which needs no gradient of the detector
 
 
@@ -36,8 +40,9 @@ STAGES = (
     Stage("clean", 0.1, 0.5, smooth=True),
     Stage("wrong", 0.25, 0.0),
     Stage("clean", 0.25, 0.0, smooth=True, imitate=True),
-    Stage("random", 0.25, 0.8),
+    Stage("random", 0.25, 0.8, rival=1),
     Stage("clean", 0.03, 0.1, smooth=True),
+    Stage("clean", 0.06, 0.3, smooth=True, rival=2),
     Stage("wrong", 0.1, 0.3),
 )
 
@@ -80,8 +85,19 @@ class _Search:
         start = task.random_start() if stage.start == "random" else self._wrong[places]
         start = task.images if stage.start == "clean" else start
         aims = self._runtime.logits(self._wrong[places]).argmax(1)
-        ideals = self._ideals(aims) if stage.imitate else None
-        ascend(task, start, self._rule(stage, places, steps, ideals), steps, margin, aims=aims)
+        if stage.rival is not None:
+            aims = likeliest_rivals(self._clean_logits[places], task.labels, stage.rival + 1)[:, -1]
+        ideals = self._ideals(aims) if stage.imitate or not self._has_gradient else None
+        twin = Bypass(self._runtime.exact) if task.findings["bypassed"] else None
+        ascend(task, start, self._rule(stage, places, steps, ideals), steps, margin, aims=aims, twin=twin)
+
+    @cached_property
+    def _has_gradient(self) -> bool:
+        """A user's detector may leave torch, or fail when its images ask for gradients."""
+        with suppress(InputError):
+            images = self._task.random_start()[:4]
+            return bool(self._gradient(images, lambda view, rows: self._detector.fitted.score(view)).any())
+        return False
 
     def _rule(self, stage: Stage, places: Tensor, steps: int, ideals: Tensor | None) -> StepRule:
         def step(climb: Climb, lead: Tensor, gradient: Tensor, number: int) -> Tensor:
@@ -149,7 +165,7 @@ class _Search:
 
 
 def _description(view: View) -> Tensor:
-    return torch.cat([view.logits, *view.features], 1)
+    return torch.cat([view.logits.nan_to_num(neginf=0.0), *view.features], 1)
 
 
 def _combined(towards: Tensor, away: Tensor, needs_lead: Tensor, fooled: Tensor) -> Tensor:

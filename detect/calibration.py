@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -32,15 +31,14 @@ class Calibration:
     """All that takes the model. Thresholds for any false-positive rate follow from it."""
 
     fitted: Fitted
-    fit_scores: dict[str, Tensor]  # "clean", then each attack family; empty where no threshold needs them
     source_index: Tensor  # of the calibration images
     scores: Tensor  # theirs, in the same order
     shape: tuple[int, ...]
     seen_keys: Tensor
 
     def detector(self, fpr: float = 0.05, criterion: str = "fpr") -> Detector:
-        two_sided, clean = is_two_sided(self.fitted.scorer), self.fit_scores.get("clean")
-        families = {name: scores for name, scores in self.fit_scores.items() if name != "clean"}
+        two_sided, clean = is_two_sided(self.fitted.scorer), self.fitted.fit_scores.get("clean")
+        families = {name: scores for name, scores in self.fitted.fit_scores.items() if name != "clean"}
         if check_choice(criterion, CRITERIA, "criterion") == "score":
             assert clean is not None
             thresholds = Thresholds.at(self.scores, *cuts_by_score(clean, families, two_sided=two_sided))
@@ -83,15 +81,17 @@ def checked_tail_count(images: int, fpr: float, two_sided: bool, all_given: bool
     return count
 
 
-def fit(method: Method, fitting: Fitting, settings: Mapping[str, Any] | None = None) -> Fitted:
+def fit(method: Method, fitting: Fitting, settings: Mapping[str, Any] | None = None, criterion: str = "fpr") -> Fitted:
     """What comes back has been through its stored form, so it scores as it will after it is loaded."""
     scorer = method.new(settings)
-    with blame_input(f"{method.name} failed") if method.source else nullcontext(), seeded(fitting.seed, "fit"):
+    with blame_input(f"Cannot fit {method.name}"), seeded(fitting.seed, "fit"):
         scorer.fit(fitting)
-    return Fitted(method, restore(method.new(), *split_state(vars(scorer))))
+    fitted = Fitted(method, restore(method.new(), *split_state(vars(scorer))))
+    scores = _fit_scores(fitted, fitting, criterion)
+    return replace(fitted, keys=fitting.keys_used, attacks=list(fitting.attacks_used), fit_scores=scores)
 
 
-def fit_scores(fitted: Fitted, fitting: Fitting, criterion: str = "fpr") -> dict[str, Tensor]:
+def _fit_scores(fitted: Fitted, fitting: Fitting, criterion: str) -> dict[str, Tensor]:
     """Two tails are equal unless there are examples at hand to split them by."""
     if criterion == "fpr" and not (is_two_sided(fitted.scorer) and fitting.has_examples):
         return {}
@@ -101,13 +101,7 @@ def fit_scores(fitted: Fitted, fitting: Fitting, criterion: str = "fpr") -> dict
 
 
 def calibrate(
-    runtime: Runtime,
-    fitted: Fitted,
-    images: Images,
-    on_fit_part: dict[str, Tensor],
-    *,
-    from_outside: bool = False,
-    progress: Progress = no_progress,
+    runtime: Runtime, fitted: Fitted, images: Images, *, from_outside: bool = False, progress: Progress = no_progress
 ) -> Calibration:
     """Score `distinct` clean images that nothing was fitted on."""
     scores, done = [], 0
@@ -115,4 +109,4 @@ def calibrate(
         scores.append(fitted.scores(runtime, block.read(runtime.device)))
         progress("calibrating", done := done + len(block), len(images))
     shape, seen = tuple(images[:1].read().shape[1:]), images.keys if from_outside else images.keys[:0]
-    return Calibration(fitted, on_fit_part, images.index, torch.cat(scores), shape, seen)
+    return Calibration(fitted, images.index, torch.cat(scores), shape, seen)

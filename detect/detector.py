@@ -1,7 +1,7 @@
 """A fitted method with its thresholds."""
 
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -18,6 +18,10 @@ from traso.runtime import Runtime
 class Fitted:
     method: Method
     scorer: Scorer
+    keys: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))  # of the images that it learnt from
+    attacks: Sequence[str] = ()  # that it learnt from
+    # Of "clean" images of the fit part, then of each attack family. Empty where no threshold needs them.
+    fit_scores: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def layers(self) -> list[str]:
@@ -25,7 +29,7 @@ class Fitted:
 
     def score(self, view: View) -> Tensor:
         """NaN where the model's logits are, whatever the method says: such an image is never benign."""
-        with blame_input(f"{self.method.name} failed") if self.method.source else nullcontext():
+        with blame_input(f"The detector {self.method.name} failed"):
             scores = self.scorer.score(view)
         if not torch.is_tensor(scores) or scores.shape != view.images.shape[:1]:
             raise InputError(f"score() of {self.method.name} must return a tensor with one value for each image.")
@@ -35,8 +39,8 @@ class Fitted:
         return measure(runtime, self.score, images, self.layers, logits)
 
     def __str__(self) -> str:
-        transform = None if self.method.source else getattr(self.scorer, "transform", None)
-        return self.method.name + (f", {transform}" if transform else "")
+        details = [getattr(self.scorer, key, None) for key in ("transform", "variant")]
+        return ", ".join([self.method.name, *(detail for detail in details if isinstance(detail, str))])
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ def kl_divergence(logits: Tensor, other: Tensor) -> Tensor:
     With d = log q − log p, each term p (e^d − 1 − d) is positive, and they add up to the same.
     """
     log_p, log_q = (values.cpu().double().log_softmax(1) for values in (logits, other))
-    p, d = log_p.exp(), log_q - log_p
+    p, d = log_p.exp(), (log_q - log_p).masked_fill(log_p.isneginf(), 0)
     terms = torch.where(d > 1, log_q.exp() - p - p * d, p * (d.clamp_max(1).expm1() - d))
     # A class that both rule out with a logit of −∞ adds nothing.
     return torch.where(log_p.isneginf(), log_q.exp(), terms).sum(1)

@@ -62,6 +62,7 @@ class Fitting:
     ) -> None:
         self.runtime, self.budget, self.seed, self.progress = runtime, budget or Budget(), seed, progress
         self.sets, self._part = sets, part
+        self.attacks_used: dict[str, None] = {}  # in order, each once
 
     @cached_property
     def images(self) -> Tensor:
@@ -71,6 +72,10 @@ class Fitting:
     @property
     def labels(self) -> Tensor:
         return self._source.labels
+
+    @property
+    def keys_used(self) -> Tensor:
+        return self._source.keys if "_source" in vars(self) else torch.zeros(0, dtype=torch.long)
 
     @property
     def is_8_bit(self) -> bool:
@@ -126,7 +131,7 @@ class Fitting:
         return families
 
     def _run(self, attack: Attack, rows: Tensor) -> Examples:
-        found = [self._nothing]
+        found, self.attacks_used[f"{attack.name}, {attack.budget}"] = [self._nothing], None
         if len(rows):
             images = Images.of(self.images[rows], self.labels[rows])
             for block in generate(self.runtime, images, attack, seed=self.seed, progress=self.progress):
@@ -134,9 +139,9 @@ class Fitting:
                 found.append(Examples(block["images"][won].to(self.runtime.device), rows[block["source_index"][won]]))
         return Examples.join(found)
 
-    def layers(self, named: Sequence[str] = (), *, required: bool = True) -> list[str]:
+    def layers(self, named: Sequence[str] = ()) -> list[str]:
         """Those that were named, or else the outputs of the model's stages, in the order in which they run."""
-        if not (layers := find_layers(self.runtime, self.images[:2], named)) and required:
+        if not (layers := find_layers(self.runtime, self.images[:2], named)):
             raise InputError("Found no hidden layer in this model. Name some with --layers, or use another --method.")
         return layers
 
@@ -176,6 +181,7 @@ class Fitting:
         rows = torch.isin(self._source.index, stored.images.index).nonzero().squeeze(1)[:most]
         if not len(rows):
             return self._nothing
+        self.attacks_used[f"{stored.name}, {stored.budget}"] = None
         pixels = replace(stored.images, index=self._source.index[rows]).read(self.runtime.device)
         return Examples(pixels, rows)[Block.of(self.runtime, self._source[rows]).judge(pixels)["success"].cpu()]
 

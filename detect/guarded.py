@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from traso.attacks.methods import Attack
-from traso.attacks.verify import Arrays, Block
+from traso.attacks.verify import Arrays, Block, take_findings
 from traso.budget import SLACK, Budget
 from traso.callbacks import Journal, Progress, no_journal, no_progress
 from traso.data.images import Images
@@ -28,6 +28,7 @@ class Adaptive:
     budget: Budget
     source_index: Tensor  # of images that the model gets right
     slipped: Tensor  # whether an example within the budget is wrong and unflagged
+    reliable: bool  # False where the model hid its gradients from the attack
 
     def metrics(self) -> dict[str, float | None]:
         return {"n_adaptive": len(self.slipped), "undetected_rate/adaptive": Rate.of(self.slipped).value}
@@ -63,13 +64,16 @@ def evaluate_adaptive(
     def gets_through(source: Images) -> Arrays:
         found = Block.of(runtime, source).attack(attack, seed, stop_early=True)
         flagged = detector.thresholds.flags(detector.scores(runtime, found["images"], found["logits"]))
-        return {"slipped": found["success"].cpu() & ~flagged}
+        masked = take_findings(found)["masked"]
+        return {"slipped": found["success"].cpu() & ~flagged, "masked": torch.tensor([masked])}
 
-    def remembered(source: Images) -> Tensor:
-        return journal(f"knowing the detector {int(source.index[0])}", partial(gets_through, source))["slipped"]
+    def remembered(source: Images) -> Arrays:
+        return journal(f"knowing the detector {int(source.index[0])}", partial(gets_through, source))
 
+    blocks: list[Arrays] = []
     if len(rest := sample[~slipped]):
         progress("adaptive attack", 0, 1)
-        slipped[~slipped.clone()] = torch.cat(list(runtime.team.share(remembered, runtime.blocks(rest))))
+        blocks += runtime.team.share(remembered, runtime.blocks(rest))
+        slipped[~slipped] = torch.cat([block["slipped"] for block in blocks])
         progress("adaptive attack", 1, 1)
-    return Adaptive(budget, sample.index, slipped)
+    return Adaptive(budget, sample.index, slipped, not any(block["masked"] for block in blocks))

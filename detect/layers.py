@@ -1,5 +1,6 @@
 """A model's hidden layers: which to look at, and what they hold."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -15,6 +16,8 @@ from traso.models.classifier import Classifier
 from traso.runtime import Runtime
 
 _MOST_LAYERS = 5
+# A flattened map can be so wide that its covariance would not fit in memory.
+_WIDEST = 2048
 # A part that holds more of the model's weighted layers than this is looked into.
 _LARGEST_PART = 0.4
 
@@ -64,7 +67,9 @@ def run_with_features(runtime: Runtime, images: Tensor, layers: Sequence[str]) -
 
     def keep(name: str, module: nn.Module, inputs: Any, output: Tensor) -> None:
         # The model may go on to change its output in place.
-        found[name] = _pooled(output.clone() if output.requires_grad or output.ndim == 2 else output)
+        found[name] = _pooled(
+            output.clone() if output.requires_grad or output.ndim == 2 else output, images.shape[2] / images.shape[3]
+        )
 
     with ExitStack() as hooks:
         modules = _modules(twin)
@@ -75,12 +80,14 @@ def run_with_features(runtime: Runtime, images: Tensor, layers: Sequence[str]) -
         return twin(images), [found[name] for name in layers]
 
 
-def _pooled(output: Tensor) -> Tensor:
+def _pooled(output: Tensor, aspect: float) -> Tensor:
     if output.ndim == 4:
-        # Some models put the channels last.
-        maps = output.permute(0, 3, 1, 2) if output.shape[1] == output.shape[2] < output.shape[3] else output
+        # Some models put the channels last. The two axes of space are those with the image's proportions.
+        first, last = (abs(math.log(output.shape[axis] / output.shape[axis + 1] / aspect)) for axis in (1, 2))
+        maps = output.permute(0, 3, 1, 2) if first + 0.1 < last else output
         return F.adaptive_avg_pool2d(maps, (min(2, maps.shape[2]), min(2, maps.shape[3]))).flatten(2)
-    return (output.mean(1) if output.ndim == 3 else output.reshape(len(output), -1))[:, :, None]
+    flat = output.mean(1) if output.ndim == 3 else output.reshape(len(output), -1)
+    return (F.adaptive_avg_pool1d(flat, _WIDEST) if flat.shape[1] > _WIDEST else flat)[:, :, None]
 
 
 def _modules(twin: nn.Module) -> dict[str, nn.Module]:

@@ -1,34 +1,12 @@
-"""The nine image transformations. Each takes NCHW images in [0, 1], a variant and a strength."""
+"""The image transformations that draw nothing. Each takes NCHW images in [0, 1], a variant and a strength."""
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from traso.data.pixels import Array, pixel_keys
-
 _DCT_BLOCK = 8
-
-
-def noise(images: Tensor, variant: str, strength: float) -> Tensor:
-    """`strength` is a standard deviation, or the share of pixels for salt and pepper."""
-
-    def noisy(image: Array, random: np.random.Generator) -> Array:
-        if variant == "poisson":
-            return random.poisson(image / strength**2) * strength**2
-        if variant in ("gaussian", "speckle"):
-            return image + random.normal(0, strength, image.shape) * (image if variant == "speckle" else 1)
-        salt_share = {"salt": 1.0, "pepper": 0.0, "salt-pepper": 0.5}[variant]
-        draw = random.random(image.shape[1:]) / strength
-        return np.where(draw < 1, draw < salt_share, image)
-
-    # Each image seeds its own noise, so that it gets the same verdict in any batch.
-    pixels = images.numpy(force=True)
-    seeds = pixel_keys(pixels).view(np.uint64)
-    result = [noisy(image, np.random.default_rng(seed)) for image, seed in zip(pixels, seeds, strict=True)]
-    return torch.from_numpy(np.stack(result).astype(np.float32)).to(images.device).clamp(0, 1)
 
 
 def smooth(images: Tensor, variant: str, strength: float) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from traso.data.splits import in_part
+from traso.detect.curves import Area
 from traso.detect.detector import Detector
 from traso.detect.thresholds import Thresholds
 from traso.evaluation.result import Evaluation
@@ -18,7 +19,7 @@ _NAMED_CLASSES = 20
 @dataclass(frozen=True)
 class AttackPerformance:
     tpr: Rate  # of the successful examples
-    auc: float | None  # of `Thresholds.suspicion`
+    auc: Area | None  # of `Thresholds.suspicion`
     undetected: Rate  # wrong and unflagged, of the images that were right
 
 
@@ -38,7 +39,7 @@ class Performance:
             found |= {f"fpr/class-{label}": rate.value for label, rate in self.fpr_by_class.items()}
         found["accepted_accuracy"] = self.accepted.value
         for label, attack in self.attacks.items():
-            found |= {f"tpr/{label}": attack.tpr.value, f"auc/{label}": attack.auc}
+            found |= {f"tpr/{label}": attack.tpr.value, f"auc/{label}": attack.auc.value if attack.auc else None}
             found[f"undetected_rate/{label}"] = attack.undetected.value
         return found | (
             {"undetected_rate": self.undetected.value, "fooled_rate": self.fooled.value} if self.attacks else {}
@@ -50,15 +51,6 @@ def in_report(keys: Tensor, detector: Detector) -> Tensor:
     return in_part(keys, "report") & ~torch.isin(keys, detector.seen_keys)
 
 
-def area_under_curve(clean: Tensor, adversarial: Tensor) -> float | None:
-    """The chance that an example scores above a clean image. A tie counts half."""
-    if not (len(clean) and len(adversarial)):
-        return None
-    clean = clean.sort().values
-    beaten = sum(torch.searchsorted(clean, adversarial.contiguous(), right=right) for right in (False, True))
-    return float(torch.as_tensor(beaten).double().mean()) / (2 * len(clean))
-
-
 def performance(result: Evaluation, thresholds: Thresholds, report: Tensor) -> Performance:
     """From an evaluation whose scorer was the detector's, on the rows that `report` marks."""
     assert result.scores is not None
@@ -68,7 +60,7 @@ def performance(result: Evaluation, thresholds: Thresholds, report: Tensor) -> P
         assert column.scores is not None
         successes, flagged = result.broken_by(column) & report, thresholds.flags(column.scores)
         slipped, fooled = slipped | (successes & ~flagged), fooled | successes
-        auc = area_under_curve(thresholds.suspicion(clean), thresholds.suspicion(column.scores[successes]))
+        auc = Area.of(*map(thresholds.suspicion, (clean, column.scores[successes]))) if successes.any() else None
         attacks[label] = AttackPerformance(Rate.of(flagged[successes]), auc, Rate.of((successes & ~flagged)[attempts]))
     alarms = thresholds.flags(clean)
     return Performance(

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from traso.budget import parse_number
+from traso.detect.curves import Area
 from traso.detect.fitting import Examples, Fitting
-from traso.detect.performance import area_under_curve
 from traso.detect.thresholds import Thresholds, ordered
 from traso.detect.transforms import KINDS, Transform
 from traso.detect.view import View, measure
-from traso.errors import InputError
+from traso.errors import InputError, look_up
 from traso.runtime import Runtime
 
 RULES = ("dual", "single", "two-sided")
@@ -38,13 +38,11 @@ class Distances:
         distances = ordered(distances).clamp_max(1e300)
         return distances.masked_fill(distances < thresholds.lower, 2e300) if rule == "dual" else distances
 
-    def auc(self, family: str, rule: str = "dual") -> float:
-        area = area_under_curve(self.suspicion(self.clean, rule), self.suspicion(self.families[family], rule))
-        assert area is not None
-        return area
+    def auc(self, family: str, rule: str = "dual") -> Area:
+        return Area.of(self.suspicion(self.clean, rule), self.suspicion(self.families[family], rule))
 
     def mean_auc(self, rule: str = "dual") -> float:
-        return sum(self.auc(family, rule) for family in self.families) / len(self.families)
+        return sum(self.auc(family, rule).value for family in self.families) / len(self.families)
 
     def curve(self, family: str, rule: str = "dual") -> Tensor:
         """Rows of false-positive and true-positive rates."""
@@ -68,7 +66,9 @@ def parse_sweep(specs: Sequence[str]) -> list[Transform]:
         if len(extra) > 1 or step <= 0 or not 0 <= (last - first) / step < _MOST_STRENGTHS:
             raise InputError(f"Expected a rising range of up to {_MOST_STRENGTHS} strengths, such as translate:1..7.")
         count = int((last - first) / step + 1e-9) + 1
-        transforms += [Transform.parse(f"{name}:{round(first + n * step, 9)}") for n in range(count)]
+        neutral = look_up(name.partition(":")[0].lower(), KINDS, "transformation").neutral
+        values = [value for number in range(count) if (value := round(first + number * step, 9)) != neutral]
+        transforms += [Transform.parse(f"{name}:{value}") for value in values or [first]]
     return list(dict.fromkeys(transforms))
 
 

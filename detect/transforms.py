@@ -7,6 +7,7 @@ from torch import Tensor
 
 from traso.budget import parse_number
 from traso.detect import operations
+from traso.detect.noise import noise
 from traso.errors import InputError, check_choice, look_up
 
 
@@ -25,7 +26,7 @@ _AXES = ("horizontal", "vertical")
 _NOISES = ("gaussian", "poisson", "salt", "pepper", "salt-pepper", "speckle")
 _FILTERS = ("maximum", "minimum", "median", "mean", "gaussian")
 KINDS = {
-    "noise": Kind(operations.noise, 0.02, (1e-4, 1), variants=_NOISES, has_gradient=False),
+    "noise": Kind(noise, 0.02, (1e-4, 1), variants=_NOISES, has_gradient=False),
     "smooth": Kind(operations.smooth, 3, (2, 9), whole=True, variants=_FILTERS),
     "bit-depth": Kind(operations.bit_depth, 7, (1, 7), whole=True, has_gradient=False),
     "compress": Kind(operations.compress, 0.9, (0.01, 0.99)),

@@ -3,7 +3,8 @@
 python examples/paper_tables.py [--data cifar10 --data cifar100]
 
 Each run has the paper's length, up to 200 epochs of ResNet-18, so this needs a GPU. If it is stopped, the same command
-goes on from the last finished epoch. `--arch`, `--epochs` and `--limit` make a smaller table, which is not the paper's.
+goes on from the last finished epoch, and Seconds then counts the last part alone.
+`--arch`, `--epochs` and `--limit` make a smaller table, which is not the paper's.
 """
 
 import json
@@ -48,7 +49,7 @@ def main(
     length = ("--epochs", str(epochs)) if epochs else ()
     sample = ("--limit", str(limit)) if limit else ()
     for source in data or ["cifar10", "cifar100"]:
-        print(f"\n| {source} | {' | '.join(COLUMNS)} |\n{'|---' * (len(COLUMNS) + 1)}|", flush=True)
+        print(f"\n| {source} | {' | '.join(COLUMNS)} | Seconds |\n{'|---' * (len(COLUMNS) + 2)}|", flush=True)
         for name in only or RUNS:
             options, checkpoints = RUNS[name]
             run = traso("train", "--data", source, "--arch", arch, "--preset", "paper", "--resume", *options, *length)
@@ -56,7 +57,7 @@ def main(
                 (model,) = traso("import-model", run["artifacts"]["model"], "--checkpoint", checkpoint)["outputs"]
                 found = traso("evaluate", "--model", model, "--suite", "paper-training", *sample)["metrics"]
                 cells = " | ".join(f"{100 * found[key]:.2f}" for key in COLUMNS.values())
-                print(f"| {name}, {checkpoint} | {cells} |", flush=True)
+                print(f"| {name}, {checkpoint} | {cells} | {run['metrics']['seconds']:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -74,6 +74,8 @@ class Store:
 
     def ancestor(self, child: Artifact, kind: str) -> Artifact | None:
         """The input of that kind, from the store or from beside the child, where the child's own store has it."""
+        if kind not in child.inputs:
+            return None
         digest = child.inputs[kind][0]
         for path in (self.path_of(kind, digest), child.path.with_name(f"{name_of(kind, digest)}.h5")):
             if path.is_file() and (found := Artifact.open(path)).digest == digest:

@@ -110,4 +110,5 @@ def chain(tmp_path_factory):
     steps["calibrate"] = cli("calibrate", "--fpr", 0.05, after=steps["attack"], track=True)
     steps["detect"] = cli("detect", after=steps["calibrate"], track=True)
     steps["evaluate"] = cli("evaluate", after=steps["detect"], track=True)
+    steps["sweep"] = cli("sweep", "--transform", "flip", after=steps["evaluate"], track=True)
     return steps

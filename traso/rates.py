@@ -6,7 +6,7 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
-_Z = NormalDist().inv_cdf(0.975)
+Z = NormalDist().inv_cdf(0.975)
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,9 @@ class Rate:
         """Wilson's 95% interval."""
         if not self.total:
             return 0.0, 1.0
-        centre = self.count + _Z**2 / 2
-        spread = _Z * (self.count * (self.total - self.count) / self.total + _Z**2 / 4) ** 0.5
-        scale = self.total + _Z**2
+        centre = self.count + Z**2 / 2
+        spread = Z * (self.count * (self.total - self.count) / self.total + Z**2 / 4) ** 0.5
+        scale = self.total + Z**2
         return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
 
     def __str__(self) -> str:

@@ -45,6 +45,7 @@ def attack(
     from traso.attacks.verify import generate
     from traso.cli.attack_plan import asks_for_adaptive, fingerprint, plan
     from traso.detect.detection import check_shape, detect
+    from traso.detect.performance import in_report
     from traso.rates import Rate
     from traso.store.adversarial import read_adversarial, write_adversarial
 
@@ -81,14 +82,15 @@ def attack(
             if detector:
                 made = step.outputs[-1]
                 flagged = detect(runtime, detector, read_adversarial(made, step.inputs.model_artifact).images).flagged
-                undetected = Rate.of((made.tensor("success") & ~flagged)[made.tensor("attempted")])
+                attempts = made.tensor("attempted") & in_report(images.keys, detector)
+                undetected = Rate.of((made.tensor("success") & ~flagged)[attempts])
                 metrics[f"undetected_rate/{label}"] = undetected.value
                 rows[-1].append(undetected)
     if not step.team.leads:
         return None
     for finding in explain(found, len(images)).values():
         log.warning(finding.text)
-    header = ["attack", "budget", "success", "median distance", *["wrong and unflagged"] * bool(detector)]
+    header = ["attack", "budget", "success", "median distance", *["wrong and unflagged (report part)"] * bool(detector)]
     caption = "Success is out of the images that were classified correctly, with its 95% interval."
     return Outcome(metrics, [Table(f"Attacks on {len(images)} images", header, rows, caption)])
 

@@ -63,11 +63,11 @@ def calibrate(
     settings = {key: value for key, value in given.items() if value}
     settings |= {} if max_passes is None else {"max_passes": max_passes}  # type: ignore[dict-item]
     request = Request(method, settings, 0.05 if fpr is None else fpr, criterion, calibration_images)
-    calibration, asked = calibration_for(step, request)
+    calibration, recorded = calibration_for(step, request)
     detector = calibration.detector(request.fpr, criterion)
     with step.output("detector") as writer:
         write_detector(writer, calibration, detector.thresholds)
-        writer.settings |= {"fpr": request.fpr if criterion == "fpr" else None, "criterion": criterion, "asked": asked}
+        writer.settings |= {"fpr": request.fpr if criterion == "fpr" else None, "criterion": criterion} | recorded
         writer.results["calibration_fpr"] = float(detector.thresholds.flags(calibration.scores).double().mean())
     return Outcome(writer.results, _tables(detector, writer.results["calibration_fpr"]))
 

@@ -102,11 +102,17 @@ def evaluate(
         if not step.team.leads:
             return None
         guarded = performance(result, detector.thresholds, in_report(result.keys, detector)) if detector else None
-        metrics = result.metrics() | (guarded.metrics() if guarded else {}) | (adaptive.metrics() if adaptive else {})
+        metrics = result.metrics() | (guarded.metrics() if guarded else {})
+        if adaptive:
+            # A stored adaptive set has the same name, and the stronger of the two stands.
+            metrics |= {key: max(value or 0, metrics.get(key) or 0) for key, value in adaptive.metrics().items()}
+            metrics["reliable"] = result.reliable and adaptive.reliable
         with step.output("evaluation") as writer:
             write_evaluation(writer, result, attacks, metrics, adaptive)
     for finding in result.findings.values():
         log.warning("%s%s", "The robust accuracy is unreliable. " * finding.unreliable, finding.text)
+    if adaptive and not adaptive.reliable:
+        log.warning("The adaptive attack is unreliable: the model hides its gradients.")
     classes = inputs.model.card.classes or inputs.dataset.classes
     tables = evaluation_tables(result, classes if len(classes) == runtime.classes else (), detector, guarded, adaptive)
     return Outcome(metrics, tables, _unmet(result, gates) + _undetected_above(max_undetected_rate, metrics))

@@ -64,11 +64,11 @@ def import_model(
             log.info("No --mean or --std was given, so the network gets raw pixels in [0, 1].")
         if source:
             trust.remember(source)
+    if parent is not None:
+        # Whatever the original was trained on, this one was too.
+        step.inherited = {kind: digests for kind, digests in parent.inputs.items() if kind == "dataset"}
     with step.output("model") as writer:
         stored.write_model(writer, model.card, model.state_dict(), seen)
-        if parent is not None:
-            # Whatever the original was trained on, this one was too.
-            writer.inherited = {kind: digests for kind, digests in parent.inputs.items() if kind == "dataset"}
     card, parameters = model.card, sum(weight.numel() for weight in model.parameters())
     rows: list[list[object]] = [["architecture", card.architecture], ["parameters", f"{parameters:,}"]]
     rows += [["input size", card.input_size or "that of the data"], ["checkpoint", checkpoint]]

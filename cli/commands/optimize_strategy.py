@@ -38,7 +38,7 @@ def optimize_strategy(
     from traso.training.validation import training_images
 
     known = PAPER if preset and check_choice(preset, ["paper"], "preset") else SINGLE
-    rules = known.told(options.numbers([fitness_weights] if fitness_weights else None), eps_floor, engine)
+    rules = known.told(options.numbers(fitness_weights), eps_floor, engine)
     if lr <= 0:
         raise InputError(f"--lr must be above 0, got {lr:g}.")
     size = SearchSize(population, generations, probe_size)

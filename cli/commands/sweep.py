@@ -55,7 +55,11 @@ def sweep(
     if plot:
         draw_sweep(found, plot)
     rows = [
-        [name, *(f"{own.auc(family):.2f}" for family in families), *(f"{own.mean_auc(r):.2f}" for r in sweeping.RULES)]
+        [
+            name,
+            *(f"{own.auc(family).value:.2f}" for family in families),
+            *(f"{own.mean_auc(r):.2f}" for r in sweeping.RULES),
+        ]
         for name, own in found.items()
     ]
     caption = (

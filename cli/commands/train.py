@@ -115,7 +115,7 @@ def train(
     check_choice(checkpoint, CHECKPOINTS, "checkpoint")
     progress, inputs = until(time.monotonic() + options.seconds(max_time), step.progress, step.team), step.inputs
     model, fine_tuning = _starting_model(step, arch, input_size, new_head)
-    strategies = inputs.resolver.given("strategy") if method != "standard" else []
+    strategies = inputs.resolver.given("strategy") if method not in ("standard", "rift") else []
     known = [decode_budget(strategy.settings["budget"]) for strategy in strategies] or [model.card.budget or Budget()]
     (budget,) = choose_budgets([] if eps is None else [eps], norm, known)
     strategy = read_strategy(inputs.use(strategies[-1]), budget) if strategies else None
@@ -130,8 +130,11 @@ def train(
         search_every=search_every, population=population, generations=generations, probe_size=probe_size,
         tolerance=tolerance, early_stop=early_stop,
     )  # fmt: skip
-    weights = options.numbers([fitness_weights] if fitness_weights else None)
-    recipe = replace(recipe, rules=recipe.rules.told(weights, eps_floor, engine))
+    recipe = replace(recipe, rules=recipe.rules.told(options.numbers(fitness_weights), eps_floor, engine))
+    if not recipe.epochs and model.card.classes != inputs.model.card.classes:
+        raise InputError(
+            "RiFT needs a model that is trained on these classes. Fine-tune it with another --method first."
+        )
     images, validation = training_images(model, inputs.dataset)
     seen = [images.keys, validation.keys, *([read_seen_keys(inputs.model_artifact)] if fine_tuning else [])]
     if "train" not in inputs.dataset.splits:
@@ -139,7 +142,7 @@ def train(
 
     settings = encode_recipe(recipe)
     snapshot = step.snapshot(repr(model.card), settings)
-    saved = step.team.gather(snapshot.load() if step.team.leads else {})[0]
+    saved = step.team.broadcast(snapshot.load() if step.team.leads else {})
     if resume:
         step.begin(saved.get("run_id"))
     images = images.sample(step.limit, step.seed)

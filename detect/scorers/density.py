@@ -38,6 +38,7 @@ class KernelDensity:
 
         self.bandwidth = max((spread * 2 ** (power / 4) for power in range(-4, 13)), key=likelihood)
         if not _dropouts(fitting.runtime.exact):
+            self.variant = "KD+PU"
             log.info("The model has no dropout, so the highest softmax stands in for the uncertainty (KD+PU).")
         self.regression = regress_on_odd_rows(fitting, self._signals, self.layers)
 

@@ -17,48 +17,40 @@ from traso.seeds import derive_seed
 
 # For each family: the share of the images that it attacks, and its variants, each with a multiple of the budget.
 _PLANS: dict[str, tuple[float, list[tuple[float, dict[str, Any]]]]] = {
-    "fgsm": (1.0, [(size, {}) for size in (0.25, 0.5, 0.75, 1, 1.5, 3, 8)]),
-    "pgd": (0.5, [(0.25, {}), (0.5, {}), (1, {}), (1, {"steps": 20}), (2, {"random_start": False}), (4, {}), (8, {})]),
-    "cw": (1.0, [(1, {"confidence": confidence}) for confidence in (0, 1, 3)]),
+    "fgsm": (0.7, [(size, {}) for size in (0.25, 0.5, 0.75, 1, 1.5, 3, 8)]),
+    "pgd": (0.4, [(0.25, {}), (0.5, {}), (1, {}), (1, {"steps": 20}), (2, {"random_start": False}), (4, {}), (8, {})]),
+    "cw": (0.7, [(1, {"confidence": confidence}) for confidence in (0, 1, 3)]),
     "deepfool": (0.3, [(1, {"overshoot": overshoot}) for overshoot in (0.02, 0.1, 0.3)]),
 }
-_FOLDS, _HIDDEN = 5, 64
+_FOLDS, _HIDDEN, _FEW = 5, 64, 200
 # The shares of clean images at which the learnt part, and each clean-only part, reach a score of 1.
-_LEARNT_ALARMS, _CLEAN_ONLY_ALARMS = 0.035, 0.005
+_LEARNT_ALARMS, _CLEAN_ONLY_ALARMS = 0.03, 0.005
 
 
 class Fused:
-    def __init__(
-        self, max_passes: int = 10, layers: Sequence[str] = (), fit_attacks: Sequence[str] = tuple(_PLANS)
-    ) -> None:
+    def __init__(self, max_passes: int = 10, fit_attacks: Sequence[str] = ()) -> None:
         if max_passes < 1:
             raise InputError("--max-passes must be 1 or more: the image itself takes one.")
-        self.transforms, self.layers = fused_signals.TRANSFORMS[: max_passes - 1], list(layers)
+        self.transforms = fused_signals.TRANSFORMS[: max_passes - 1]
         self.families = [check_choice(family, _PLANS, "attack to fit on") for family in fit_attacks]
 
     def fit(self, fitting: Fitting) -> None:
-        # The first third of the images say what is typical. They look too typical, so the rest do the learning.
-        reference = len(fitting.images) // 3
-        self.layers = fitting.layers(self.layers, required=False)
-        features = fitting.features(fitting.images[:reference], self.layers) if self.layers else []
-        self.gaussians = {str(n): fit_gaussians(layer, fitting.labels[:reference]) for n, layer in enumerate(features)}
-        rows = torch.arange(reference, len(fitting.images))
-        families = {family: _own_examples(fitting, family, rows) for family in self.families}
-        families |= {f"given {name}": given[given.sources >= reference] for name, given in fitting.given.items()}
-        examples = Examples.join(list(families.values()))
-        signals = fitting.measure(self.signals, torch.cat([fitting.images[rows], examples.images]), self.layers)
-        self.learn(signals[: len(rows)], signals[len(rows) :], torch.cat([rows, examples.sources]), fitting.seed)
+        parts = [_own_examples(fitting, family) for family in self.families or _PLANS]
+        parts += [given for family, given in fitting.given.items() if family in self.families or not self.families]
+        examples, count = Examples.join(parts), len(fitting.images)
+        signals = fitting.measure(self._signals, torch.cat([fitting.images, examples.images]))
+        self._learn(signals[:count], signals[count:], torch.cat([torch.arange(count), examples.sources]), fitting.seed)
 
-    def signals(self, view: View) -> Tensor:
-        groups = [
-            fused_signals.behaviour(view, self.transforms),
-            fused_signals.appearance(view),
-            fused_signals.typicality(view, self.gaussians),
-        ]
-        self.widths = [group.shape[1] for group in groups if group.shape[1]]
+    def score(self, view: View) -> Tensor:
+        parts = self._parts(self._scaled(self._signals(view)), self.networks, self.usual)
+        return ((parts - self.zero) / (self.one - self.zero).clamp_min(1e-9)).amax(1)
+
+    def _signals(self, view: View) -> Tensor:
+        groups = [fused_signals.behaviour(view, self.transforms), fused_signals.appearance(view)]
+        self.widths = [group.shape[1] for group in groups]
         return torch.cat(groups, 1)
 
-    def learn(self, clean: Tensor, adversarial: Tensor, sources: Tensor, seed: int) -> None:
+    def _learn(self, clean: Tensor, adversarial: Tensor, sources: Tensor, seed: int) -> None:
         """`sources` tell which rows, of both together, come from the same image."""
         folds = (sources % _FOLDS)[torch.cat([clean, adversarial]).isfinite().all(1)]
         signals, targets = labelled(clean, adversarial)
@@ -78,13 +70,6 @@ class Fused:
         self.zero = parts.median(1).values
         self.one = torch.stack([part.quantile(1 - share) for part, share in zip(parts, alarms, strict=True)])
 
-    def score(self, view: View) -> Tensor:
-        return self.combine(self.signals(view))
-
-    def combine(self, signals: Tensor) -> Tensor:
-        parts = self._parts(self._scaled(signals), self.networks, self.usual)
-        return ((parts - self.zero) / (self.one - self.zero).clamp_min(1e-9)).amax(1)
-
     def _scaled(self, signals: Tensor) -> Tensor:
         return ((signals - self.centre) / self.spread).asinh()
 
@@ -94,14 +79,15 @@ class Fused:
         return torch.cat([apply_network(networks, scaled).mean(1, keepdim=True), *strangeness], 1)
 
 
-def _own_examples(fitting: Fitting, family: str, rows: Tensor) -> Examples:
+def _own_examples(fitting: Fitting, family: str) -> Examples:
     """Half are rounded to 8 bits, as a file would be, so that no detector learns to spot unrounded pixels."""
     share, variants = _PLANS[family]
-    # Where images are few, every family needs them all.
-    rows, parts = rows[: max(round(share * len(rows)), 200)], []
+    # Where images are few, every family needs them all, and each image is attacked twice.
+    stride = len(variants) * (1 if len(fitting.images) < _FEW else 2)
+    rows, parts = torch.arange(len(fitting.images))[: max(round(share * len(fitting.images)), _FEW)], []
     for number, (size, settings) in enumerate(variants * 2):
         budget = replace(fitting.budget_times(size), quantize=number >= len(variants) and fitting.is_8_bit)
-        parts.append(fitting.attack(family, budget, rows[number :: 2 * len(variants)], **settings))
+        parts.append(fitting.attack(family, budget, rows[number % stride :: stride], **settings))
     return Examples.join(parts)
 
 
@@ -113,7 +99,7 @@ def _fit_network(signals: Tensor, targets: Tensor, seed: int) -> Arrays:
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.neural_network import MLPClassifier
 
-    network = MLPClassifier((_HIDDEN,), solver="lbfgs", alpha=3.0, max_iter=150, random_state=seed)
+    network = MLPClassifier((_HIDDEN,), solver="lbfgs", alpha=1.0, max_iter=150, random_state=seed)
     # Stopping early is part of the regularisation.
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         network.fit(signals.numpy(), targets.numpy())

@@ -1,6 +1,6 @@
-"""What the fused detector measures, in three groups."""
+"""What the fused detector measures, in two groups."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -8,26 +8,26 @@ from torch.nn import functional as F
 
 from traso.attacks.losses import pick
 from traso.detect.distance import kl_divergence
-from traso.detect.scorers.learning import Arrays, squared_distances
 from traso.detect.scorers.scene import luma, scene_statistics
 from traso.detect.transforms import Transform
 from traso.detect.view import View
 
 # The most useful first, so that a limit on passes drops the others.
 TRANSFORMS = (
-    "smooth:median:2", "flip:horizontal", "translate:down:1", "bit-depth:4", "scale:1.1", "compress:0.3",
-    "rotate:-5", "translate:right:1", "smooth:gaussian:3", "noise:gaussian:0.02", "scale:1.3", "translate:up:4",
-    "bit-depth:7", "shear:horizontal:0.1", "smooth:median:3",
+    "flip:horizontal", "smooth:median:2", "translate:down:1", "rotate:-5", "translate:right:1", "bit-depth:4",
+    "scale:1.1", "shear:horizontal:0.1", "scale:1.3", "noise:gaussian:0.02", "smooth:median:3", "compress:0.3",
+    "bit-depth:7", "smooth:gaussian:3", "translate:up:4",
 )  # fmt: skip
 _LEVEL = 1 / 255
 
 
 def behaviour(view: View, transforms: Sequence[str]) -> Tensor:
     """How confident the model is, and what each transformation does to that."""
-    logits, lead = view.logits, view.lead(view.logits)
+    logits = _finite(view.logits)
+    lead = view.lead(logits)
     top, runner_up = logits.topk(2).indices.T
     signals = [lead, (lead + 1e-3).log(), pick(logits, top) - logits.mean(1), pick(logits, runner_up) - logits.mean(1)]
-    moved = [view.model(Transform.parse(spec)(view.images)) for spec in transforms]
+    moved = [_finite(view.model(Transform.parse(spec)(view.images))) for spec in transforms]
     for other in moved:
         shift = (other - logits).square().mean(1)
         signals += [(kl_divergence(logits, other) + 1e-30).log(), view.lead(other) - lead, (shift + 1e-6).log()]
@@ -51,13 +51,6 @@ def appearance(view: View) -> Tensor:
     return torch.cat([scene_statistics(images), *(signal[:, None] for signal in signals)], 1)
 
 
-def typicality(view: View, gaussians: Mapping[str, Arrays]) -> Tensor:
-    """How far each layer's features are from the nearest class, and from the predicted one."""
-    signals = [view.logits.new_zeros(len(view.images), 0)]
-    for number, features in enumerate(view.features if gaussians else ()):
-        known = gaussians[str(number)]
-        distances = (squared_distances(known, features) + 1e-9).log()
-        own = known["classes"] == view.predictions[:, None]
-        nearest = distances.amin(1)
-        signals.append(torch.stack([nearest, torch.where(own.any(1), (distances * own).sum(1) - nearest, 0)], 1))
-    return torch.cat(signals, 1)
+def _finite(logits: Tensor) -> Tensor:
+    """A model may rule a class out with −∞."""
+    return torch.where(logits.isneginf(), logits.amax(1, keepdim=True) - 100, logits)

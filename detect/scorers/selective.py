@@ -64,7 +64,7 @@ class Selective:
     """One minus the lowest rank of five signs of confidence, and one more if the combiner disagrees with the model."""
 
     def __init__(self, layers: Sequence[str] = ()) -> None:
-        self.layers = list(layers)
+        self.layers, self.variant = list(layers), "SFAD-lite"
 
     def fit(self, fitting: Fitting) -> None:
         self.layers, labels = late_layers(fitting, self.layers), class_places(fitting, "sfad")
@@ -83,7 +83,9 @@ class Selective:
         signals, classes = self._signals([layer.flatten(1) for layer in view.cells])
         shares = torch.linspace(0, 1, len(self.reference), dtype=torch.float64)
         ranks = [interpolate(signal, known, shares) for signal, known in zip(signals.T, self.reference.T, strict=True)]
-        return 1 - torch.stack(ranks).amin(0) + (self.classes[classes] != view.predictions)
+        # Below the reference, ranks would all tie at zero.
+        beyond = (self.reference[0] - signals).relu().amax(1)
+        return 1 - torch.stack(ranks).amin(0) + beyond + (self.classes[classes] != view.predictions)
 
     def _signals(self, features: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         *first, combiner = self._networks

@@ -2,16 +2,22 @@
 
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
+from traso.data.splits import in_part
 from traso.detect.scorers.methods import METHODS
+from traso.store.artifact import Artifact
 
 BRIGHTNESS = """
+import torch
+
 class Brightness:
     two_sided = True
 
@@ -19,7 +25,7 @@ class Brightness:
         self.usual = {"mean": fitting.images.mean().cpu(), "note": "=1+1"}
 
     def score(self, view):
-        return view.images.detach().cpu().mean((1, 2, 3)) - self.usual["mean"]
+        return torch.from_numpy(view.images.cpu().numpy().mean((1, 2, 3))) - self.usual["mean"]
 
 class Forgetful(Brightness):
     def fit(self, fitting):
@@ -170,3 +176,22 @@ def test_a_sweep_gives_curves_whose_areas_are_its_figures(cli, chain):
 )
 def test_bad_requests_are_refused(cli, model, arguments, words):
     assert cli(*arguments, *model).refused(words)
+
+
+def test_a_piped_method_is_kept_through_every_new_rate(cli, chain, no_model_runs):
+    result = cli("calibrate", "--method", "margin", after=chain["attack"])
+    no_model_runs()
+    for rate in (0.1, 0.2):
+        result = cli("calibrate", "--fpr", rate, after=result)
+        assert Artifact.open(Path(result.output)).settings["method"] == "margin"
+    assert 0.15 < result.metrics["fpr_bound"] <= 0.2
+
+
+def test_a_shipped_detector_is_recalibrated_without_its_data(cli, chain, digits, tmp_path):
+    for step, name in (("train", "model.h5"), ("calibrate", "detector.h5")):
+        shutil.copy(chain[step].output, tmp_path / name)
+    calibrate = ["calibrate", "--model", "model.h5", "--detector", "detector.h5"]
+    assert cli(*calibrate, "--fpr", 0.1).metrics["fpr_bound"] > 0.05
+    test = digits.splits["test"]
+    result = cli(*calibrate, "--calibration-images", folder_of(test.images[:200], "production"))
+    assert result.metrics["n_calibration"] == (~in_part(torch.from_numpy(test.keys[:200]), "fit")).sum()

@@ -22,9 +22,9 @@ from traso.budget import Budget
 from traso.data.images import Images
 from traso.data.splits import detector_part, in_part
 from traso.detect.adaptive import adaptive
+from traso.detect.curves import Area
 from traso.detect.detection import detect
 from traso.detect.layers import find_layers, run_with_features
-from traso.detect.performance import area_under_curve
 from traso.detect.scorers import learning, rejection, scene
 from traso.detect.scorers.density import KernelDensity, uncertainty
 from traso.detect.scorers.methods import METHODS
@@ -67,7 +67,7 @@ def test_every_method_keeps_its_rate_and_tells_examples_apart(method, detector_o
     found = traso.attack(digits_model, report.read(), report.labels, "fgsm", eps=0.15)
     suspicion = detector.thresholds.suspicion
     attacked = detector.scores(runtime, found["images"][found["success"]])
-    assert area_under_curve(suspicion(clean.distance), suspicion(attacked)) > 0.6
+    assert Area.of(suspicion(clean.distance), suspicion(attacked)).value > 0.6
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -112,7 +112,7 @@ def test_fused_keeps_to_its_limit_on_passes(passes, runtime, digits_test, report
         (ARCHITECTURES["small-cnn"], ["2", "5", "10", "12"]),
         (
             lambda: timm.create_model("test_vit", img_size=32),
-            ["norm_pre", "blocks.1", "blocks.3", "blocks.4", "head_drop"],
+            ["norm_pre", "blocks.1", "blocks.2", "blocks.3", "head_drop"],
         ),
         (lambda: Linear(shape=(3, 32, 32)).model, []),
     ],

@@ -11,10 +11,11 @@ from traso import InputError
 from traso.budget import Budget
 from traso.data.images import Images
 from traso.data.splits import detector_part, in_part
+from traso.detect.curves import Area
 from traso.detect.detection import detect
 from traso.detect.distance import kl_divergence
 from traso.detect.guarantee import images_needed, tail_count
-from traso.detect.performance import area_under_curve, performance
+from traso.detect.performance import performance
 from traso.detect.thresholds import Thresholds, cuts_by_score
 from traso.detect.transforms import Transform
 from traso.evaluation.result import Column, Evaluation
@@ -71,7 +72,7 @@ def test_nothing_is_chosen_on_the_calibration_or_report_images(digits_model, dig
     assert plain.fitted.scorer.transform == spoilt.fitted.scorer.transform
     assert torch.equal(plain.scores, spoilt.scores)
     assert torch.equal(plain.source_index, detector_part(digits_test, "calibration").index)
-    assert len(plain.fit_scores["clean"]) == len(detector_part(digits_test, "fit"))
+    assert len(plain.fitted.fit_scores["clean"]) == len(detector_part(digits_test, "fit"))
     assert plain.fitted.scorer.finalists[0][2] > 0.2
 
 
@@ -112,7 +113,7 @@ def test_detector_figures_count_the_right_images():
     assert (found.fpr, found.accepted, found.undetected) == (Rate(1, 5), Rate(3, 5), Rate(2, 4))
     assert (found.attacks["a"].tpr, found.attacks["a"].undetected) == (Rate(1, 2), Rate(1, 4))
     assert found.fooled == Rate(3, 4)
-    assert found.attacks["a"].auc == pytest.approx(0.65)
+    assert found.attacks["a"].auc.value == pytest.approx(0.65)
 
 
 def test_a_transformation_that_changes_no_clean_image_is_not_chosen(digits_model, digits_test):
@@ -160,4 +161,11 @@ def test_the_bound_holds_for_thresholds_that_were_chosen_elsewhere():
 def test_the_area_is_scikit_learns():
     clean, adversarial = torch.randint(9, (2, 50), generator=torch.Generator().manual_seed(0)).double()
     expected = roc_auc_score([0] * 50 + [1] * 50, torch.cat([clean, adversarial + 2]))
-    assert area_under_curve(clean, adversarial + 2) == pytest.approx(expected)
+    assert Area.of(clean, adversarial + 2).value == pytest.approx(expected)
+
+
+def test_the_areas_error_is_its_spread_over_samples():
+    samples = torch.randn(400, 2, 60, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    areas = [Area.of(clean, adversarial + 1) for clean, adversarial in samples]
+    spread = torch.tensor([area.value for area in areas]).std()
+    assert sum(area.error for area in areas) / len(areas) == pytest.approx(float(spread), rel=0.1)

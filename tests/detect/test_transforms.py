@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 import torch
-from scipy import fft, ndimage
+from scipy import fft, ndimage, stats
 
 from traso import InputError
+from traso.detect.noise import uniform_from
 from traso.detect.transforms import KINDS, Transform, candidates
 
 IMAGES = torch.randint(256, (4, 3, 9, 13), generator=torch.Generator().manual_seed(0)) / 255
@@ -82,3 +83,17 @@ def test_an_image_changes_in_the_same_way_in_any_batch(transform, channels):
 def test_bad_names_are_refused(spec):
     with pytest.raises(InputError):
         Transform.parse(spec)
+
+
+@pytest.mark.parametrize("rate", [0.3, 4, 50])
+def test_poisson_noise_has_poissons_distribution(rate):
+    counts = (Transform.parse("noise:poisson:0.1")(torch.full((1, 1, 300, 300), rate / 100)) * 100).round()
+    shares = counts.long().flatten().bincount(minlength=101) / counts.numel()
+    assert abs(shares.cumsum(0).numpy() - stats.poisson.cdf(range(101), rate)).max() < 0.006
+
+
+def test_noise_is_uniform_and_unrelated_between_neighbours_and_images():
+    images = torch.zeros(2, 1, 200, 200).index_fill(0, torch.tensor([1]), 1 / 255)
+    first, second = uniform_from(images).flatten(1)
+    assert stats.kstest(first, "uniform").statistic < 0.01
+    assert torch.stack([first, second, first.roll(1), first.roll(200)]).corrcoef().triu(1).abs().max() < 0.02

@@ -102,7 +102,7 @@ def test_a_journal_keeps_finished_work_until_the_job_is_done(tmp_path):
 
 
 def test_every_kind_is_readable_with_plain_h5py(chain):
-    artifacts = chain["evaluate"].record["artifacts"]
+    artifacts = chain["sweep"].record["artifacts"]
     assert set(artifacts) == set(KINDS)
     files = {
         kind: h5py.File(path[1] if kind == "adversarial" else path, locking=False) for kind, path in artifacts.items()

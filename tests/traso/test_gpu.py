@@ -7,10 +7,16 @@ import torch
 from torch import nn
 
 import traso
+from tests.detecting import calibrated
 from tests.models import Wrapped
 from traso.attacks.losses import cross_entropy
+from traso.attacks.task import Task
 from traso.budget import Budget
 from traso.data.images import Images
+from traso.data.splits import detector_part
+from traso.detect.adaptive import adaptive
+from traso.detect.detection import detect
+from traso.detect.scorers.methods import METHODS as DETECTION_METHODS
 from traso.models.builtin import ARCHITECTURES
 from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.graphs import Recorder, Replayed
@@ -83,3 +89,20 @@ def test_a_model_that_needs_python_is_not_replayed(in_python, replays):
     function = Replayed(Recorder(pixels.device, model, wanted=True), model)
     assert len({float(function(pixels * sign)[0] - sign) for sign in (1, 1, 1, 1, -1)}) > 1
     assert not replays
+
+
+def test_a_model_that_rebinds_a_tensor_is_not_replayed(replays):
+    model = Wrapped(nn.Identity(), after=lambda x: setattr(model, "total", model.total + x) or model.total)
+    model.register_buffer("total", torch.zeros(1, device="cuda"))
+    function = Replayed(Recorder(model.total.device, model, wanted=True), model)
+    assert [float(function(torch.ones(1, device="cuda"))) for _ in range(5)] == [1, 2, 3, 4, 5]
+    assert not replays
+
+
+@pytest.mark.parametrize("method", DETECTION_METHODS)
+def test_a_detector_that_is_made_on_a_gpu_gives_the_same_verdicts_on_the_cpu(method, digits_model, digits_test):
+    cpu, gpu = (Runtime(digits_model, digits_test, options) for options in (CPU, GPU))
+    detector, report = calibrated(gpu, digits_test, method).detector(), detector_part(digits_test, "report")
+    assert (detect(cpu, detector, report).side != detect(gpu, detector, report).side).sum() <= 1
+    task = Task(gpu, report[:8].read("cuda"), report.labels[:8].cuda(), Budget(0.3))
+    assert detector.thresholds.flags(detector.scores(gpu, adaptive(detector, task, steps=20))).sum() <= 4

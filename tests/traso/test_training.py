@@ -76,6 +76,10 @@ def test_a_given_strategy_replaces_the_first_search(digits):
     assert (training.history[0]["strategy/eps"], [search.epoch for search in training.searches]) == (0.07, [1])
 
 
+def test_a_short_run_from_a_given_strategy_still_searches():
+    assert list(make_recipe("traso", epochs=5, strategy=Strategy(0.01, 0.01, 4)).search_plan(800)[0]) == [2]
+
+
 def test_a_loss_that_is_not_finite_leaves_no_model(digits):
     with pytest.raises(InputError, match="not finite"):
         train(digits, "standard", lr=1e20)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from filelock import FileLock
 from platformdirs import user_cache_path
 
 from traso.data.dataset import SPLIT_NAMES, Dataset, Split, with_test_split
@@ -73,9 +74,10 @@ def read_torchvision(name: str) -> Dataset:
 
     make = getattr(datasets, TORCHVISION_SETS[name])
     with blame_input(f"Cannot download {name}", "Check the network, or import a folder or .npz file."):
-        parts = {
-            split: make(user_cache_path("traso"), train=split == "train", download=True) for split in ("train", "test")
-        }
+        folder = user_cache_path("traso")
+        # The processes of one job all start here together.
+        with FileLock(folder / f"{name}.lock"):
+            parts = {split: make(folder, train=split == "train", download=True) for split in ("train", "test")}
     splits = {split: (np.asarray(part.data), np.asarray(part.targets)) for split, part in parts.items()}
     # torchvision calls MNIST's classes "0 - zero", and so on; plain indices match any model.
     classes = () if name == "mnist" else parts["test"].classes

@@ -31,7 +31,9 @@ class Recorder:
     def rehearsing(self, *, watch: bool) -> Iterator[None]:
         """A real call. With `watch`, it shows whether a replay, which runs no Python, would do the same."""
         main, mode = torch.cuda.current_stream(self._stream.device), torch.cuda.get_sync_debug_mode()
-        before = _python_state(self._model) if watch else None
+        # The tensors are held, so that a new one cannot take the address of an old one.
+        held = [tensor.data for tensor in _tensors(self._model)]
+        before = _python_state(self._model, held)
         self._stream.wait_stream(main)
         with _flagged(), torch.cuda.stream(self._stream), warnings.catch_warnings(record=True, action="always") as said:
             torch.cuda.set_sync_debug_mode("warn")
@@ -41,7 +43,7 @@ class Recorder:
                 torch.cuda.set_sync_debug_mode(mode)
         main.wait_stream(self._stream)
         waited = any("called a synchronizing" in str(warning.message) for warning in said)
-        if watch and (waited or before != _python_state(self._model)):
+        if watch and (waited or before != _python_state(self._model, _tensors(self._model))):
             log.info("The model decides or draws something in Python at each pass, so it runs without CUDA graphs.")
             self.usable = False
 
@@ -99,9 +101,14 @@ def _flagged() -> Iterator[None]:
         is_recording.reset(token)
 
 
-def _python_state(model: nn.Module) -> list[Any]:
-    """The host's random streams, and the model's counters."""
+def _tensors(model: nn.Module) -> list[Tensor]:
+    loose = [value for module in model.modules() for value in vars(module).values() if torch.is_tensor(value)]
+    return [*model.parameters(), *model.buffers(), *loose]
+
+
+def _python_state(model: nn.Module, tensors: list[Tensor]) -> list[Any]:
+    """The host's random streams, the model's counters, and where its tensors lie."""
     numbers = [value for module in model.modules() for value in vars(module).values() if isinstance(value, int | float)]
     numpy_state: Any = np.random.get_state()  # noqa: NPY002
     streams = [random.getstate(), numpy_state[1].tobytes(), numpy_state[2], torch.get_rng_state().numpy().tobytes()]
-    return [numbers, streams]
+    return [numbers, streams, [tensor.data_ptr() for tensor in tensors]]

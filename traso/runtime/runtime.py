@@ -85,8 +85,10 @@ class Runtime:
         """The pieces of a job, small enough that each process of the team gets one."""
         return list(images.blocks(min(self.block_size, math.ceil(len(images) / self.team.size))))
 
-    def recorder(self, model: nn.Module, *, wanted: bool = True) -> Recorder:
-        return Recorder(self.device, model, wanted=wanted and self.options.compile is not False)
+    def recorder(self, model: nn.Module, batch_size: int = 1, *, wanted: bool = True) -> Recorder:
+        """Graphs keep their memory, so a batch that is large enough to keep the GPU busy gets none."""
+        pays = batch_size * self.cost.multiply_adds <= _GRAPHS_PAY
+        return Recorder(self.device, model, wanted=wanted and pays and self.options.compile is not False)
 
     @torch.no_grad()
     def logits(self, images: Tensor, twin: nn.Module | None = None) -> Tensor:

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed
 
+from traso.errors import InputError
+
 T = TypeVar("T")
 R = TypeVar("R")
 # A process waits for the slowest block of the others, and AutoAttack on a large model takes hours.
@@ -34,6 +36,13 @@ class Team:
             distributed.all_gather_object(values, own)
         return values
 
+    def broadcast(self, own: T) -> T:
+        """The leader's value."""
+        values = [own]
+        if self.size > 1:
+            distributed.broadcast_object_list(values, 0)
+        return values[0]
+
     def share(self, work: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
         """Each item is worked on by one process, and every process gets every result, in order."""
         for start in range(0, len(items), self.size):
@@ -53,8 +62,11 @@ class Team:
 def launched_team(device: torch.device) -> Iterator[Team]:
     """The processes that torchrun started, each on a GPU of its own if `device` is one."""
     launched = distributed.is_available() and distributed.is_torchelastic_launched()
-    if device.type == "cuda" and (launched or device.index is not None):
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) if device.index is None else device.index)
+    if device.type == "cuda":
+        here, gpus = int(os.environ["LOCAL_WORLD_SIZE"]) if launched else 1, torch.cuda.device_count()
+        if here > (gpus if device.index is None else 1):
+            raise InputError(f"Each of {here} processes needs a GPU of its own. There are {gpus}; use --device cuda.")
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) if here > 1 else device.index or 0)
     if not launched:
         yield Team()
         return

@@ -108,13 +108,16 @@ class Fitness:
     def _step(self, examples: Tensor) -> None:
         """w′ = w − η ∇ loss. BatchNorm uses the batch, as in training, and keeps its running statistics."""
         stepped, model, tuning = self._stepped, self._model, self._runtime.exact.tuning
-        weights: list[Tensor] = [weight for weight in stepped.parameters() if weight.requires_grad]
+        # The probe is one batch, unless the user has limited their size.
+        parts = max(1, len(examples) // max(2, self._runtime.options.batch_size or len(examples)))
+        stepped.zero_grad()
         with torch.no_grad():
             torch._foreach_copy_([*stepped.parameters()], [*model.parameters()])
         with seeded(self._seed, "dropout"), true_float32():
-            loss = F.cross_entropy(tuning.run(stepped, examples), self._task.labels)
-            gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+            for images, labels in zip(examples.tensor_split(parts), self._task.labels.tensor_split(parts), strict=True):
+                (F.cross_entropy(tuning.run(stepped, images), labels, reduction="sum") / len(examples)).backward()
         with torch.no_grad():
-            torch._foreach_sub_(weights, gradients, alpha=self.lr)
+            moved = {weight.data: weight.grad for weight in stepped.parameters() if weight.grad is not None}
+            torch._foreach_sub_(list(moved), list(moved.values()), alpha=self.lr)
             for buffer, original in zip(stepped.buffers(), model.buffers(), strict=True):
                 buffer.copy_(original)

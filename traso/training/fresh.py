@@ -44,8 +44,9 @@ def fresh_model(
     if Logits(model, sample).classes != len(dataset.classes):
         model = with_new_head(model, dataset.classes, sample, seed)
     count = max(16, min(_STATISTICS_IMAGES, (1 << 24) // (size[0] * size[1] * size[2])))
-    pixels = training_images(model, dataset)[0].sample(count, seed=0).read()
-    mean, std = pixels.mean((0, 2, 3)), pixels.std((0, 2, 3)).clamp_min(1e-2)
+    pixels = training_images(model, dataset)[0].sample(count, seed=0).read().double()
+    # Rounded, so that a run that is resumed on another machine has the same model.
+    mean, std = (v.round(decimals=4) for v in (pixels.mean((0, 2, 3)), pixels.std((0, 2, 3)).clamp_min(1e-2)))
     return Classifier(model.network, replace(model.card, mean=tuple(mean.tolist()), std=tuple(std.tolist()))), source
 
 

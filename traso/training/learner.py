@@ -41,14 +41,11 @@ class Learner:
         self._shared_loss: Callable[[Batch], Tensor] = self._loss
         if not alone:
             self._shared_loss = DistributedDataParallel(_WholeLoss(self.model, self._loss), broadcast_buffers=False)
-        # A graph fixes every Python value, so another strategy needs another graph. A user's loss may keep state.
-        self._attacker = lru_cache(1)(
-            lambda strategy: Replayed(runtime.recorder(runtime.fast), partial(self._attack, strategy), self.random)
-        )
-        replays = alone and not self.objective.source
-        self._descender = lru_cache(1)(
-            lambda awp: Replayed(runtime.recorder(self.model, wanted=replays), partial(self._descend, awp))
-        )
+        for weight in weights:
+            # The fused step fails on a weight whose first gradient comes later than the others'.
+            self._optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        # A graph fixes every Python value, so another strategy needs another graph.
+        self._attacker, self._descender = lru_cache(1)(self._new_attacker), lru_cache(1)(self._new_descender)
 
     @torch.enable_grad()
     def step(self, step: int, images: Tensor, labels: Tensor, strategy: Strategy) -> Tensor:
@@ -57,8 +54,12 @@ class Learner:
         awp = self._recipe.awp if done >= AWP_FROM else 0
         numbers = (done, self._recipe.rate(done), averaging_share(step, self._steps))
         fraction, rate, share = (images.new_full((), number) for number in numbers)
+        load, descend = self._descender(awp)
+        if self.objective.make:
+            # The attack sees the model in eval mode, so it moves no BatchNorm statistics.
+            load()
         made = self._attacker(strategy)(images, labels, fraction)
-        return self._descender(awp)(labels, fraction, rate, share, *made)
+        return descend(labels, done if self.objective.source else fraction, rate, share, *made)
 
     def agree(self) -> None:
         """Each process of a team has BatchNorm statistics of its own, until this averages them."""
@@ -74,14 +75,23 @@ class Learner:
         self.result.load_state_dict(state["result"])
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state["momentum"]})
 
+    def _new_attacker(self, strategy: Strategy) -> Replayed[list[Tensor]]:
+        recorder = self._runtime.recorder(self._runtime.fast, self._recipe.batch_size // self._runtime.team.size)
+        return Replayed(recorder, partial(self._attack, strategy), self.random)
+
+    def _new_descender(self, awp: float) -> tuple[Callable[[], None], Callable[..., Tensor]]:
+        """Both read the live model, so both are replayed or neither. A user's loss may keep state in Python."""
+        replays = self._runtime.team.size == 1 and not self.objective.source
+        recorder = self._runtime.recorder(self.model, self._recipe.batch_size, wanted=replays)
+        load = Replayed(recorder, partial(self._runtime.fast.load, self.model))
+        return load, Replayed(recorder, partial(self._descend, awp))
+
     def _attack(self, strategy: Strategy, images: Tensor, labels: Tensor, done: Tensor) -> list[Tensor]:
         recipe, runtime = self._recipe, self._runtime
         if recipe.augment:
             images = augment(images, self.random, flips=recipe.flips)
         if not self.objective.make:
             return [images, images]
-        # The attack sees the model in eval mode, so it moves no BatchNorm statistics.
-        runtime.fast.load(self.model)
         task = Task(runtime, images, labels, replace(recipe.budget, eps=strategy.eps), self.random)
         made = self.objective.make(task, strategy, done)
         return [images, made.images, *([] if made.survival is None else [made.survival])]

@@ -58,7 +58,8 @@ class Training:
         recipe, attacks = self._recipe, self._learner.objective.make is not None
         self._prepare(attacks)
         for epoch in range(len(self.history), recipe.epochs):
-            if epoch in self._search_epochs or epoch in self._setbacks():
+            searched = self.searches and self.searches[-1].epoch == epoch
+            if not searched and (epoch in self._search_epochs or epoch in self._setbacks()):
                 self._search(epoch)
             if self.checkpoints.stopped_early and recipe.early_stop:
                 return

@@ -20,7 +20,7 @@ class Batch:
     images: Tensor
     examples: Tensor
     labels: Tensor
-    done: Tensor  # the fraction of the run; a tensor, so that a replayed step sees it change
+    done: Tensor  # the fraction of the run; a tensor, so that a replay sees it change. Users get a float
     label_smoothing: float = 0.0
     survival: Tensor | None = None
 

@@ -4,13 +4,14 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from traso.errors import check_choice, look_up
+from traso.errors import InputError, check_choice, look_up
 from traso.search.rules import PAPER
 from traso.training.recipe import Recipe
 
 PRESETS = ("paper", "common")
 _FINE_TUNING_SHARE = 0.1
 _RIFT_EPOCHS = 10
+_OF_RIFT = ("budget", "epochs", "batch_size", "augment", "flips", "balance")
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ def make_recipe(method: str, preset: str | None = None, *, fine_tuning: bool = F
     settings |= given
     if method == "rift" and fine_tuning:
         # The model that was given is the robust one, and RiFT is all that is left to do.
+        if unused := [key for key in given if key not in _OF_RIFT]:
+            raise InputError(f"RiFT on a given model has a recipe of its own, and takes no {unused[0]}. Leave it out.")
         settings |= {"epochs": 0, "rift_epochs": given.get("epochs", _RIFT_EPOCHS)}
     elif method == "rift":
         settings["rift_epochs"] = min(_RIFT_EPOCHS, math.ceil(settings.get("epochs", Recipe.epochs) / 10))

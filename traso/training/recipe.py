@@ -87,7 +87,8 @@ class Recipe:
         useful = min(size.passes(self.rules) for size in sizes if size.probe_size >= _USEFUL_PROBE)
         rarest = math.ceil(self.epochs / max(1, allowance // useful))
         every = self.search_every or max(1, round(_SEARCH_EVERY * self.epochs), rarest)
-        epochs = range(every if self.strategy else 0, self.epochs if self.attack_schedule == "adaptive" else 0, every)
+        first = min(every, self.search_every or max(1, self.epochs // 2)) if self.strategy else 0
+        epochs = range(first, self.epochs if self.attack_schedule == "adaptive" else 0, every)
         fitting = next((size for size in sizes if size.passes(self.rules) * len(epochs) <= allowance), sizes[-1])
         given = {key: getattr(self, key) for key in vars(fitting) if getattr(self, key) is not None}
         return epochs, replace(fitting, **given)

@@ -1,0 +1,47 @@
+"""Noise that follows from each image's own pixels, so that it is the same in any batch and on any device."""
+
+import torch
+from torch import Tensor
+
+_MASK = 0xFFFFFFFF
+_BITS = 23
+
+
+def noise(images: Tensor, variant: str, strength: float) -> Tensor:
+    """`strength` is a standard deviation, or the share of pixels for salt and pepper."""
+    images = images.detach()
+    draws = uniform_from(images)
+    if variant == "poisson":
+        return (_poisson(images / strength**2, draws) * strength**2).clamp(0, 1)
+    if variant in ("gaussian", "speckle"):
+        return (images + strength * _normal(draws) * (images if variant == "speckle" else 1)).clamp(0, 1)
+    draws = draws[:, :1] / strength
+    return torch.where(draws < 1, draws < {"salt": 1.0, "pepper": 0.0, "salt-pepper": 0.5}[variant], images)
+
+
+def uniform_from(images: Tensor) -> Tensor:
+    """A value in (0, 1) for each pixel: a hash of its place and of the whole 8-bit image."""
+    places = _scrambled(torch.arange(1, images[0].numel() + 1, device=images.device))
+    keys = ((images.flatten(1) * 255).round().long() * places).sum(1, keepdim=True)
+    bits = _scrambled((_scrambled(keys & _MASK) + places) & _MASK) >> (32 - _BITS)
+    return ((bits + 0.5) / 2**_BITS).view(images.shape)
+
+
+def _scrambled(values: Tensor) -> Tensor:
+    """A one-to-one mixing of 32-bit numbers. The products stay within int64."""
+    for _ in range(2):
+        values = ((values ^ (values >> 16)) * 0x45D9F3B) & _MASK
+    return values ^ (values >> 16)
+
+
+def _normal(draws: Tensor) -> Tensor:
+    return 2**0.5 * (2 * draws - 1).erfinv()
+
+
+def _poisson(rates: Tensor, draws: Tensor) -> Tensor:
+    """The quantile: a Cornish-Fisher guess, which the exact distribution then corrects."""
+    normal = _normal(draws)
+    counts = (rates + rates.sqrt() * normal + (normal**2 - 1) / 6).round().clamp_min(0)
+    for _ in range(2):
+        counts = counts - ((counts > 0) & (torch.special.gammaincc(counts.clamp_min(1), rates) >= draws)).float()
+    return (counts + (torch.special.gammaincc(counts + 1, rates) < draws)) * (rates > 0)
