@@ -20,23 +20,24 @@ from traso.detect.scorers.dual import Dual
 from traso.detect.scorers.methods import Method
 from traso.detect.transforms import Transform
 from traso.runtime import Runtime
-from traso.runtime.allocator import keep_freed_memory
+
+_CALIBRATION = 2000
 
 
-def main(model: Path, data: str = "cifar10", count: int = 3000, transform: str = "translate:4") -> None:
-    keep_freed_memory()
-    classifier, pixels, labels = load(model, data, 2 * count)
-    held, images = Images.of(pixels[count:], labels[count:]), Images.of(pixels[:count], labels[:count])
+def main(model: Path, data: str = "cifar10", count: int = 10_000, transform: str = "translate:4") -> None:
+    classifier, pixels, labels = load(model, data, count)
+    images = Images.of(pixels, labels)
+    held = Images.of(pixels[:_CALIBRATION].flip(3), labels[:_CALIBRATION])
     detector = calibrate(Runtime(classifier, held), Fitted(Method("dual"), Dual(transform)), held).detector()
     plain, moved = for_peer(classifier), Transform.parse(transform)
 
     @torch.no_grad()
     def peer(size: int) -> Tensor:
-        distances = [kl_divergence(plain(batch), plain(moved(batch))) for batch in pixels[:count].split(size)]
+        distances = [kl_divergence(plain(batch), plain(moved(batch))) for batch in pixels.split(size)]
         return detector.thresholds.flags(torch.cat(distances))
 
     ours, seconds = timed(lambda: detect(Runtime(classifier, images), detector, images).flagged, repeats=2)
-    print_header(f"{count} images", "Peer", "traso", "Faster", "Verdicts that differ")
+    print_header(f"{len(images)} images", "Peer", "traso", "Faster", "Verdicts that differ")
     for name, size in ((f"batches of {PEER_BATCH}", PEER_BATCH), ("an image at a time", 1)):
         theirs, peer_seconds = timed(partial(peer, size), repeats=2 if size > 1 else 1)
         print_row([name, *times(peer_seconds, seconds), int((theirs != ours).sum())])

@@ -25,7 +25,7 @@ from traso.training.validation import training_images
 
 Step = Callable[[Tensor, Tensor], Tensor]
 RECIPE = make_recipe("pgd-at")
-_WARM_UP = {"cpu": 1, "cuda": 5}
+_WARM_UP = {"cpu": 2, "cuda": 5}
 
 
 def peer_step(model: nn.Module, device: str) -> Step:
@@ -52,7 +52,6 @@ def own_step(model: nn.Module, images: Images, options: RuntimeOptions) -> Step:
 
 
 def main(data: str = "cifar10", arch: str = "resnet18", device: str = "cpu", steps: int = 4) -> None:
-    keep_freed_memory()
     dataset = read_dataset(data)
     model, _ = fresh_model(arch, dataset, None, seed=0)
     images = training_images(model, dataset)[0]
@@ -65,6 +64,8 @@ def main(data: str = "cifar10", arch: str = "resnet18", device: str = "cpu", ste
         return timed(lambda: float([step(*batch) for batch in batches][-1]))[1] / steps
 
     peer = seconds(peer_step(model, device))
+    # As the command line does. A plain loop does not.
+    keep_freed_memory()
     print_header(f"A PGD-AT step, {arch}, {device}", "torchattacks", "traso", "Faster")
     for name, options in (
         ("a short run", RuntimeOptions(device)),

@@ -8,7 +8,7 @@ from traso.errors import InputError
 if TYPE_CHECKING:
     from traso.api import attack, evaluate
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["InputError", "attack", "evaluate"]
 
 
