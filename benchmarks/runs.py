@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from safetensors.torch import save_file
+
 from traso.attacks.methods import plan_attacks
 from traso.callbacks import Progress, no_progress
 from traso.data.dataset import Dataset
@@ -42,12 +44,12 @@ class Run:
     def result(self, dataset: Dataset, folder: Path, device: str, progress: Progress = no_progress) -> Result:
         path = folder / f"{self.name}-{self.recipe.epochs}-{device}-{self.seed}.json"
         if not path.exists():
-            result = self._train_and_judge(dataset, RuntimeOptions(device), progress)
             folder.mkdir(parents=True, exist_ok=True)
+            result = self._train_and_judge(dataset, RuntimeOptions(device), progress, path.with_suffix(".safetensors"))
             path.write_text(json.dumps(asdict(result)))
         return Result(**json.loads(path.read_text()))
 
-    def _train_and_judge(self, dataset: Dataset, options: RuntimeOptions, progress: Progress) -> Result:
+    def _train_and_judge(self, dataset: Dataset, options: RuntimeOptions, progress: Progress, weights: Path) -> Result:
         keep_freed_memory()
         started, budgets = time.perf_counter(), [self.recipe.budget]
         model, _ = fresh_model(self.architecture, dataset, None, self.seed)
@@ -56,6 +58,7 @@ class Run:
         list(training)
         seconds = time.perf_counter() - started
         model.load_state_dict(training.checkpoints["sum"].weights)
+        save_file(model.network.state_dict(), weights, {"mean": str(model.card.mean), "std": str(model.card.std)})
         test, attacks = images_for(model, dataset)[:TEST_IMAGES], plan_attacks(["pgd-20", "ensemble"], budgets)
         found = evaluate(Runtime(model, test, options), test, attacks, budgets, progress=progress).metrics()
         figures = (found[key] for key in ("clean_accuracy", "accuracy/pgd-20", "robust_accuracy", "reliable"))
