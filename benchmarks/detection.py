@@ -45,7 +45,7 @@ DETECTORS: dict[str, tuple[str, dict[str, Any]]] = {name: (name, {}) for name in
     f"fused-without-{out}": ("fused", {"fit_attacks": [name for name in _FITTED_ON if name != out]})
     for out in _FITTED_ON
 }
-_PAPER_FPR, _CLEAN = 0.065, 1000
+_PAPER_FPR = 0.065
 
 
 class _Remembering(Fitting):
@@ -85,13 +85,17 @@ def main(
     only: Annotated[list[str] | None, typer.Option()] = None,
     count: Annotated[int, typer.Option(help="Images for each of the sixteen settings.")] = 100,
     adaptive: Annotated[int, typer.Option(help="Images for the adaptive attack.")] = 30,
+    fit_images: Annotated[int | None, typer.Option(help="A sample of the fit part, for a slow model.")] = None,
+    clean_images: int = 1000,
+    max_passes: int = 10,
     everything: Annotated[bool, typer.Option(help="Also small budgets, --quantize and harmless noise.")] = True,
 ) -> None:
     keep_freed_memory()
     classifier = read_model(Artifact.open(model))
     images = images_for(classifier, read_dataset(data))
     runtime, held = Runtime(classifier, images, RuntimeOptions(device)), detector_part(images, "calibration")
-    fitting, report = (_Remembering(runtime, partial(detector_part, images, part)) for part in ("fit", "report"))
+    fitting = _Remembering(runtime, partial(detector_part(images, "fit").sample, fit_images, 0))
+    report = Fitting(runtime, partial(detector_part, images, "report"))
     paper_examples = cache(lambda: fitting.by_family(paper_detection([Budget()]), count))
     tables = dict(subjects(report, count, everything))
     sample = detector_part(images, "report").sample(2 * adaptive, seed=0)
@@ -111,9 +115,10 @@ def main(
         method, settings = DETECTORS[name]
         if method in ("dual", "single", "kd-bu", "mahalanobis", "margin"):
             fitting.examples = paper_examples()
-        fitted = calibration.fit(Method.named(method), fitting, settings)
+        limit = {"max_passes": max_passes} if method == "fused" else {}
+        fitted = calibration.fit(Method.named(method), fitting, settings | limit)
         found = calibration.calibrate(runtime, fitted, calibration.distinct(held))
-        detector, clean = found.detector(0.05), fitted.scores(runtime, report.images[:_CLEAN])
+        detector, clean = found.detector(0.05), fitted.scores(runtime, report.images[:clean_images])
         wanted = list(tables)[: 1 if settings else None]
         scores = {t: {column: fitted.scores(runtime, x) for column, x in tables[t].items()} for t in wanted}
         slipped = ""
@@ -135,10 +140,12 @@ def main(
             curves = Distances(fitted.fit_scores["clean"], clean, paper)
             areas["dual, the paper's curve"] = [curves.auc(family) for family in paper]
         rows["AUC"] += [[key, *own, f"{mean(area.value for area in own):.3f}"] for key, own in areas.items()]
+        for row in rows["AUC"][-len(areas) :]:
+            print("AUC", *row, sep=" | ", flush=True)
 
     for title, own in rows.items():
         columns = [f"{key} ({len(pixels)})" for key, pixels in tables.get(title, tables["The paper's attacks"]).items()]
-        more = [f"FPR ({len(report.images[:_CLEAN])})", "Adaptive"] * (title == "The paper's attacks")
+        more = [f"FPR ({len(report.images[:clean_images])})", "Adaptive"] * (title == "The paper's attacks")
         print_header(title, *columns, "Mean", *more)
         for row in own:
             print_row(row)

@@ -3,7 +3,9 @@
 python -m benchmarks.methods FOLDER --data SOURCE [--device cuda]
 """
 
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import typer
 
@@ -11,19 +13,40 @@ from benchmarks.measuring import print_header, print_row
 from benchmarks.runs import Run, accuracies
 from traso.budget import Budget
 from traso.data.sources import read_dataset
+from traso.search.rules import PAPER, TRAINING
+from traso.search.strategy import Strategy
 from traso.training.methods import METHODS, make_recipe
+from traso.training.recipe import Recipe
+
+BUDGET = Budget(0.1)
 
 
-def plan(epochs: int, seeds: int) -> dict[str, list[Run]]:
-    recipes = {method: make_recipe(method, "common", budget=Budget(0.1), epochs=epochs) for method in METHODS}
-    return {name: [Run(name, "small-cnn", recipe, seed) for seed in range(seeds)] for name, recipe in recipes.items()}
+def plan(epochs: int, seeds: int, *sizes: int) -> dict[str, list[Run]]:
+    def recipe(method: str, preset: str | None = "common", **changed: Any) -> Recipe:
+        return make_recipe(method, preset, budget=BUDGET, epochs=epochs, **changed)
+
+    recipes = {method: recipe(method) for method in METHODS} | {
+        "traso-own-recipe": recipe("traso", None),
+        "traso-search-off": recipe("traso", attack_schedule="fixed", strategy=Strategy.standard(BUDGET).told(steps=2)),
+        "traso-paper-fitness": recipe("traso", rules=replace(TRAINING, weights=PAPER.weights, eps=PAPER.eps)),
+    }
+    return {name: [Run(name, "small-cnn", own, seed, *sizes) for seed in range(seeds)] for name, own in recipes.items()}
 
 
-def main(folder: Path, data: str = "fashion-mnist", device: str = "cpu", epochs: int = 8, seeds: int = 3) -> None:
+def main(
+    folder: Path,
+    data: str = "fashion-mnist",
+    device: str = "cpu",
+    epochs: int = 6,
+    seeds: int = 3,
+    training_images: int = 60_000,
+    test_images: int = 5000,
+) -> None:
     dataset = read_dataset(data)
-    print_header("Method", "Clean", "PGD-20", "Ensemble")
-    for method, runs in plan(epochs, seeds).items():
-        print_row([f"`{method}`", *accuracies([run.result(dataset, folder, device) for run in runs])])
+    print_header("Method", "Clean", "PGD-20", "Ensemble", "Time")
+    for method, runs in plan(epochs, seeds, training_images, test_images).items():
+        results = [run.result(dataset, folder, device) for run in runs]
+        print_row([f"`{method}`", *accuracies(results), f"{min(result.seconds for result in results):.0f} s"])
 
 
 if __name__ == "__main__":

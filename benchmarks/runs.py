@@ -21,8 +21,6 @@ from traso.training.recipe import Recipe
 from traso.training.rift import start_training
 from traso.training.validation import training_images
 
-TEST_IMAGES = 5000
-
 
 @dataclass(frozen=True)
 class Result:
@@ -40,6 +38,8 @@ class Run:
     architecture: str
     recipe: Recipe
     seed: int
+    training_images: int | None = None  # a sample
+    test_images: int = 5000
 
     def result(self, dataset: Dataset, folder: Path, device: str, progress: Progress = no_progress) -> Result:
         path = folder / f"{self.name}-{self.recipe.epochs}-{device}-{self.seed}.json"
@@ -53,13 +53,16 @@ class Run:
         keep_freed_memory()
         started, budgets = time.perf_counter(), [self.recipe.budget]
         model, _ = fresh_model(self.architecture, dataset, None, self.seed)
-        images = training_images(model, dataset)
-        training = start_training(model, *images, self.recipe, options=options, seed=self.seed, progress=progress)
+        images, validation = training_images(model, dataset)
+        images = images.sample(self.training_images, seed=0)
+        training = start_training(
+            model, images, validation, self.recipe, options=options, seed=self.seed, progress=progress
+        )
         list(training)
         seconds = time.perf_counter() - started
         model.load_state_dict(training.checkpoints["sum"].weights)
         save_file(model.network.state_dict(), weights, {"mean": str(model.card.mean), "std": str(model.card.std)})
-        test, attacks = images_for(model, dataset)[:TEST_IMAGES], plan_attacks(["pgd-20", "ensemble"], budgets)
+        test, attacks = images_for(model, dataset)[: self.test_images], plan_attacks(["pgd-20", "ensemble"], budgets)
         found = evaluate(Runtime(model, test, options), test, attacks, budgets, progress=progress).metrics()
         figures = (found[key] for key in ("clean_accuracy", "accuracy/pgd-20", "robust_accuracy", "reliable"))
         return Result(seconds, *figures, [str(search.best) for search in training.searches])

@@ -25,6 +25,10 @@ def draw_sweep(found: Mapping[Transform, Distances], path: Path) -> None:
         panel.set_title(family, parse_math=False)
         panel.set_xlabel("false-positive rate")
     panels[0].set_ylabel("true-positive rate")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", title="mean AUC")
+    figure.legend(
+        *panels[0].get_legend_handles_labels(),
+        loc="outside right center",
+        title=f"Best {len(best)} of {len(found)} (mean AUC)",
+    )
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=130)

@@ -24,6 +24,7 @@ from traso.runtime import Runtime
 from traso.seeds import seeded
 
 CRITERIA = ("fpr", "score")
+_CHECKED = 8
 
 
 @dataclass(frozen=True)
@@ -108,5 +109,16 @@ def calibrate(
     for block in images.blocks(runtime.block_size):
         scores.append(fitted.scores(runtime, block.read(runtime.device)))
         progress("calibrating", done := done + len(block), len(images))
+    if fitted.method.source:
+        _check_independence(runtime, fitted, images, torch.cat(scores))
     shape, seen = tuple(images[:1].read().shape[1:]), images.keys if from_outside else images.keys[:0]
     return Calibration(fitted, images.index, torch.cat(scores), shape, seen)
+
+
+def _check_independence(runtime: Runtime, fitted: Fitted, images: Images, scores: Tensor) -> None:
+    """A score that depends on its batch, or on chance, has no guaranteed rate."""
+    alone = torch.cat([fitted.scores(runtime, image.read(runtime.device)) for image in images[:_CHECKED].blocks(1)])
+    if not torch.allclose(
+        alone, scores[:_CHECKED], 1e-2, 1e-2 * float(scores.nan_to_num(0, 0, 0).std()), equal_nan=True
+    ):
+        raise InputError(f"{fitted} gives an image another score alone than in a batch. Score each image by itself.")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from traso.errors import check_choice
+from traso.errors import InputError, check_choice
 from traso.models.classifier import Classifier
 from traso.runtime import Runtime
 
@@ -35,6 +35,8 @@ def find_layers(runtime: Runtime, sample: Tensor, named: Sequence[str] = ()) -> 
             hooks.enter_context(module.register_forward_hook(partial(note, name)))
         runtime.unfolded(sample)
     order = {name: ran.index(name) for name, calls in Counter(ran).items() if calls == 1 and name}
+    if unusable := [name for name in named if name in modules and name not in order]:
+        raise InputError(f"The layer {unusable[0]} does not run just once and return one tensor. Name another.")
     if named:
         return sorted({check_choice(name, order, "layer") for name in named}, key=order.__getitem__)
     weighted = [name for name in ran if isinstance(modules[name], nn.Conv2d | nn.Linear)]

@@ -30,7 +30,9 @@ def import_model(
     classes: Annotated[
         Path | None, Option(metavar="FILE", help="The outputs' names: one a line, or a JSON list.")
     ] = None,
-    checkpoint: Annotated[str | None, Option(help="Of a trained model artifact: final, adv, sum or early.")] = None,
+    checkpoint: Annotated[
+        str | None, Option(help="Of a trained model artifact: final, adv, sum, early or clean.")
+    ] = None,
 ) -> Outcome:
     """Put a model and its preprocessing in the store.
 

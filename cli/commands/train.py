@@ -39,7 +39,9 @@ def train(
         Option("--new-head/--keep-head", help="Replace a given model's last layer. By default, for other classes."),
     ] = None,
     method: Annotated[str, Option(help=_METHODS)] = "traso",
-    checkpoint: Annotated[str, Option(help="The weights to pass on: sum, adv, final or early.")] = "sum",
+    checkpoint: Annotated[
+        str, Option(help="The weights to pass on: sum, adv, final or early; for standard also clean.")
+    ] = "sum",
     preset: Annotated[str | None, Option(help="paper: as published. common: one optimiser for every method.")] = None,
     eps: options.OneEps = None,
     norm: options.Norm = None,
@@ -112,7 +114,7 @@ def train(
     from traso.training.rift import start_training
     from traso.training.validation import training_images
 
-    check_choice(checkpoint, CHECKPOINTS, "checkpoint")
+    check_choice(checkpoint, [*CHECKPOINTS, *["clean"] * (method == "standard" and loss is None)], "checkpoint")
     progress, inputs = until(time.monotonic() + options.seconds(max_time), step.progress, step.team), step.inputs
     model, fine_tuning = _starting_model(step, arch, input_size, new_head)
     strategies = inputs.resolver.given("strategy") if method not in ("standard", "rift") else []
@@ -121,6 +123,11 @@ def train(
     strategy = read_strategy(inputs.use(strategies[-1]), budget) if strategies else None
     if (attack_eps, step_size, steps) != (None, None, None):
         strategy = (strategy or Strategy.standard(budget)).told(attack_eps, step_size, steps)
+        if method == "traso" and attack_schedule is None:
+            log.info(
+                "The attack is given, so there is no search. To start one from it, add --attack-schedule adaptive."
+            )
+            attack_schedule = "fixed"
     recipe = make_recipe(
         method, preset, fine_tuning=fine_tuning, budget=budget, loss=loss, attack_schedule=attack_schedule,
         strategy=strategy, label_smoothing=label_smoothing, weight_averaging=weight_averaging, awp=awp,
@@ -131,6 +138,9 @@ def train(
         tolerance=tolerance, early_stop=early_stop,
     )  # fmt: skip
     recipe = replace(recipe, rules=recipe.rules.told(options.numbers(fitness_weights), eps_floor, engine))
+    of_search = (search_every, population, generations, probe_size, tolerance, fitness_weights, eps_floor)
+    if recipe.attack_schedule != "adaptive" and any(value is not None for value in of_search):
+        log.warning("This run has no search, so its options do nothing. --attack-schedule adaptive adds one.")
     if not recipe.epochs and model.card.classes != inputs.model.card.classes:
         raise InputError(
             "RiFT needs a model that is trained on these classes. Fine-tune it with another --method first."
@@ -163,7 +173,8 @@ def train(
             write_strategy(writer, training.searches, budget)
     if finished and not resume:
         snapshot.discard()
-    metrics = {"epochs": len(training.history), "finished": finished, "checkpoint_epoch": best.epoch, **best.scores}
+    metrics: dict[str, float] = {"epochs": len(training.history), "finished": finished, "diverged": training.diverged}
+    metrics |= {"checkpoint_epoch": best.epoch, **best.scores}
     return Outcome(metrics, [_checkpoint_table(training.checkpoints, checkpoint, f"PGD-10, {budget}")])
 
 

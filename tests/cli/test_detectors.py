@@ -31,6 +31,10 @@ class Forgetful(Brightness):
     def fit(self, fitting):
         self.model = fitting
 
+class Relative(Brightness):
+    def score(self, view):
+        return (view.logits - view.logits.mean(0)).norm(dim=1)
+
 class Shapeless(Brightness):
     def score(self, view):
         return view.logits
@@ -94,6 +98,7 @@ def test_a_users_detector_follows_the_same_protocol(cli, model, tmp_path):
     assert metrics["undetected_rate/adaptive"] > 0.5
     assert cli("calibrate", *model, "--method", "mine.py:Forgetful").refused("cannot be stored")
     assert cli("calibrate", *model, "--method", "mine.py:Shapeless").refused("one value for each")
+    assert cli("calibrate", *model, "--method", "mine.py:Relative").refused("alone than in a batch")
 
 
 def test_a_detectors_file_runs_only_for_a_user_who_named_it(cli, model, tmp_path, monkeypatch):

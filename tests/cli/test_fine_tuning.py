@@ -71,3 +71,16 @@ def test_data_that_does_not_fit_in_memory_gives_the_same_model(cli, monkeypatch)
     monkeypatch.setattr(torch, "from_numpy", lambda a: sizes.append(len(a) * (a.ndim == 4)) or fetch(a))
     assert cli(*train).output == resident
     assert sizes.count(32) >= 2 * 25
+
+
+def test_an_attack_that_is_given_holds_for_the_whole_run(cli):
+    trained = cli("train", "--data", "digits", "--epochs", 4, "--steps", 3, "--attack-eps", 0.02)
+    with h5py.File(trained.output, locking=False) as file:
+        assert (set(file["history/strategy/eps"]), set(file["history/strategy/steps"])) == ({0.02}, {3})
+
+
+def test_a_run_that_diverges_says_so_and_keeps_what_it_had_learnt(cli, tmp_path):
+    loss = "def loss(batch):\n    return batch.cross_entropy(batch.model(batch.examples)) / (batch.done < 0.75)\n"
+    (tmp_path / "mine.py").write_text(loss)
+    metrics = cli("train", "--data", "digits", "--epochs", 4, "--loss", "mine.py:loss", *QUICK).metrics
+    assert (metrics["diverged"], metrics["epochs"], metrics["val/clean_accuracy"] > 0.5) == (True, 3, True)

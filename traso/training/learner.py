@@ -40,7 +40,7 @@ class Learner:
         )
         self._shared_loss: Callable[[Batch], Tensor] = self._loss
         if not alone:
-            self._shared_loss = DistributedDataParallel(_WholeLoss(self.model, self._loss), broadcast_buffers=False)
+            self._shared_loss = DistributedDataParallel(_WholeLoss(self.model, self._loss))
         for weight in weights:
             # The fused step fails on a weight whose first gradient comes later than the others'.
             self._optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
@@ -62,7 +62,7 @@ class Learner:
         return descend(labels, done if self.objective.source else fraction, rate, share, *made)
 
     def agree(self) -> None:
-        """Each process of a team has BatchNorm statistics of its own, until this averages them."""
+        """The last step leaves each process of a team with BatchNorm statistics of its own, which this averages."""
         for model in dict.fromkeys((self.model, self.result)):
             self._runtime.team.average([buffer for buffer in model.buffers() if buffer.is_floating_point()])
 

@@ -26,6 +26,7 @@ from traso.training.recipe import Recipe
 from traso.training.validation import are_unequal, collapses, validate
 
 log = logging.getLogger(__name__)
+_ABOVE_CHANCE = 0.02
 
 
 class Training:
@@ -46,6 +47,7 @@ class Training:
         self.checkpoints = Checkpoints(balanced=unequal, keep_clean=recipe.loss == "clean")
         self.history: list[dict[str, float]] = []
         self.searches: list[Search] = []
+        self.diverged = False
         self._images, self._validation = images, validation.cached()
         self._recipe, self._seed, self._progress = recipe, seed, progress
         self._search_epochs, self._search_size = recipe.search_plan(len(images))
@@ -67,8 +69,14 @@ class Training:
             with seeded(self._seed, "dropout", epoch, self._runtime.team.rank):
                 loss = self._train_epoch(epoch, strategy)
             if not math.isfinite(loss):
-                if not self.history:
-                    raise InputError("The loss was not finite in the first epoch. Lower --lr.")
+                if not any(
+                    figures["val/clean_accuracy"] > _ABOVE_CHANCE + 1 / self._runtime.classes
+                    for figures in self.history
+                ):
+                    raise InputError(
+                        f"The loss was not finite in epoch {epoch + 1}, and nothing was learnt. Lower --lr."
+                    )
+                self.diverged = True
                 log.warning("The loss was not finite in epoch %d, so training stopped. Lower --lr.", epoch + 1)
                 return
             self._runtime.load(self._learner.result)

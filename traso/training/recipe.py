@@ -56,7 +56,9 @@ class Recipe:
     def __post_init__(self) -> None:
         check_choice(self.attack_schedule, ATTACK_SCHEDULES, "attack schedule")
         if self.attack_schedule == "adaptive" and self.loss in ("clean", "n-fgsm"):
-            raise InputError(f"The {self.loss} loss uses no PGD, so there is no strategy to search for.")
+            raise InputError(
+                f"The {self.loss} loss uses no PGD, so there is no strategy to search for. Add --attack-schedule fixed."
+            )
         if not (0 <= self.label_smoothing < 1 and 0 <= self.awp < 1 and 0 <= self.warm_up <= 1):
             raise InputError("--label-smoothing, --awp and --warm-up are fractions, such as 0.1, 0.005 and 0.2.")
         check_choice(self.schedule, SCHEDULES, "schedule")

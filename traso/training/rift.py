@@ -61,11 +61,17 @@ class Rift:
     def searches(self) -> list[Search]:
         return self._hardening.searches if self._hardening else []
 
+    @property
+    def diverged(self) -> bool:
+        return any(stage.diverged for stage in (self._hardening, self._tuning) if stage)
+
     def __iter__(self) -> Iterator[dict[str, float]]:
         if self._hardening and self.layer is None:
             for figures in self._hardening:
                 self.history.append(figures)
                 yield figures
+        if self.diverged:
+            return
         if self._tuning is None:
             self.layer = self._least_critical_layer()
             log.info("Fine-tuning %s, the layer that is least critical to robustness.", self.layer)
