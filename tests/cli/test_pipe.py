@@ -128,8 +128,9 @@ def test_sets_on_a_sample_are_evaluated_on_that_sample(stocked):
 
 def test_list_and_inspect(chain):
     entries = chain["cli"]("list").record["entries"]
-    assert (entries[0]["path"], len(entries)) == (chain["evaluate"].output, 8)
-    record = chain["cli"]("inspect", entries[0]["digest"][:8]).record
+    assert [entry["path"] for entry in entries[:2]] == [chain["sweep"].output, chain["evaluate"].output]
+    assert len(entries) == 9
+    record = chain["cli"]("inspect", entries[1]["digest"][:8]).record
     assert record["results"]["robust_accuracy"] == chain["evaluate"].metrics["robust_accuracy"]
     assert set(record["inputs"]) == {"model", "dataset", "adversarial", "detector"}
 
