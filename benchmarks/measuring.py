@@ -1,13 +1,17 @@
 """What the benchmarks share: a model named on the command line, a clock, and Markdown tables."""
 
+import io
+import json
 import time
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from traso.cli.app import run
 from traso.data.sources import read_dataset
 from traso.models.pairing import images_for
 from traso.runtime.copying import copy_model
@@ -24,6 +28,14 @@ def load(model_artifact: Path, data: str, count: int) -> tuple[nn.Module, Tensor
     model = read_model(Artifact.open(model_artifact))
     images = images_for(model, read_dataset(data))[:count]
     return model, images.read(), images.labels
+
+
+def run_command(*arguments: object) -> dict[str, Any]:
+    """In this process. Returns its record."""
+    with redirect_stdout(io.StringIO()) as printed:
+        if status := run([str(argument) for argument in arguments]):
+            raise SystemExit(status)
+    return json.loads(printed.getvalue())
 
 
 def timed(work: Callable[[], T], repeats: int = 1) -> tuple[T, float]:

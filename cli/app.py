@@ -1,7 +1,9 @@
 """The commands, and how each way of ending becomes an exit status."""
 
+import gc
 import signal
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Annotated
 
@@ -14,33 +16,43 @@ from traso.cli.commands.calibrate import calibrate
 from traso.cli.commands.demo import demo
 from traso.cli.commands.detect import detect
 from traso.cli.commands.evaluate import evaluate
+from traso.cli.commands.export import export
 from traso.cli.commands.import_data import import_data
 from traso.cli.commands.import_model import import_model
 from traso.cli.commands.inspect import inspect
 from traso.cli.commands.list import list_artifacts
 from traso.cli.commands.optimize_strategy import optimize_strategy
+from traso.cli.commands.prune import prune
+from traso.cli.commands.report import report
 from traso.cli.commands.sweep import sweep
+from traso.cli.commands.sync import sync
 from traso.cli.commands.train import train
-from traso.errors import InputError, first_line, is_out_of_memory
+from traso.cli.commands.ui import ui
+from traso.cli.defaults import FILE, read_defaults
+from traso.cli.pipe import NotDeliveredError
+from traso.cli.startup import claim_process
+from traso.errors import InputError, first_line, is_disk_full, is_out_of_memory
+from traso.space import NoRoomError
 
 app = typer.Typer(pretty_exceptions_enable=False, context_settings={"help_option_names": ["--help", "-h"]})
-_COMMANDS: dict[str, Callable[..., None]] = {
-    "demo": demo,
-    "import-data": import_data,
-    "import-model": import_model,
-    "optimize-strategy": optimize_strategy,
-    "train": train,
-    "attack": attack,
-    "calibrate-thresholds": calibrate,
-    "detect": detect,
-    "evaluate": evaluate,
-    "sweep": sweep,
-    "list": list_artifacts,
-    "inspect": inspect,
+_COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
+    "Start": {"demo": demo, "import-data": import_data, "import-model": import_model},
+    "Harden": {"train": train, "optimize-strategy": optimize_strategy},
+    "Attack and detect": {
+        "evaluate": evaluate,
+        "attack": attack,
+        "calibrate": calibrate,
+        "detect": detect,
+        "sweep": sweep,
+    },
+    "Show and ship": {"report": report, "ui": ui, "export": export},
+    "The store": {"list": list_artifacts, "inspect": inspect, "sync": sync, "prune": prune},
 }
-for name, command in _COMMANDS.items():
-    app.command(name)(command)
-app.command("calibrate", short_help="The same as calibrate-thresholds.")(calibrate)
+for panel, commands in _COMMANDS.items():
+    for name, command in commands.items():
+        app.command(name, rich_help_panel=panel)(command)
+app.command("calibrate-thresholds", short_help="The same as calibrate.", rich_help_panel="Attack and detect")(calibrate)
+INTERRUPTED = 130
 
 
 def _print_version(asked: bool) -> None:
@@ -51,6 +63,7 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _root(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Harden an image classifier, attack it, measure its robustness, and detect the attacks that remain.
@@ -59,12 +72,18 @@ def _root(
 
     traso train --data digits | traso calibrate - | traso evaluate -
     """
+    # A command that runs others gives them their options itself.
+    if context.default_map is None and (name := context.invoked_subcommand):
+        context.default_map = {name: (defaults := read_defaults(context.command.commands, name))}  # type: ignore[attr-defined]
+        if defaults and "--quiet" not in sys.argv and not defaults.get("quiet"):
+            terminal.say(f"Defaults from {FILE}: {', '.join(defaults).replace('_', '-')}.")
 
 
 def run(arguments: Sequence[str]) -> int:
     try:
         status = typer.main.get_command(app).main(list(arguments) or ["--help"], "traso", standalone_mode=False)
-        return status if isinstance(status, int) else 0
+    except KeyboardInterrupt:
+        status = INTERRUPTED
     except InputError as error:
         return _fail(str(error), 2)
     except typer.TyperException as error:
@@ -74,9 +93,15 @@ def run(arguments: Sequence[str]) -> int:
     except Exception as error:
         if is_out_of_memory(error):
             return _fail("Out of memory. Try a smaller --batch-size.", 1)
-        if isinstance(error, OSError):
+        if is_disk_full(error):
+            cause = error.strerror if isinstance(error, NoRoomError) else "it filled up while this was writing"
+            return _fail(f"No space left on the disk: {cause}. Make room, as with `traso prune`, and repeat this.", 1)
+        if isinstance(error, OSError | NotDeliveredError):
             return _fail(first_line(error), 1)
         raise
+    if status == INTERRUPTED:
+        terminal.say("Interrupted. Repeat the command to go on: train, attack and evaluate keep what they finished.")
+    return status if isinstance(status, int) else 0
 
 
 def _fail(message: str, status: int) -> int:
@@ -85,10 +110,14 @@ def _fail(message: str, status: int) -> int:
 
 
 def main() -> None:
+    claim_process()
     # A scheduler's SIGTERM ends a step as cleanly as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        status = run(sys.argv[1:])
-    except KeyboardInterrupt:
-        status = 130
+    # traso has a lower limit of its own, and its own message.
+    warnings.filterwarnings("ignore", message="Image size .* exceeds limit")
+    status = run(sys.argv[1:])
+    for ending in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(ending, signal.SIG_IGN)
+    # Or Python would look through all of torch for garbage before it exits.
+    gc.freeze()
     sys.exit(status)

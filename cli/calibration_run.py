@@ -56,32 +56,20 @@ def calibration_for(step: "Step", request: Request) -> tuple[Calibration, dict[s
     @cache
     def test_images() -> Images:
         if not has_data:
-            raise InputError("This detector must first learn from labelled images. Give some with --data.")
+            raise InputError("This detector must first learn from other images. Give some with --data.")
         return inputs.test_images().sample(step.limit, step.seed)
 
-    shape = tuple(test_images()[:1].read().shape[1:]) if has_data else None
+    shape = test_images().shape if has_data else None
     held = (
         _own_images(step, request, shape) if request.images else distinct(detector_part(test_images(), "calibration"))
     )
     sets = inputs.sets() if has_data else []
     if request.criterion == "fpr":
         checked_tail_count(len(held), request.fpr, two_sided, request.images is not None)
-    decided_by: list[Any] = [
-        method.name,
-        method.source and method.source.digest,
-        settings,
-        request.criterion,
-        held.keys.tolist(),
-    ]
-    decided_by += [[a.digest for a in inputs.used], step.seed, step.limit, repr(step.options), step.versions]
-    asked = hashlib.sha256(to_json(decided_by).encode()).hexdigest()
-    for earlier in step.store.newest_first("detector"):
-        # A user's detector may import files that have changed since.
-        if earlier.settings.get("asked") == asked and not method.source:
-            with suppress(InputError):
-                stored = read_calibration(earlier)
-                log.info("Using the scores stored in %s.", earlier.name)
-                return stored, {"asked": asked}
+    asked = _fingerprint(step, method, settings, request.criterion, held)
+    # A user's detector may read files that have changed since.
+    if not method.source and (stored := _stored_scores(step, asked)):
+        return stored, {"asked": asked}
 
     def fit_part() -> Images:
         part = detector_part(test_images(), "fit")
@@ -91,6 +79,22 @@ def calibration_for(step: "Step", request: Request) -> tuple[Calibration, dict[s
     fitting = Fitting(runtime, fit_part, sets, inputs.budgets([], None)[-1], step.seed, step.progress)
     fitted, outside = fit(method, fitting, settings, request.criterion), request.images is not None
     return calibrate(runtime, fitted, held, from_outside=outside, progress=step.progress), {"asked": asked}
+
+
+def _fingerprint(step: "Step", method: Method, settings: Mapping[str, Any], criterion: str, held: Images) -> str:
+    decided_by: list[Any] = [method.name, method.source and method.source.digest, settings, criterion]
+    decided_by += [held.keys.tolist(), [artifact.digest for artifact in step.inputs.used], step.seed, step.limit]
+    return hashlib.sha256(to_json([*decided_by, repr(step.options), step.versions]).encode()).hexdigest()
+
+
+def _stored_scores(step: "Step", asked: str) -> Calibration | None:
+    for earlier in step.store.newest_first("detector"):
+        if earlier.settings.get("asked") == asked:
+            with suppress(InputError):
+                stored = read_calibration(earlier)
+                log.info("Using the scores stored in %s.", earlier.name)
+                return stored
+    return None
 
 
 def _has_dataset(step: "Step") -> bool:
@@ -136,4 +140,4 @@ def _from_detector(step: "Step", request: Request, artifact: Artifact) -> Calibr
 def _own_images(step: "Step", request: Request, shape: tuple[int, ...] | None) -> Images:
     """A model is surer of the images that it was trained on, which would void the guarantee."""
     assert request.images
-    return distinct(step.inputs.unseen(step.inputs.image_files(request.images, shape)[0]))
+    return distinct(step.inputs.unseen(step.inputs.image_files(request.images, shape)))

@@ -52,7 +52,7 @@ def _detection(detector: Detector, guarded: Performance, adaptive: Adaptive | No
     rows: list[list[object]] = [["clean", guarded.fpr, None, None]]
     rows += [[label, a.tpr, a.auc, a.undetected] for label, a in guarded.attacks.items()]
     rows += [["worst of those", None, None, guarded.undetected]] if guarded.attacks else []
-    rows += [[f"adaptive, {adaptive.budget}", None, None, Rate.of(adaptive.slipped)]] if adaptive else []
+    rows += [[f"adaptive, {adaptive.budget}", None, None, adaptive.undetected]] if adaptive else []
     caption = (
         f"False positives are guaranteed at most {detector.thresholds.fpr_bound:.2%}. "
         f"Clean images right and accepted: {guarded.accepted}. Flagged is out of the successful examples, and "

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from traso.cli import options, pipe, terminal
+from traso.cli.invocation import Invocation
+from traso.cli.startup import importing
 from traso.cli.terminal import Table
 from traso.errors import InputError
 
@@ -19,12 +21,12 @@ if TYPE_CHECKING:
 
 GATE_NOT_MET = 3
 # Each option's annotation and default.
-_INPUTS = {
-    "model": (options.Model, None),
-    "data": (options.Data, None),
-    "strategy": (options.Strategy, None),
-    "detector": (options.Detector, None),
-    "adversarial": (options.Adversarial, None),
+_INPUTS: dict[str, dict[str, Any]] = {
+    "model": {"model": (options.Model, None)},
+    "data": {"data": (options.Data, None), "on_error": (options.OnError, "stop")},
+    "strategy": {"strategy": (options.Strategy, None)},
+    "detector": {"detector": (options.Detector, None)},
+    "adversarial": {"adversarial": (options.Adversarial, None)},
 }
 _COMPUTING = {
     "limit": (options.Limit, None),
@@ -33,16 +35,18 @@ _COMPUTING = {
     "batch_size": (options.BatchSize, None),
     "compiled": (options.Compile, None),
 }
+_WRITING = {"pipe": (options.Pipe, None), "out": (options.Out, None)}
 _ALWAYS = {
-    "pipe": (options.Pipe, None),
     "trust": (options.Trust, None),
     "seed": (options.Seed, 0),
-    "out": (options.Out, None),
     "store": (options.StoreFolder, options.DEFAULT_STORE),
-    "no_track": (options.NoTrack, False),
     "as_json": (options.Json, False),
     "quiet": (options.Quiet, False),
+    "experiment": (options.Experiment, None),
+    "tag": (options.Tag, None),
+    "no_track": (options.NoTrack, False),
 }
+Body = Callable[..., "Outcome | None"]
 
 
 @dataclass(frozen=True)
@@ -53,21 +57,28 @@ class Outcome:
 
 
 def step_command(
-    name: str, *, writes: str, takes: Sequence[str] = (), shared: bool = False
-) -> Callable[[Callable[..., Outcome | None]], Callable[..., None]]:
+    name: str, *, writes: str | None, takes: Sequence[str] = (), shared: bool = False
+) -> Callable[[Body], Callable[..., None]]:
     """Make a command of `body(step, **its own options)`. `takes` are the options that name its inputs.
 
+    A body that `writes` no artifact has its own `--out`, and its own argument, which may be `-`.
     Under torchrun every process runs a `shared` body, and all but the leader return None once they have helped.
     """
-    common: dict[str, Any] = {kind: _INPUTS[kind] for kind in takes} | (_COMPUTING if takes else {}) | _ALWAYS
+    common: dict[str, Any] = {key: entry for kind in takes for key, entry in _INPUTS[kind].items()}
+    common |= (_COMPUTING if takes else {}) | (_WRITING if writes else {}) | _ALWAYS
 
-    def wrap(body: Callable[..., Outcome | None]) -> Callable[..., None]:
-        def command(**values: Any) -> None:
+    def wrap(body: Body) -> Callable[..., None]:
+        def command(context: typer.Context, **values: Any) -> None:
+            if values.get("pipe") not in (None, "-"):
+                raise InputError(
+                    f"Unexpected argument {values['pipe']!r}. Name inputs with options such as --model, or use '-'."
+                )
             own = {key: value for key, value in values.items() if key not in common}
-            _run(name, writes, lambda step: body(step, **own), values, shared)
+            _run(Invocation.of(name, writes, context, values), lambda step: body(step, **own), shared)
 
         kind = inspect.Parameter.KEYWORD_ONLY
-        parameters = [p.replace(kind=kind) for p in list(inspect.signature(body).parameters.values())[1:]]
+        parameters = [inspect.Parameter("context", kind, annotation=typer.Context)]
+        parameters += [p.replace(kind=kind) for p in list(inspect.signature(body).parameters.values())[1:]]
         parameters += [inspect.Parameter(key, kind, default=d, annotation=a) for key, (a, d) in common.items()]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -77,40 +88,47 @@ def step_command(
     return wrap
 
 
-def _run(
-    name: str, writes: str, body: Callable[["Step"], Outcome | None], values: dict[str, Any], shared: bool
-) -> None:
-    if values["pipe"] not in (None, "-"):
-        raise InputError(
-            f"Unexpected argument {values['pipe']!r}. Name inputs with options such as --model, or use '-'."
-        )
+def _run(asked: Invocation, body: Callable[["Step"], Outcome | None], shared: bool) -> None:
     # Before the pipe is read, so that it happens while the step before is still at work.
-    from traso.cli.step import Step
-    from traso.runtime.allocator import keep_freed_memory
-    from traso.runtime.devices import choose_device
-    from traso.runtime.team import Team, launched_team
+    with importing():
+        from traso.cli.step import Step
+        from traso.runtime.allocator import keep_freed_memory
+        from traso.runtime.devices import choose_device
+        from traso.runtime.team import Team, launched_team
 
     keep_freed_memory()
+    values = asked.values
     with launched_team(choose_device(values.get("device", "cpu"))) as team:
         if not (shared or team.leads):
             return
         team = team if shared else Team()
-        reads_pipe = team.leads and "-" in (values["pipe"], values.get("spec"))
-        piped = team.broadcast(pipe.read_record() if reads_pipe else {})
+        piped = team.broadcast(pipe.read_record() if team.leads and asked.reads_pipe else pipe.Record())
         # Whatever a model or a library prints must not reach the next step.
         with terminal.reporting(quiet=values["quiet"], silent=not team.leads) as progress, redirect_stdout(sys.stderr):
-            step = Step(name, values, piped, progress, team)
-            with step.running(writes):
+            step = Step(asked.after(piped), piped.artifacts, progress, team)
+            with step.running():
                 started = time.perf_counter()
                 if (outcome := body(step)) is None:
                     return
                 metrics = {**outcome.metrics, "seconds": round(time.perf_counter() - started, 3)}
                 step.tracker.log_metrics(metrics, step.last_epoch)
-    outputs = [str(artifact.path) for artifact in step.outputs]
-    record = {"command": name, "run_id": step.tracker.run_id, "outputs": outputs}
-    record_and_metrics = record | {"artifacts": pipe.artifact_paths(step.artifact_paths()), "metrics": metrics}
-    written = Table("Wrote", ["", ""], [[artifact.kind, artifact.path] for artifact in step.outputs])
-    pipe.emit(record_and_metrics, [*outcome.tables, written], as_json=values["as_json"])
+    _report(step, metrics, outcome)
+
+
+def _report(step: "Step", metrics: Mapping[str, float | None], outcome: Outcome) -> None:
+    asked, written = step.asked, [(artifact.kind, artifact.path) for artifact in step.outputs]
+    outputs = [path for _, path in written] if asked.writes else step.files
+    record: dict[str, Any] = {
+        "command": asked.command,
+        "run_id": step.tracker.run_id,
+        "outputs": list(map(str, outputs)),
+    }
+    record |= {"artifacts": pipe.artifact_paths(step.artifact_paths()), "metrics": metrics}
+    record |= {key: value for key, value in (("experiment", asked.experiment), ("tags", asked.tags)) if value}
+    wrote = Table(
+        "Wrote", ["", ""], [*written, *(("folder" if path.is_dir() else "file", path) for path in step.files)]
+    )
+    pipe.emit(record, [*outcome.tables, wrote], as_json=asked.values["as_json"])
     for gate in outcome.unmet_gates:
         terminal.say(f"gate not met: {gate}")
     if outcome.unmet_gates:

@@ -12,7 +12,8 @@ from traso.budget import Budget, choose_budgets
 from traso.cli.resolution import OPTIONS, Resolver
 from traso.data import sources
 from traso.data.dataset import Dataset
-from traso.data.folders import read_unlabelled
+from traso.data.files import read_listing
+from traso.data.folders import list_unlabelled
 from traso.data.images import Images
 from traso.data.labels import are_names
 from traso.detect.detector import Detector
@@ -21,12 +22,13 @@ from traso.evaluation.run import AdversarialSet
 from traso.models.building import assemble, describe
 from traso.models.classifier import Classifier
 from traso.models.pairing import framed_images, images_for
+from traso.space import check_space
 from traso.store import trust
 from traso.store.adversarial import read_adversarial, starts_from
 from traso.store.artifact import Artifact
-from traso.store.dataset import read_dataset, write_dataset
-from traso.store.detector import read_detector
-from traso.store.model import read_model, read_seen_keys, write_model
+from traso.store.dataset import read_dataset, stored_size, write_dataset
+from traso.store.detector import check_guards, read_detector
+from traso.store.model import read_model, write_model
 from traso.usercode import SourceFile
 
 if TYPE_CHECKING:
@@ -84,17 +86,18 @@ class Inputs:
         return self.unseen(images)
 
     def unseen(self, images: Images) -> Images:
-        unseen = images[~torch.isin(images.keys, read_seen_keys(self.model_artifact))]
+        unseen = images[~torch.isin(images.keys, self.model_artifact.keys("seen_keys"))]
         if not len(unseen):
             raise InputError("The model was trained on all of these images. Give it others.")
         if len(unseen) < len(images):
             log.warning("Using the %d of %d images that the model was not trained on.", len(unseen), len(images))
         return unseen
 
-    def image_files(self, path: Path, shape: Sequence[int] | None) -> tuple[Images, Dataset]:
+    def image_files(self, path: Path, shape: Sequence[int] | None) -> Images:
         """Unlabelled images. They are brought to `shape`, if there is one, even for a model of no fixed size."""
-        card, files = self.model.card, read_unlabelled(path, self._step.progress)
-        return framed_images(card.told(input_size=tuple(shape)) if shape else card, files), files
+        card, step = self.model.card, self._step
+        files = read_listing(list_unlabelled(path), step.progress, skip=step.asked.skips_broken)
+        return framed_images(card.told(input_size=tuple(shape)) if shape else card, files)
 
     def sets(self, *, of_dataset: bool = True) -> list[AdversarialSet]:
         artifacts = self.resolver.given("adversarial")
@@ -102,6 +105,10 @@ class Inputs:
         for artifact, stored in zip(artifacts, sets, strict=True) if of_dataset else ():
             if artifact.inputs["dataset"] != [self.dataset_artifact.digest]:
                 raise InputError(f"{artifact.name} was made from other data. Leave --data out, or attack this data.")
+            if stored.images.index[-1] >= len(self.dataset.splits["test"]):
+                raise InputError(f"{artifact.name} has examples of images that its data lacks. Attack it again.")
+            if not stored.transfer and stored.images.shape != framed_images(self.model.card, self.dataset).shape:
+                raise InputError(f"{artifact.name} has images of another size than its model takes. Attack it again.")
             if stored.transfer and not starts_from(artifact, stored, images_for(self.model, self.dataset)):
                 raise InputError(
                     f"{artifact.name} was made for a model that sizes or crops its images in another way, "
@@ -120,11 +127,7 @@ class Inputs:
             return model is None or detector.inputs["model"] == [model.digest]
 
         artifact = self.use(self.resolver.required("detector", fits))
-        if artifact.inputs["model"] != [self.model_artifact.digest]:
-            raise InputError(
-                f"{artifact.name} guards another model than {self.model_artifact.name}. "
-                "Calibrate a detector for this one."
-            )
+        check_guards(artifact, self.model_artifact)
         return artifact
 
     def budgets(
@@ -136,9 +139,12 @@ class Inputs:
         return choose_budgets(sizes, norm, known or ([trained_for] if trained_for else []), quantize=quantize)
 
     def _import_data(self, source: str) -> Artifact:
-        saved: list[Artifact] = []
-        with self._step.writing("dataset", [], saved) as writer:
-            write_dataset(writer, sources.read_dataset(source, self._step.progress))
+        step, saved = self._step, list[Artifact]()
+        dataset = sources.read_dataset(source, step.progress, sources.Hints(skip_broken=step.asked.skips_broken))
+        check_space((step.store.root, stored_size(dataset)))
+        arguments = ["import-data", source, *["--on-error", "skip"] * step.asked.skips_broken]
+        with step.writing("dataset", [], saved, arguments=arguments, on_the_way=True) as writer:
+            write_dataset(writer, dataset, step.progress)
         return saved[0]
 
     def _import_model(self, spec: str) -> Artifact:
@@ -150,7 +156,8 @@ class Inputs:
         model, saved = assemble(card, source, None, self._step.seed), list[Artifact]()
         if source:
             trust.remember(source)
-        with self._step.writing("model", [], saved) as writer:
+        arguments = ["import-model", spec, "--seed", str(self._step.seed)]
+        with self._step.writing("model", [], saved, arguments=arguments, on_the_way=True) as writer:
             write_model(writer, model.card, model.state_dict())
         return saved[0]
 
@@ -166,7 +173,12 @@ def _belong(model: Artifact, dataset: Artifact) -> bool:
         log.warning("Passed over: %s", error)
         return False
     # Bare indices fit any model of their size, which is no reason to guess one that learnt other classes.
-    if "dataset" in model.inputs and not are_names(images.classes) and classifier.card.classes != images.classes:
+    if (
+        "dataset" in model.inputs
+        and images.classes
+        and not are_names(images.classes)
+        and classifier.card.classes != images.classes
+    ):
         return False
     try:
         images_for(classifier, images)

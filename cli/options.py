@@ -12,7 +12,7 @@ from traso.budget import parse_number
 from traso.errors import InputError
 
 INPUTS, ATTACKS, RUNTIME, OUTPUT = "Inputs", "Attack", "Runtime", "Output"
-GATES = "Gates (exit status 3)"
+TRACKING, GATES = "MLflow", "Gates (exit status 3)"
 DEFAULT_STORE = Path("traso-store")
 METHODS_HELP = (
     "fgsm, bim, pgd, apgd, apgd-t, cw, deepfool, ensemble, autoattack, fab, square, adaptive, "
@@ -51,7 +51,7 @@ def shape(text: str | None) -> tuple[int, int, int] | None:
     if text is None:
         return None
     sizes = words(text.replace("x", ","))
-    if len(sizes) != 3 or not all(size.isdecimal() and 0 < int(size) <= 8192 for size in sizes):
+    if len(sizes) != 3 or not all(re.fullmatch("[0-9]{1,4}", size) and 0 < int(size) <= 8192 for size in sizes):
         raise InputError(f"Expected --input-size as C,H,W, such as 3,32,32; got {text!r}.")
     channels, height, width = map(int, sizes)
     if width <= 4 < channels:
@@ -59,13 +59,20 @@ def shape(text: str | None) -> tuple[int, int, int] | None:
     return channels, height, width
 
 
+def sides(text: str | None) -> list[int]:
+    found = words(text.replace("x", ",")) if text else []
+    if len(found) > 2 or not all(re.fullmatch("[1-9][0-9]{0,4}", side) for side in found):
+        raise InputError(f"Expected one side in pixels or two, such as 224 or 224,320; got {text!r}.")
+    return list(map(int, found))
+
+
 def seconds(text: str | None) -> float:
     if text is None:
         return math.inf
-    found = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([smh])", text.strip())
+    found = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([smhdw])", text.strip())
     if found is None:
-        raise InputError(f"Expected a time with its unit, such as 90s, 45m or 3h; got {text!r}.")
-    return float(found[1]) * {"s": 1, "m": 60, "h": 3600}[found[2]]
+        raise InputError(f"Expected a time with its unit, such as 90s, 45m, 3h or 30d; got {text!r}.")
+    return float(found[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}[found[2]]
 
 
 def attack_settings(pairs: list[str] | None, **named: Any) -> dict[str, Any]:
@@ -94,13 +101,16 @@ def _artifact(help_text: str) -> Any:
 
 Pipe = Annotated[str | None, Argument(metavar="-", help="Read the step before from stdin.", show_default=False)]
 Model = Annotated[str | None, _artifact("A model, or a name that import-model takes.")]
-Data = Annotated[str | None, _artifact("A dataset, or a name, folder or .npz file that import-data takes.")]
+Data = Annotated[str | None, _artifact("A dataset, or a name, folder or file that import-data takes.")]
 Strategy = Annotated[str | None, _artifact("A strategy to start from.")]
 Detector = Annotated[str | None, _artifact("A detector.")]
 Adversarial = Annotated[list[str] | None, _artifact("An adversarial set. Can be repeated.")]
 Trust = Annotated[
     Path | None,
     Option(metavar="FILE.py", help="The Python file that builds someone else's model.", rich_help_panel=INPUTS),
+]
+OnError = Annotated[
+    str, Option(metavar="stop|skip", help="What to do about an image that cannot be read.", rich_help_panel=INPUTS)
 ]
 Limit = Annotated[int | None, Option(min=1, help="Use a seeded sample of so many images.", rich_help_panel=INPUTS)]
 
@@ -122,7 +132,14 @@ StoreFolder = Annotated[
     Path,
     Option("--store", metavar="DIR", envvar="TRASO_STORE", help="Where artifacts are kept.", rich_help_panel=OUTPUT),
 ]
-NoTrack = Annotated[bool, Option("--no-track", help="Log nothing to MLflow.", rich_help_panel=OUTPUT)]
+NoTrack = Annotated[bool, Option("--no-track/--track", help="Log nothing to MLflow.", rich_help_panel=TRACKING)]
+Experiment = Annotated[
+    str | None,
+    Option(
+        metavar="NAME", envvar="TRASO_EXPERIMENT", help="By default the pipe's, else traso.", rich_help_panel=TRACKING
+    ),
+]
+Tag = Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Can be repeated.", rich_help_panel=TRACKING)]
 Json = Annotated[bool, Option("--json", help="One line of JSON, even on a terminal.", rich_help_panel=OUTPUT)]
 Quiet = Annotated[bool, Option("--quiet", help="No progress; only warnings.", rich_help_panel=OUTPUT)]
 

@@ -45,6 +45,10 @@ class Resolver:
             self._known[kind] = list({artifact.digest: artifact for artifact in found}.values())
         return self._known[kind]
 
+    def name(self, artifact: Artifact) -> None:
+        """As if its option had named it."""
+        self._named, self._known[artifact.kind] = {**self._named, artifact.kind: [artifact.name]}, [artifact]
+
     def ignore(self, kind: str) -> None:
         """What is in the pipe is of no use to this step, and says nothing about its other inputs."""
         self._known[kind] = []

@@ -1,9 +1,8 @@
 """What a command's body works with: its inputs, a runtime, and a way to save."""
 
 import platform
-import re
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+import shutil
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import UTC, datetime
 from functools import cached_property
@@ -14,13 +13,18 @@ from typing import Any
 from traso import __version__
 from traso.callbacks import Journal, Progress
 from traso.cli.inputs import Inputs
+from traso.cli.invocation import Invocation
+from traso.cli.naming import labelled_path, model_name
+from traso.cli.run_record import log_outputs
+from traso.cli.startup import importing
 from traso.data.images import Images
 from traso.errors import InputError
 from traso.evaluation.reliability import warn_if_near_chance
 from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.team import Team
+from traso.space import check_space, check_writable
 from traso.store.artifact import Artifact
-from traso.store.catalog import Store, check_destination, copy_out
+from traso.store.catalog import Store, check_destination
 from traso.store.snapshots import Snapshot
 from traso.store.tracking import Tracker
 from traso.store.workspace import Workspace
@@ -33,117 +37,130 @@ _OUTDATED_BY = {
 }
 # A set can serve another model, but no other data; a detector other data, but no other model.
 _TIED_TO = {"adversarial": "dataset", "detector": "model"}
+_ADOPTED = ("model", "dataset")
 
 
 class Step:
-    def __init__(
-        self, command: str, values: Mapping[str, Any], piped: dict[str, list[Path]], progress: Progress, team: Team
-    ) -> None:
-        self.command, self.progress, self.team, self._values = command, progress, team, values
+    def __init__(self, asked: Invocation, piped: dict[str, list[Path]], progress: Progress, team: Team) -> None:
+        self.asked, self.progress, self.team, values = asked, progress, team, asked.values
         self.seed: int = values["seed"]
         self.limit: int | None = values.get("limit")
-        self.options = RuntimeOptions(
-            values.get("device", "auto"),
-            values.get("precision", "auto"),
-            values.get("batch_size"),
-            values.get("compiled"),
-            team,
-        )
-        self.store, self.tracker = Store(values["store"]), Tracker()
-        self.inputs = Inputs(self, values, piped)
+        how = [values.get(key, "auto") for key in ("device", "precision")]
+        self.options = RuntimeOptions(how[0], how[1], values.get("batch_size"), values.get("compiled"), team)
+        self.store = Store(values["store"])
+        self.workspace = Workspace(self.store.root)
+        self.tracker, self.inputs = Tracker(self.store.root, self.workspace.draft), Inputs(self, values, piped)
         self.outputs: list[Artifact] = []
+        self.files: list[Path] = []  # what it wrote besides
         self.inherited: dict[str, list[str]] = {}  # lineage of the outputs that is known only by its digests
         self.last_epoch = 0  # the MLflow step of the final metrics
-        self._workspace = Workspace(self.store.root)
+        self._out: Path | None = values["out"] if asked.writes else None
+        self._title, self._started = asked.command, _now()
 
     @contextmanager
-    def running(self, writes: str) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
         """One MLflow run, which ends with the status that the step really had."""
-        if out := self._values["out"]:
-            check_destination(out, writes)
-            named = [self._values.get(option) for option in ("model", "spec", "data", "source")]
-            if out.resolve() in [Path(path).resolve() for path in named if path]:
-                raise InputError(f"{out} is an input of this step, so it is left alone. Give --out another name.")
-        with self._workspace:
+        if self._out:
+            check_destination(self._out, str(self.asked.writes))
+            check_writable(self._out)
+            self._refuse_input(self._out)
+        with self.workspace:
             status = "FAILED"
             try:
-                tracked = self.team.leads and not self._values["no_track"]
-                if tracked:
-                    self.tracker.connect(self.store.root)
-                self._workspace.tidy(self.tracker.mark_killed if tracked else None)
-                # A step that resumes must first find out which run it is.
-                if not self._values.get("resume"):
-                    self.begin()
+                self._open()
                 yield
+                log_outputs(self.tracker, self.outputs, self.store)
                 status = "FINISHED"
             except KeyboardInterrupt:
                 status = "KILLED"
                 raise
             finally:
-                self.tracker.log_lineage(self.inputs.used, self.outputs)
-                self.tracker.end(status)
+                self.workspace.close_run(status, self._end_run)
 
     def begin(self, earlier_run: str | None = None) -> None:
-        self.tracker.begin(self.command, self._values, earlier_run)
-        if self.tracker.run_id:
-            self._workspace.remember_run(self.tracker.run_id)
+        self.tracker.begin(self.workspace.id, self.asked.command, self.asked.tags, earlier_run)
+        if self.tracker.run_id != earlier_run:
+            self.tracker.log_parameters(self._parameters)
+
+    def call(self, detail: str) -> None:
+        """Name the run by its command, this, and its model."""
+        models = [model_name(artifact) for artifact in self.inputs.used if artifact.kind == "model"]
+        self._title = " ".join([self.asked.command, detail, *(f"on {name}" for name in models[:1] if len(models) == 1)])
+        self.tracker.rename(self._title)
+
+    def reserve(self, result: int, meanwhile: int = 0) -> None:
+        """Check, before the work, for room for a result of so many bytes, and for what it takes on the way."""
+        strangers = [a for a in self.inputs.used if a.kind in _ADOPTED and not self.store.holds(a)]
+        needs = [(self.store.root, result + meanwhile + sum(artifact.path.stat().st_size for artifact in strangers))]
+        check_space(*needs, *([(self._out, result)] if self._out else []))
 
     def snapshot(self, *job: object) -> Snapshot:
         how = [self.seed, self.limit, self.options.precision]
-        return self._workspace.snapshot([self.command, self._agreed_inputs(), *how, *job])
+        return self.workspace.snapshot([self.asked.command, self._agreed_inputs(), *how, *job])
 
     def runtime(self, images: Images, *, labelled: bool = True) -> Runtime:
+        self.reserve(0)
         runtime = Runtime(self.inputs.model, images, self.options)
         self._agreed_inputs()
-        if labelled:
+        if labelled and images.are_labelled:
             warn_if_near_chance(runtime, images)
         return runtime
 
     def journal(self, runtime: Runtime, *job: object) -> AbstractContextManager[Journal]:
         """Lets the same command, on the same inputs, go on from where it was killed."""
         how = [repr(self.options), str(runtime.device), runtime.block_size, self.versions]
-        return self._workspace.journal([self.command, self._agreed_inputs(), self.seed, how, *job])
+        return self.workspace.journal([self.asked.command, self._agreed_inputs(), self.seed, how, *job])
 
     @cached_property
     def versions(self) -> dict[str, str]:
         libraries = ("torch", "numpy", "h5py", "pymoo", "pyautoattack", "torchattacks", "opencv-python-headless")
         return {"traso": __version__, "python": platform.python_version()} | {name: version(name) for name in libraries}
 
-    def _agreed_inputs(self) -> list[str]:
-        digests = [artifact.digest for artifact in self.inputs.used]
-        if any(others != digests for others in self.team.gather(digests)):
-            raise InputError("The processes found different inputs. Give every machine the same files or store.")
-        return digests
-
     @contextmanager
-    def writing(self, kind: str, inputs: Sequence[Artifact], saved: list[Artifact]) -> Iterator[Writer]:
+    def writing(
+        self, kind: str, inputs: Sequence[Artifact], saved: list[Artifact], **provenance: Any
+    ) -> Iterator[Writer]:
         """Write an artifact into the store, whole or not at all, and add it to `saved`."""
-        writer = Writer(self._workspace.draft())
+        writer = Writer(self.workspace.draft())
         try:
             yield writer
-            provenance = {"created": datetime.now(UTC).isoformat(), "command": self.command, "seed": self.seed}
-            provenance |= {"arguments": sys.argv[1:], "versions": self.versions}
-            digest = writer.finish(kind, inputs, self.tracker.run_id or "", provenance)
-        finally:
-            writer.close()
+            made = {"created": _now(), "command": self.asked.command, "seed": self.seed, "versions": self.versions}
+            digest = writer.finish(kind, inputs, self.tracker.run_id or "", made | provenance)
+        except BaseException:
+            writer.abandon()
+            raise
         saved.append(self.store.add(writer.path, kind, digest))
 
     @contextmanager
     def output(self, kind: str, *, label: str = "") -> Iterator[Writer]:
         """One of the step's results, made from all its inputs. `label` tells several apart in `--out`'s name."""
-        with self.writing(kind, self.inputs.used, self.outputs) as writer:
+        # First, so that the store never holds a result without what it was made from.
+        for source in self.inputs.used:
+            self.store.touch(source.kind, source.digest)
+            if source.kind in _ADOPTED:
+                self.store.adopt(source, self.workspace.draft())
+        asked = self.asked
+        run = {"step": self.workspace.id, "started": self._started, "title": self._title, "label": label}
+        run |= {"arguments": asked.arguments, "options": self._parameters}  # type: ignore[dict-item]
+        with self.writing(
+            kind, self.inputs.used, self.outputs, **run, experiment=asked.experiment, tags=asked.tags
+        ) as writer:
             writer.inherited = self.inherited
-            if "limit" in self._values:
+            if "limit" in asked.values:
                 writer.settings |= {"seed": self.seed, "limit": self.limit}
             yield writer
-        for source in self.inputs.used:
-            if source.kind in ("model", "dataset"):
-                self.store.adopt(source, self._workspace.draft())
-        self.tracker.log_parameters({f"{kind}-{label}".rstrip("-"): writer.settings})
-        out: Path | None = self._values["out"]
-        if out is not None:
-            suffix = re.sub(r"[^\w.-]", "-", f"-{label}") if label else ""
-            self.outputs[-1] = copy_out(self.outputs[-1], out.with_stem(out.stem + suffix))
+        if self._out:
+            check_destination(path := labelled_path(self._out, label), kind)
+            with self.workspace.publishing(path) as draft:
+                shutil.copyfile(self.outputs[-1].path, draft)
+            self.outputs[-1] = Artifact.open(path)
+
+    @contextmanager
+    def file(self, path: Path) -> Iterator[Path]:
+        """Write a file or a folder for the user, whole or not at all."""
+        with self.workspace.publishing(path) as draft:
+            yield draft
+        self.files.append(path.absolute())
 
     def artifact_paths(self) -> dict[str, list[Path]]:
         """All that came in and went out, less what a new model or dataset has made obsolete."""
@@ -159,3 +176,41 @@ class Step:
             paths.pop(artifact.digest, None)
             paths[artifact.digest] = artifact.path
         return {kind: list(paths.values()) for kind, paths in by_kind.items()}
+
+    @property
+    def _parameters(self) -> dict[str, str]:
+        return {key: str(value) for key, value in self.asked.values.items() if value is not None}
+
+    def _open(self) -> None:
+        tracked = self.team.leads and not self.asked.values["no_track"]
+        # Before anything is written: what a killed step left may be what fills the disk.
+        self.workspace.tidy(None)
+        check_space((self.store.root, 0))
+        if tracked:
+            with importing():
+                self.workspace.open_run(self.tracker.connect(self.asked.experiment))
+            self.workspace.tidy(self.tracker.settle)
+        # A step that resumes must first find out which run it is.
+        if not self.asked.values.get("resume"):
+            self.begin()
+
+    def _end_run(self, status: str) -> bool:
+        self.tracker.log_lineage(self.inputs.used, self.outputs)
+        # A run may have been made just as Ctrl-C came, before its id was known. The next command looks for it.
+        return self.tracker.end(status)
+
+    def _refuse_input(self, out: Path) -> None:
+        values = (value for key, value in self.asked.values.items() if key != "out")
+        named = [path for value in values for path in (value if isinstance(value, list) else [value])]
+        if out.resolve() in [Path(path).resolve() for path in named if isinstance(path, str | Path)]:
+            raise InputError(f"{out} is an input of this step, so it is left alone. Give --out another name.")
+
+    def _agreed_inputs(self) -> list[str]:
+        digests = [artifact.digest for artifact in self.inputs.used]
+        if any(others != digests for others in self.team.gather(digests)):
+            raise InputError("The processes found different inputs. Give every machine the same files or store.")
+        return digests
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat()

@@ -1,10 +1,11 @@
 """What a person reads: tables on stdout, and messages and progress on stderr."""
 
 import logging
+import os
 import re
-import time
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -14,8 +15,16 @@ from rich.text import Text
 
 from traso.callbacks import Progress, no_progress
 
-stderr = Console(stderr=True, highlight=False)
 _LOG_FILE_SECONDS = 15
+
+
+class _Stderr(Console):
+    def on_broken_pipe(self) -> None:
+        """No one reads the messages any more, which is no reason to lose the work."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+stderr = _Stderr(stderr=True, highlight=False)
 
 
 @dataclass(frozen=True)
@@ -37,7 +46,9 @@ def percent(fraction: float | None) -> str | None:
 
 
 def say(message: str) -> None:
-    stderr.print(plain(message), soft_wrap=True)
+    # A log file may be on the disk that is full.
+    with suppress(OSError):
+        stderr.print(plain(message), soft_wrap=True)
 
 
 def show(tables: Sequence[Table], console: Console | None = None) -> None:
@@ -80,7 +91,7 @@ def reporting(*, quiet: bool, silent: bool = False) -> Iterator[Progress]:
     try:
         yield no_progress if quiet or silent else bars.update
     finally:
-        bars.display.stop()
+        bars.stop()
         logger.removeHandler(handler)
         logger.propagate = True
 
@@ -97,7 +108,13 @@ class _Bars:
             disable=not stderr.is_terminal,
         )  # fmt: skip
         self._tasks: dict[str, progress.Task] = {}
-        self._last_line = time.monotonic()
+        self._stopped = threading.Event()
+        if not stderr.is_terminal:
+            threading.Thread(target=self._write_lines, daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self.display.stop()
 
     def update(self, job: str, done: float, total: float) -> None:
         if job not in self._tasks:
@@ -108,7 +125,11 @@ class _Bars:
         self.display.update(task.id, completed=done)
         if done >= total:
             self.display.remove_task(self._tasks.pop(job).id)
-        elif not stderr.is_terminal and done and time.monotonic() - self._last_line > _LOG_FILE_SECONDS:
-            left = timedelta(seconds=round((task.elapsed or 0) * (total - done) / done))
-            say(f"{job}: {done / total:.0%}, {left} left")
-            self._last_line = time.monotonic()
+
+    def _write_lines(self) -> None:
+        """By the clock, since one block of work can take minutes."""
+        while not self._stopped.wait(_LOG_FILE_SECONDS):
+            for job, task in list(self._tasks.items())[-1:]:
+                share, elapsed = task.percentage / 100, task.elapsed or 0
+                left = f", {timedelta(seconds=round(elapsed * (1 - share) / share))} left" if share else ""
+                say(f"{job}: {share:.0%} after {timedelta(seconds=round(elapsed))}{left}")

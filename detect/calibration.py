@@ -11,7 +11,7 @@ from torch import Tensor
 
 from traso.callbacks import Progress, no_progress
 from traso.data.images import Images
-from traso.data.splits import DETECTOR_PARTS
+from traso.data.splits import split_size_for
 from traso.detect.detector import Detector, Fitted
 from traso.detect.fitting import Fitting
 from traso.detect.guarantee import images_needed, tail_count
@@ -44,10 +44,8 @@ class Calibration:
             assert clean is not None
             thresholds = Thresholds.at(self.scores, *cuts_by_score(clean, families, two_sided=two_sided))
         else:
-            count, share = (
-                checked_tail_count(len(self.scores), fpr, two_sided, len(self.seen_keys) > 0),
-                0.5 * two_sided,
-            )
+            count = checked_tail_count(len(self.scores), fpr, two_sided, len(self.seen_keys) > 0)
+            share = 0.5 * two_sided
             if two_sided and clean is not None:
                 share = best_share(clean, list(families.values()), LOWER_SHARES, count / len(self.scores))[0]
             thresholds = Thresholds.place(self.scores, count, share)
@@ -68,13 +66,9 @@ def checked_tail_count(images: int, fpr: float, two_sided: bool, all_given: bool
     """`all_given`: the images are the user's calibration images, and no part of a test split."""
     count, tails = tail_count(images, fpr), 1 + two_sided
     if count < tails:
-        needed, (start, end) = images_needed(tails, fpr), DETECTOR_PARTS["calibration"]
-        in_all = math.ceil(1.1 * needed / (end - start))
-        fix = (
-            "Give more"
-            if all_given
-            else f"They are {end - start:.0%} of the test images, so give about {in_all} of those"
-        )
+        needed = images_needed(tails, fpr)
+        in_all = f"They are a part of the test images, so give about {split_size_for(needed, 'calibration')} of those"
+        fix = "Give more" if all_given else in_all
         raise InputError(
             f"A false-positive rate of {fpr:g} needs {needed} calibration images, and there are {images}. "
             f"{fix}, or raise --fpr."
@@ -111,8 +105,8 @@ def calibrate(
         progress("calibrating", done := done + len(block), len(images))
     if fitted.method.source:
         _check_independence(runtime, fitted, images, torch.cat(scores))
-    shape, seen = tuple(images[:1].read().shape[1:]), images.keys if from_outside else images.keys[:0]
-    return Calibration(fitted, images.index, torch.cat(scores), shape, seen)
+    seen = images.keys if from_outside else images.keys[:0]
+    return Calibration(fitted, images.index, torch.cat(scores), images.shape, seen)
 
 
 def _check_independence(runtime: Runtime, fitted: Fitted, images: Images, scores: Tensor) -> None:

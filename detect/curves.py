@@ -1,9 +1,10 @@
-"""The area under a ROC curve."""
+"""ROC curves, and the area under them."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from traso.rates import Z
 
@@ -23,6 +24,14 @@ class Area:
     def __str__(self) -> str:
         low, high = max(0, self.value - Z * self.error), min(1, self.value + Z * self.error)
         return f"{self.value:.3f} ({low:.2f} to {high:.2f})"
+
+
+def roc_curve(clean: Tensor, adversarial: Tensor) -> Tensor:
+    """Rows of false-positive and true-positive rates, as the threshold falls through every score."""
+    # scikit-learn's would add a second of imports to every tracked step that draws one.
+    cuts = torch.cat([clean, adversarial]).unique().flip(0)
+    rates = [1 - torch.searchsorted(own.sort().values, cuts).double() / len(own) for own in (clean, adversarial)]
+    return F.pad(torch.stack(rates, 1), (0, 0, 1, 0))
 
 
 def _share_below(others: Tensor, scores: Tensor) -> Tensor:

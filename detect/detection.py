@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from traso.callbacks import Progress, no_progress
 from traso.data.images import Images
-from traso.detect.detector import Detector, Fitted
+from traso.detect.detector import Detector
 from traso.detect.view import View, measure
 from traso.errors import InputError
 from traso.models.outputs import predict
@@ -15,6 +16,7 @@ from traso.runtime import Runtime
 
 # These methods' scores say how fragile an image is. Any other's says only how suspect.
 _OF_FRAGILITY = ("dual", "single", "margin")
+UNREAD = 2
 
 
 @dataclass(frozen=True)
@@ -29,37 +31,42 @@ class Verdicts:
     def flagged(self) -> Tensor:
         return self.side != 0
 
-
-def side_names(detector: Detector) -> dict[int, str]:
-    if detector.fitted.method.name in _OF_FRAGILITY:
-        return {-1: "too robust", 0: "benign", 1: "too fragile"}
-    return {-1: "score too low", 0: "benign", 1: "suspect"}
-
-
-def score_and_predict(runtime: Runtime, fitted: Fitted, pixels: Tensor) -> tuple[Tensor, Tensor]:
-    def both(view: View) -> Tensor:
-        return torch.stack([fitted.score(view), predict(view.logits).double()], 1)
-
-    scores, predictions = measure(runtime, both, pixels, fitted.layers).T.contiguous()
-    return scores, predictions.long()
+    def with_unread(self, unread: Tensor) -> "Verdicts":
+        """An image that could not be read is never benign. `unread` may go on, for images that have no row yet."""
+        more = (0, len(unread) - len(self.side))
+        blanks = {"distance": torch.nan, "prediction": -1, "side": UNREAD, "p_value": 0.0}
+        filled = {key: F.pad(getattr(self, key), more).masked_fill(unread, blank) for key, blank in blanks.items()}
+        return Verdicts(F.pad(self.source_index, more, value=-1), **filled)
 
 
-def check_shape(detector: Detector, images: Images) -> None:
-    if (shape := tuple(images[:1].read().shape[1:])) != detector.shape:
+def side_names(method: str) -> dict[int, str]:
+    low, high = ("too robust", "too fragile") if method in _OF_FRAGILITY else ("score too low", "suspect")
+    return {-1: low, 0: "benign", 1: high, UNREAD: "error"}
+
+
+def check_shape(detector: Detector, images: Images | Tensor) -> None:
+    if (shape := tuple(images.shape[-3:])) != detector.shape:
         raise InputError(
             f"The detector was calibrated on images of shape {detector.shape}, but these are {shape}. "
             "Calibrate one for them."
         )
 
 
+def judge(runtime: Runtime, detector: Detector, pixels: Tensor, source_index: Tensor) -> Verdicts:
+    fitted, thresholds = detector.fitted, detector.thresholds
+
+    def score_and_predict(view: View) -> Tensor:
+        return torch.stack([fitted.score(view), predict(view.logits).double()], 1)
+
+    scores, predictions = measure(runtime, score_and_predict, pixels, fitted.layers).T.contiguous()
+    scores = detector.settled(runtime, pixels, scores)
+    return Verdicts(source_index, scores, predictions.long(), thresholds.side(scores), thresholds.p_values(scores))
+
+
 def detect(runtime: Runtime, detector: Detector, images: Images, progress: Progress = no_progress) -> Verdicts:
     check_shape(detector, images)
-    scores, predictions, done = [], [], 0
+    parts, done = [], 0
     for block in images.blocks(runtime.block_size):
-        pixels = block.read(runtime.device)
-        score, prediction = score_and_predict(runtime, detector.fitted, pixels)
-        scores.append(detector.settled(runtime, pixels, score))
-        predictions.append(prediction)
+        parts.append(judge(runtime, detector, block.read(runtime.device), block.index))
         progress("detecting", done := done + len(block), len(images))
-    found, thresholds = torch.cat(scores), detector.thresholds
-    return Verdicts(images.index, found, torch.cat(predictions), thresholds.side(found), thresholds.p_values(found))
+    return Verdicts(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))

@@ -17,6 +17,7 @@ from traso.attacks.verify import Block, generate
 from traso.budget import SLACK, Budget
 from traso.callbacks import Progress, no_progress
 from traso.data.images import Images
+from traso.data.splits import split_size_for
 from traso.detect.layers import find_layers
 from traso.detect.view import View, measure
 from traso.errors import InputError
@@ -172,10 +173,14 @@ class Fitting:
         """Images that the sets have examples of come first, so that a sample loses none of those."""
         part = self._part()
         if len(part) < ENOUGH // 2:
-            raise InputError(f"The fit part has {len(part)} images, too few to learn from. Give more test images.")
+            raise InputError(
+                f"The fit part has {len(part)} images, and needs {ENOUGH // 2} to learn from. "
+                f"Give about {split_size_for(ENOUGH // 2, 'fit')} test images."
+            )
         part = part[torch.randperm(len(part), generator=generator(self.seed, "fit"))]
         covered = sum((torch.isin(part.index, s.images.index).long() for s in self.sets), torch.zeros(len(part)))
-        return part[covered.argsort(descending=True, stable=True)[: self._most]]
+        part = part[covered.argsort(descending=True, stable=True)[: self._most]]
+        return part if part.are_labelled else replace(part, labels=Block.of(self.runtime, part).labels.cpu())
 
     def _successes(self, stored: AdversarialSet, most: int) -> Examples:
         rows = torch.isin(self._source.index, stored.images.index).nonzero().squeeze(1)[:most]

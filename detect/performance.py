@@ -7,7 +7,6 @@ from torch import Tensor
 
 from traso.data.splits import in_part
 from traso.detect.curves import Area
-from traso.detect.detector import Detector
 from traso.detect.thresholds import Thresholds
 from traso.evaluation.result import Evaluation
 from traso.rates import Rate, rates_by_class
@@ -46,9 +45,9 @@ class Performance:
         )
 
 
-def in_report(keys: Tensor, detector: Detector) -> Tensor:
-    """The report part, less any copies of the images that the detector was calibrated on."""
-    return in_part(keys, "report") & ~torch.isin(keys, detector.seen_keys)
+def in_report(keys: Tensor, calibrated_on: Tensor) -> Tensor:
+    """The report part, less any copies of the images from elsewhere that the detector was calibrated on."""
+    return in_part(keys, "report") & ~torch.isin(keys, calibrated_on)
 
 
 def performance(result: Evaluation, thresholds: Thresholds, report: Tensor) -> Performance:

@@ -1,19 +1,24 @@
 """The paper's sweeps: every transformation against every attack, with ROC curves."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from traso.budget import parse_number
-from traso.detect.curves import Area
-from traso.detect.fitting import Examples, Fitting
+from traso.attacks.suites import paper_detection
+from traso.budget import Budget, parse_number
+from traso.callbacks import Progress
+from traso.data.images import Images
+from traso.data.splits import detector_part
+from traso.detect.curves import Area, roc_curve
+from traso.detect.fitting import Fitting
 from traso.detect.thresholds import Thresholds, ordered
 from traso.detect.transforms import KINDS, Transform
 from traso.detect.view import View, measure
 from traso.errors import InputError, look_up
+from traso.evaluation.run import AdversarialSet
 from traso.runtime import Runtime
 
 RULES = ("dual", "single", "two-sided")
@@ -45,12 +50,7 @@ class Distances:
         return sum(self.auc(family, rule).value for family in self.families) / len(self.families)
 
     def curve(self, family: str, rule: str = "dual") -> Tensor:
-        """Rows of false-positive and true-positive rates."""
-        from sklearn.metrics import roc_curve
-
-        scores = self.suspicion(torch.cat([self.clean, self.families[family]]), rule)
-        rates = roc_curve((torch.arange(len(scores)) >= len(self.clean)).numpy(), scores.numpy())[:2]
-        return torch.stack([torch.from_numpy(rate) for rate in rates], 1)
+        return roc_curve(self.suspicion(self.clean, rule), self.suspicion(self.families[family], rule))
 
 
 def parse_sweep(specs: Sequence[str]) -> list[Transform]:
@@ -73,8 +73,18 @@ def parse_sweep(specs: Sequence[str]) -> list[Transform]:
 
 
 def sweep(
-    runtime: Runtime, transforms: Sequence[Transform], fit: Fitting, report: Fitting, families: Mapping[str, Examples]
+    runtime: Runtime,
+    transforms: Sequence[Transform],
+    clean: Images,
+    sets: Sequence[AdversarialSet],
+    examples: int,
+    seed: int,
+    progress: Progress,
 ) -> dict[Transform, Distances]:
+    """Against the sets, or else the paper's attacks on so many `examples` each."""
+    fit = Fitting(runtime, partial(detector_part, clean, "fit"), seed=seed)
+    report = Fitting(runtime, partial(detector_part, clean, "report"), sets, seed=seed, progress=progress)
+    families = report.given if sets else report.by_family(paper_detection([Budget()]), examples)
     if not families:
         raise InputError("No attack succeeded on the report part, so there is nothing to detect.")
     groups = [fit.images[:_CLEAN], report.images[:_CLEAN], *(family.images[:_CLEAN] for family in families.values())]
@@ -84,5 +94,5 @@ def sweep(
         distances = measure(runtime, partial(View.distance, transform=transform), images, (), logits)
         first, second, *rest = distances.split([len(group) for group in groups])
         found[transform] = Distances(first, second, dict(zip(families, rest, strict=True)))
-        report.progress("sweeping", len(found), len(transforms))
+        progress("sweeping", len(found), len(transforms))
     return found

@@ -1,6 +1,7 @@
 """Reading an artifact. It may be anyone's, so it is checked before it is believed."""
 
 import json
+import os
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,13 +15,14 @@ from torch import Tensor
 
 from traso.data.pixels import Array
 from traso.errors import InputError, blame_input
-from traso.store.digest import ArrayHash, digest_of
+from traso.store.digest import ArrayHash, digest_of, to_json
+from traso.store.layouts import check_arrays
+from traso.store.schema import check_attributes
 
 FORMAT_VERSION = 1
-KINDS = ("dataset", "model", "strategy", "adversarial", "detector", "detections", "evaluation", "sweep")
 JSON_ATTRIBUTES = ("inputs", "settings", "results", "provenance")
 _PIECE_BYTES = 16 << 20
-_MAX_LINKS = 200_000
+_MAX_LINKS, _MAX_ATTRIBUTE = 200_000, 32 << 20
 
 
 @dataclass(frozen=True)
@@ -37,19 +39,28 @@ class Artifact:
     @classmethod
     def open(cls, path: Path) -> "Artifact":
         """Read the root attributes. The arrays are checked on first use."""
+        if not os.path.isfile(path):  # noqa: PTH113
+            raise InputError(f"The artifact {path} does not exist. See `traso list`.")
         with blame_input(f"{path} is not a whole traso artifact"), _open(path) as file:
             if (version := int(file.attrs["format_version"])) > FORMAT_VERSION:
                 raise InputError(f"{path} has format {version}, and this traso reads {FORMAT_VERSION}. Upgrade traso.")
             kind, digest, run_id = (str(file.attrs[key]) for key in ("kind", "digest", "run_id"))
-            parts = {key: dict(json.loads(file.attrs[key])) for key in JSON_ATTRIBUTES}
-            digests = [digest, *(each for group in parts["inputs"].values() for each in group)]
-            if not {kind, *parts["inputs"]} <= set(KINDS) or not all(re.fullmatch("[0-9a-f]{64}", d) for d in digests):
-                raise ValueError("its kind or a digest is not valid")
+            texts = {key: file.attrs[key] for key in JSON_ATTRIBUTES}
+            if max(map(len, texts.values())) > _MAX_ATTRIBUTE:
+                raise ValueError(f"an attribute is over {_MAX_ATTRIBUTE >> 20} MiB")
+            # Written again, which refuses NaN and infinity.
+            to_json(parts := {key: json.loads(text) for key, text in texts.items()})
+            check_attributes(kind, digest, parts)
         return cls(path.absolute(), kind, digest, run_id, **parts)
 
     @property
     def name(self) -> str:
         return name_of(self.kind, self.digest)
+
+    @property
+    def step(self) -> str:
+        """The same for all that one run of a command wrote."""
+        return self.provenance.get("step") or re.sub(r"\W", "", self.run_id) or self.digest
 
     @cached_property
     def arrays(self) -> dict[str, h5py.Dataset]:
@@ -59,13 +70,24 @@ class Artifact:
             described = {name: _describe(array) for name, array in arrays.items()}
             if digest_of(self.kind, described, self.inputs, self.settings, self.results) != self.digest:
                 raise InputError(f"{self.path} does not match its digest: it was edited or damaged. Make it again.")
+            check_arrays(self.kind, self.settings, arrays)
         return arrays
 
+    def verify(self) -> "Artifact":
+        _ = self.arrays
+        return self
+
     def tensor(self, name: str) -> Tensor:
-        return torch.from_numpy(np.asarray(self.arrays[name][()]))
+        array = self.arrays[name]
+        with blame_input(f"{self.path} is damaged"):
+            return torch.from_numpy(np.asarray(array[()]))
+
+    def keys(self, name: str) -> Tensor:
+        """Images' hashes, of which there may be none."""
+        return self.tensor(name) if name in self.arrays else torch.zeros(0, dtype=torch.long)
 
     def texts(self, name: str) -> list[str]:
-        return [entry.decode() for entry in self.arrays[name][()]]
+        return [entry.decode(errors="replace") for entry in self.arrays[name][()]]
 
     def group(self, prefix: str) -> dict[str, Tensor]:
         return {name.removeprefix(prefix): self.tensor(name) for name in self.arrays if name.startswith(prefix)}

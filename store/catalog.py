@@ -4,13 +4,15 @@ import logging
 import os
 import re
 import shutil
-import uuid
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import h5py
 
 from traso.errors import InputError
-from traso.store.artifact import KINDS, Artifact, name_of
+from traso.store.artifact import Artifact, name_of
+from traso.store.schema import KINDS
 
 log = logging.getLogger(__name__)
 
@@ -35,21 +37,38 @@ class Store:
         if artifact is None:
             draft.replace(path)
         draft.unlink(missing_ok=True)
+        self.touch(kind, digest)
         with self._history.open("a", encoding="utf-8") as history:
             history.write(f"{path.stem}\n")
         return artifact or Artifact.open(path)
 
+    def touch(self, kind: str, digest: str) -> None:
+        """Its age, which `prune` goes by, counts from now."""
+        with suppress(OSError):
+            os.utime(self.path_of(kind, digest))
+
+    def paths(self, kind: str | None = None) -> list[Path]:
+        return list(self._folder.glob(f"{kind or '*'}-*.h5"))
+
+    def holds(self, artifact: Artifact) -> bool:
+        return self.path_of(artifact.kind, artifact.digest).exists()
+
+    def is_at_work(self, step: str) -> bool:
+        """After the store has been tidied."""
+        return (self.root / "work" / f"{step}.lock").exists()
+
     def adopt(self, artifact: Artifact, draft: Path) -> None:
         """Keep a copy of an input from elsewhere, so that lineage finds it later. It does not become the newest."""
-        if not (path := self.path_of(artifact.kind, artifact.digest)).exists():
+        if not self.holds(artifact):
+            artifact.verify()
             self._folder.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(artifact.path, draft).replace(path)
+            shutil.copyfile(artifact.path, draft).replace(self.path_of(artifact.kind, artifact.digest))
 
     def newest_first(self, kind: str | None = None) -> list[Artifact]:
         names = self._history.read_text(encoding="utf-8", errors="replace").split() if self._history.exists() else []
         order = {name: position for position, name in enumerate(names)}
         found = []
-        for path in self._folder.glob(f"{kind or '*'}-*.h5"):
+        for path in self.paths(kind):
             try:
                 found.append(Artifact.open(path))
             except InputError as error:
@@ -60,10 +79,8 @@ class Store:
         """The artifact that a path, a name or the start of a digest means. None if it can be none of these."""
         path = Path(reference).expanduser()
         if path.suffix in (".h5", ".hdf5") or (os.path.isfile(path) and h5py.is_hdf5(path)):  # noqa: PTH113
-            path = path if path.exists() or path.name != reference else self._folder / path
-            if not path.is_file():
-                raise InputError(f"The artifact {reference} does not exist. See `traso list`.")
-            return Artifact.open(path)
+            in_store = path.name == reference and not os.path.exists(path) and os.path.exists(self._folder / path)  # noqa: PTH110
+            return Artifact.open(self._folder / path if in_store else path)
         named = re.fullmatch(f"(?:({'|'.join(KINDS)})-)?([0-9a-f]{{6,64}})", reference)
         if named is None or path.exists():
             return None
@@ -72,40 +89,52 @@ class Store:
             raise InputError(f"{len(matches)} artifacts in {self.root} match {reference!r}. See `traso list`.")
         return Artifact.open(matches[0])
 
-    def ancestor(self, child: Artifact, kind: str) -> Artifact | None:
-        """The input of that kind, from the store or from beside the child, where the child's own store has it."""
+    def get(self, reference: str) -> Artifact:
+        if (found := self.find(reference)) is None:
+            raise InputError(f"{reference} is no traso artifact. See `traso list`.")
+        return found
+
+    def ancestor(self, child: Artifact, kind: str, number: int = 0) -> Artifact | None:
+        """An input of that kind, from the store or from beside the child, where the child's own store has it."""
         if kind not in child.inputs:
             return None
-        digest = child.inputs[kind][0]
+        digest = child.inputs[kind][number]
         for path in (self.path_of(kind, digest), child.path.with_name(f"{name_of(kind, digest)}.h5")):
-            if path.is_file() and (found := Artifact.open(path)).digest == digest:
+            if path.is_file() and ((found := Artifact.open(path)).digest, found.kind) == (digest, kind):
                 return found
         return None
+
+    def lineage(self, artifacts: Sequence[Artifact]) -> list[Artifact]:
+        """These and all that can be found of what they were made from, each after its inputs."""
+        found, ordered = {artifact.digest: artifact for artifact in artifacts}, dict[str, Artifact]()
+        stack = [(artifact, False) for artifact in reversed(found.values())]
+        entered = set()
+        while stack:
+            artifact, inputs_done = stack.pop()
+            if inputs_done:
+                ordered[artifact.digest] = artifact
+            elif artifact.digest not in entered:
+                entered.add(artifact.digest)
+                stack.append((artifact, True))
+                for kind, digests in artifact.inputs.items():
+                    for number, digest in enumerate(digests):
+                        if parent := found.get(digest) or self.ancestor(artifact, kind, number):
+                            stack.append((found.setdefault(digest, parent), False))
+        return list(ordered.values())
 
 
 def check_destination(path: Path, kind: str) -> None:
     """Refuse, before the work starts, a place where a copy cannot go or would replace something else."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give --out the name of a file.")
-    if path.exists() and getattr(_whole(path), "kind", None) != kind:
-        raise InputError(f"{path} exists and is no {kind} artifact, so it is left alone. Use another name.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-
-
-def copy_out(artifact: Artifact, path: Path) -> Artifact:
-    check_destination(path, artifact.kind)
-    draft = path.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        shutil.copyfile(artifact.path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-    return Artifact.open(path)
+    with suppress(InputError):
+        if not path.exists() or Artifact.open(path).kind == kind:
+            return
+    raise InputError(f"{path} exists and is no {kind} artifact, so it is left alone. Use another name.")
 
 
 def _whole(path: Path) -> Artifact | None:
     try:
-        artifact = Artifact.open(path)
-        return artifact if artifact.arrays else None
+        return Artifact.open(path).verify()
     except InputError:
         return None

@@ -2,14 +2,12 @@
 
 from dataclasses import replace
 
-import torch
-
 from traso.detect.calibration import Calibration
 from traso.detect.detector import Detector, Fitted
 from traso.detect.scorers.methods import Method
 from traso.detect.scorers.scorer import restore, split_state
 from traso.detect.thresholds import Thresholds
-from traso.errors import blame_input
+from traso.errors import InputError, blame_input
 from traso.store import trust
 from traso.store.artifact import Artifact
 from traso.store.writer import Writer
@@ -32,6 +30,8 @@ def write_detector(writer: Writer, calibration: Calibration, thresholds: Thresho
     if method.name in _OF_ONE_TRANSFORM:
         writer.settings["transform"] = plain.pop("transform")
     writer.settings |= {"method": method.name, "source": method.source and method.source.digest, "state": plain}
+    if method.source and (neighbours := method.source.neighbour_digests()):
+        writer.settings["neighbours"] = neighbours
     writer.settings |= {key: getattr(thresholds, key) for key in ("lower_count", "upper_count", "cuts")}
     writer.settings |= {"shape": calibration.shape, "fitted_on": fitted.attacks}
     writer.results |= {"fpr_bound": thresholds.fpr_bound, "n_calibration": len(thresholds.reference)}
@@ -40,31 +40,44 @@ def write_detector(writer: Writer, calibration: Calibration, thresholds: Thresho
     writer.results["upper"] = thresholds.upper
 
 
-def read_calibration(artifact: Artifact) -> Calibration:
+def read_calibration(artifact: Artifact, recall: trust.Recall = trust.recall) -> Calibration:
     # The arrays first: reading them checks the digest, and with it the settings.
     held, fit, settings = artifact.group("calibration/"), artifact.arrays, artifact.settings
     with blame_input(f"{artifact.path} is no whole detector"):
-        name, source, no_keys = settings["method"], settings.get("source"), torch.zeros(0, dtype=torch.long)
-        method = Method(name, trust.recall(source, name.rpartition(":")[0]) if source else None)
+        name, needed = settings["method"], needed_file(artifact)
+        method = Method(name, needed and recall(*needed))
         plain = settings.get("state", {}) | ({"transform": settings["transform"]} if name in _OF_ONE_TRANSFORM else {})
         names = artifact.texts("fit/sets") if "fit/sets" in fit else []
         fitted = Fitted(
             method,
             restore(method.new(), plain, artifact.group("state/")),
-            artifact.tensor("fit/keys") if "fit/keys" in fit else no_keys,
+            artifact.keys("fit/keys"),
             settings.get("fitted_on", ()),
             {family: artifact.tensor(f"fit/distance/{number}") for number, family in enumerate(names)},
         )
-        return Calibration(
-            fitted, held["source_index"], held["distance"], tuple(settings["shape"]), held.get("keys", no_keys)
-        )
+        seen = artifact.keys("calibration/keys")
+        return Calibration(fitted, held["source_index"], held["distance"], tuple(settings["shape"]), seen)
 
 
-def read_detector(artifact: Artifact) -> Detector:
-    calibration, settings = read_calibration(artifact), artifact.settings
-    with blame_input(f"{artifact.path} is no whole detector"):
-        counts, cuts = (settings["lower_count"], settings["upper_count"]), settings.get("cuts")
-        thresholds = replace(Thresholds.of(calibration.scores, *counts), cuts=cuts and tuple(cuts))
-        if not thresholds.lower < thresholds.upper:
-            raise ValueError("its thresholds are out of order")
-    return Detector(calibration.fitted, thresholds, calibration.shape, calibration.seen_keys)
+def read_detector(artifact: Artifact, recall: trust.Recall = trust.recall) -> Detector:
+    calibration = read_calibration(artifact, recall)
+    return Detector(calibration.fitted, read_thresholds(artifact), calibration.shape, calibration.seen_keys)
+
+
+def read_thresholds(artifact: Artifact) -> Thresholds:
+    settings, scores = artifact.settings, artifact.tensor("calibration/distance")
+    thresholds, cuts = Thresholds.of(scores, settings["lower_count"], settings["upper_count"]), settings.get("cuts")
+    thresholds = replace(thresholds, cuts=cuts and tuple(cuts))
+    if not thresholds.lower < thresholds.upper:
+        raise InputError(f"{artifact.path} is no whole detector: its thresholds are out of order.")
+    return thresholds
+
+
+def needed_file(artifact: Artifact) -> trust.Needed | None:
+    settings = artifact.settings
+    return trust.needed(settings.get("source"), settings["method"], settings.get("neighbours", {}))
+
+
+def check_guards(detector: Artifact, model: Artifact) -> None:
+    if detector.inputs["model"] != [model.digest]:
+        raise InputError(f"{detector.name} guards another model than {model.name}. Calibrate a detector for this one.")

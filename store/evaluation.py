@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
+from traso.attacks.findings import FINDINGS, Finding
 from traso.attacks.methods import Attack
+from traso.attacks.norms import NORMS
 from traso.detect.guarded import Adaptive
-from traso.evaluation.result import Evaluation
-from traso.store.budgets import encode_budget
+from traso.evaluation.result import Column, Evaluation
+from traso.store.artifact import Artifact
+from traso.store.budgets import decode_budget, encode_budget
 from traso.store.writer import Writer
 
 
@@ -31,3 +34,20 @@ def write_evaluation(
     writer.settings["attacks"] = [attack.describe() for attack in attacks]
     writer.settings["budgets"] = [encode_budget(budget) for budget in result.budgets]
     writer.results |= {**metrics, "findings": {key: finding.text for key, finding in result.findings.items()}}
+
+
+def read_evaluation(artifact: Artifact) -> Evaluation:
+    clean = [artifact.tensor(name) for name in ("source_index", "source_key", "labels", "predictions")]
+    scores = artifact.tensor("detector_distance") if "detector_distance" in artifact.arrays else None
+    columns = {}
+    for number, column in enumerate(artifact.settings["columns"]):
+        own = artifact.group(f"columns/{number}/")
+        distances = {norm: own[f"distance_{norm}"] for norm in NORMS}
+        budget = decode_budget(column["budget"])
+        columns[column["label"]] = Column(budget, own["predictions"], distances, own.get("detector_distance"))
+    findings = {
+        key: Finding(text, key in FINDINGS and FINDINGS[key].unreliable)
+        for key, text in artifact.results["findings"].items()
+    }
+    budgets = [decode_budget(budget) for budget in artifact.settings["budgets"]]
+    return Evaluation(*clean, scores, columns, budgets, findings)  # type: ignore[arg-type, call-arg]

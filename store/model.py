@@ -1,14 +1,13 @@
 """The `model` artifact: weights and preprocessing, and for a trained model its other checkpoints and its history."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from traso.data.pixels import Array
 from traso.errors import InputError, check_choice
 from traso.models.building import build
 from traso.models.classifier import Classifier, ModelCard
@@ -17,31 +16,42 @@ from traso.store import trust
 from traso.store.artifact import Artifact
 from traso.store.budgets import decode_budget, encode_budget
 from traso.store.writer import Writer
-from traso.training.checkpoints import Checkpoint
+from traso.training.loop import Training
 from traso.training.losses import find_objective
 from traso.training.recipe import Recipe
+from traso.training.rift import Rift
+
+
+def stored_size(model: Classifier) -> int:
+    return sum(4 * weight.numel() for weight in model.state_dict().values())
 
 
 def write_model(writer: Writer, card: ModelCard, weights: State, seen_keys: Tensor | None = None) -> None:
     """`seen_keys` are those of the images that it was trained and validated on."""
     writer.settings["model"] = asdict(card) | {"budget": card.budget and encode_budget(card.budget)}
-    if not card.head:
-        del writer.settings["model"]["head"]
+    for rare in ("head", "neighbours"):
+        if not getattr(card, rare):
+            del writer.settings["model"][rare]
     writer.put_all("weights/", _storable(weights))
     if seen_keys is not None and len(seen_keys):
         writer.put("seen_keys", seen_keys)
 
 
-def write_training(
-    writer: Writer, checkpoints: Mapping[str, Checkpoint], chosen: str, history: Sequence[Mapping[str, float]]
-) -> None:
+def write_training(writer: Writer, training: Training | Rift, chosen: str) -> None:
+    checkpoints, history = training.checkpoints, training.history
     writer.settings["checkpoint"] = chosen
     writer.results["checkpoints"] = {name: {"epoch": c.epoch, **c.scores} for name, c in checkpoints.items()}
     for epoch, weights in {c.epoch: c.weights for c in checkpoints.values()}.items():
         if epoch != checkpoints[chosen].epoch:
             writer.put_all(f"checkpoints/{epoch}/", _storable(weights))
-    # An epoch on clean images has no strategy.
     writer.put_all("history/", {key: np.array([figures.get(key, 0) for figures in history]) for key in history[0]})
+    writer.put_all("features/", training.features)
+
+
+def read_history(artifact: Artifact) -> dict[str, Array]:
+    """Each figure by epoch. Empty for a model that was imported."""
+    curves = artifact.group("history/") if "recipe" in artifact.settings else {}
+    return {name: values.numpy() for name, values in curves.items()}
 
 
 def encode_recipe(recipe: Recipe) -> dict[str, Any]:
@@ -67,17 +77,17 @@ def read_weights(artifact: Artifact, checkpoint: str | None = None) -> State:
     return artifact.group("weights/")
 
 
-def read_model(artifact: Artifact) -> Classifier:
+def read_model(artifact: Artifact, recall: trust.Recall = trust.recall) -> Classifier:
     # The weights first: reading them checks the digest, and with it the card.
-    weights, card = read_weights(artifact), read_card(artifact)
-    source = trust.recall(card.source, card.architecture.rpartition(":")[0]) if card.source else None
-    network = build(card, source)
+    weights, card, needed = read_weights(artifact), read_card(artifact), needed_file(artifact)
+    network = build(card, needed and recall(*needed))
     load_weights(network, weights)
     return Classifier(network, card)
 
 
-def read_seen_keys(artifact: Artifact) -> Tensor:
-    return artifact.tensor("seen_keys") if "seen_keys" in artifact.arrays else torch.zeros(0, dtype=torch.long)
+def needed_file(artifact: Artifact) -> trust.Needed | None:
+    card = read_card(artifact)
+    return trust.needed(card.source, card.architecture, card.neighbours)
 
 
 def _storable(weights: State) -> State:

@@ -1,11 +1,13 @@
 """The `strategy` artifact: every generation of every search."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict
 
 import numpy as np
 
 from traso.budget import Budget
+from traso.data.pixels import Array
 from traso.errors import InputError
 from traso.search.rules import PAPER
 from traso.search.strategy import Search, Strategy
@@ -31,7 +33,16 @@ def read_strategy(artifact: Artifact, budget: Budget) -> Strategy:
     """The result of the last search. For another budget than its own, it is scaled in proportion."""
     eps, step_size, steps = (artifact.arrays[f"records/{key}"][-1] for key in ("eps", "step_size", "steps"))
     own = decode_budget(artifact.settings["budget"])
-    if own.norm != budget.norm:
+    if own.norm != budget.norm or not 0 < own.eps < math.inf:
         raise InputError(f"{artifact.name} was found for {own}, and this run is for {budget}. Leave one of them out.")
     scale = budget.eps / own.eps
     return Strategy.of(np.array([min(eps * scale, PAPER.space(budget)[1][0]), step_size * scale, steps]))
+
+
+def read_searches(artifact: Artifact) -> list[tuple[dict[str, float], Array]]:
+    """For each search its record, and the fitness of each generation's members, the fittest first."""
+    records = {name: values.tolist() for name, values in artifact.group("records/").items()}
+    return [
+        ({name: values[number] for name, values in records.items()}, artifact.arrays[f"searches/{number}/fitness"][()])
+        for number in range(len(records["eps"]))
+    ]

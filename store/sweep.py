@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from traso.detect.sweep import RULES, Distances
 from traso.detect.transforms import Transform
+from traso.store.artifact import Artifact
 from traso.store.writer import Writer
 
 
@@ -17,3 +18,15 @@ def write_sweep(writer: Writer, found: Mapping[Transform, Distances]) -> None:
     writer.settings |= {"transforms": [str(transform) for transform in found], "families": list(first.families)}
     writer.results |= {"n": len(first.clean), **{f"n/{name}": len(own) for name, own in first.families.items()}}
     writer.results |= {f"auc/{transform}": distances.mean_auc() for transform, distances in found.items()}
+
+
+def read_sweep(artifact: Artifact) -> dict[str, Distances]:
+    families = artifact.settings["families"]
+    return {
+        transform: Distances(
+            artifact.tensor(f"{number}/reference"),
+            artifact.tensor(f"{number}/clean"),
+            {family: artifact.tensor(f"{number}/{place}/distance") for place, family in enumerate(families)},
+        )
+        for number, transform in enumerate(artifact.settings["transforms"])
+    }

@@ -2,131 +2,208 @@
 
 import logging
 import math
-import os
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
-from traso.errors import blame_input, first_line
+from traso.store import mlflow_link
 from traso.store.artifact import Artifact
 from traso.store.digest import flattened, to_json
 
 log = logging.getLogger(__name__)
 EXPERIMENT = "traso"
-# Read by MLflow when it is imported. A user's own values stand.
-_ENVIRONMENT = {
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_DISABLE_AGENT_HINT": "1",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "MLFLOW_LOGGING_LEVEL": "ERROR",
-    # By default a dead server is tried for minutes.
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "4",
-}
+STEP_TAG, OUTPUTS_TAG = "traso.step", "traso.outputs"
+# A server that hangs costs seconds a call, so it is left alone for a while.
+_SECONDS_OF_REST = 60
+Metrics = Mapping[str, float | None]
 
 
 class Tracker:
     """Logs nothing until a run has begun. After that a failure costs the record, and never the work."""
 
-    def __init__(self) -> None:
+    def __init__(self, store_root: Path, draft: Callable[[], Path]) -> None:
         self.run_id: str | None = None
-        self._client: Any = None
-        self._experiment = ""
-        self._warned = False
+        self.client: Any = None
+        self.is_whole = True
+        self._root, self._draft = store_root, draft
+        self._experiment, self._resting_until = "", 0.0
 
-    def connect(self, store_root: Path) -> None:
-        for key, value in _ENVIRONMENT.items():
-            os.environ.setdefault(key, value)
-        from mlflow import MlflowClient
-        from sqlalchemy import URL
+    def connect(self, experiment: str | None = None) -> str:
+        """Returns the id of the experiment, which is made if it is new."""
+        name = experiment or EXPERIMENT
+        try:
+            self.client = self.client or mlflow_link.open_client(self._root, self._draft)
+            if not (found := self.client.get_experiment_by_name(name)):
+                try:
+                    self.client.create_experiment(name, mlflow_link.files_location(self._root))
+                except Exception as error:
+                    # Another job has just made it.
+                    if getattr(error, "error_code", "") != "RESOURCE_ALREADY_EXISTS":
+                        raise
+                found = self.client.get_experiment_by_name(name)
+            self._experiment = found.experiment_id
+        except Exception as error:
+            raise mlflow_link.cannot_track(error, self._root) from error
+        return self._experiment
 
-        database, server = store_root / "mlflow.db", os.environ.get("MLFLOW_TRACKING_URI")
-        where = "MLFLOW_TRACKING_URI" if server else database
-        # MLflow takes no lock when it creates its tables, and the stages of a pipe start together.
-        with (
-            blame_input(f"Cannot track in {where}", "Fix that, or use --no-track."),
-            FileLock(store_root / "mlflow.lock"),
-        ):
-            client = MlflowClient(server or URL.create("sqlite", database=str(database)).render_as_string())
-            experiment = client.get_experiment_by_name(EXPERIMENT)
-            location = None if server else (store_root / "mlruns").as_uri()
-            self._experiment = (
-                experiment.experiment_id if experiment else client.create_experiment(EXPERIMENT, location)
-            )
-        self._client = client
-
-    def begin(self, command: str, parameters: Mapping[str, Any], earlier_run: str | None = None) -> None:
+    def begin(
+        self, step: str, command: str, tags: Mapping[str, str], earlier_run: str | None = None, at: float | None = None
+    ) -> None:
         """Start a run, or go on with an earlier one if it is still there."""
-        if self._client is None:
+        if self.client is None:
             return
+        self.is_whole, self._resting_until = True, 0.0
         with suppress(Exception):
             if earlier_run:
-                self._client.update_run(earlier_run, status="RUNNING")
+                self.client.set_tag(earlier_run, STEP_TAG, step)
+                self.client.update_run(earlier_run, status="RUNNING")
                 self.run_id = earlier_run
                 return
-        with blame_input("Cannot start an MLflow run", "Fix that, or use --no-track."):
-            run = self._client.create_run(self._experiment, tags={"traso.command": command}, run_name=command)
-        self.run_id = run.info.run_id
-        self.log_parameters(parameters)
+        try:
+            tags = {**tags, "traso.command": command, STEP_TAG: step}
+            self.run_id = self.client.create_run(self._experiment, _milliseconds(at), tags, command).info.run_id
+        except Exception as error:
+            raise mlflow_link.cannot_track(error, self._root) from error
+
+    def go_on_with(self, run_id: str) -> None:
+        self.run_id, self.is_whole, self._resting_until = run_id, True, 0.0
+
+    def rename(self, title: str) -> None:
+        self._try(lambda: self.client.update_run(self.run_id, name=_text(title)[:200]))
 
     def log_parameters(self, parameters: Mapping[str, Any]) -> None:
-        if self.run_id is None:
-            return
-        from mlflow.entities import Param
+        self._try(lambda: self.client.log_batch(self.run_id, params=_parameters(parameters)))
 
-        entries = [Param(_key(key), str(value)[:6000]) for key, value in flattened(parameters) if value is not None]
-        with self._forgiving():
-            self._client.log_batch(self.run_id, params=entries)
+    def log_metrics(self, metrics: Metrics, step: int = 0) -> None:
+        self.log_curves({step: metrics})
 
-    def log_metrics(self, metrics: Mapping[str, float | None], step: int = 0) -> None:
-        if self.run_id is None:
-            return
-        from mlflow.entities import Metric
+    def log_curves(self, steps: Mapping[int, Metrics]) -> None:
+        self._try(lambda: self.client.log_batch(self.run_id, _metrics(steps)))
 
-        now = int(time.time() * 1000)
-        known = {key: float(value) for key, value in metrics.items() if value is not None and math.isfinite(value)}
-        with self._forgiving():
-            self._client.log_batch(self.run_id, [Metric(_key(key), value, now, step) for key, value in known.items()])
+    def logged_steps(self, key: str) -> set[int]:
+        found: set[int] = set()
+        self._try(lambda: found.update(point.step for point in self.client.get_metric_history(self.run_id, key)))
+        return found
+
+    def log_file(self, path: Path) -> None:
+        self._try(lambda: self.client.log_artifact(self.run_id, str(path)))
+
+    def log_figures(self, figures: Callable[[], Iterator[tuple[str, Any]]]) -> None:
+        """They are drawn only if there is a run to take them."""
+        self._try(lambda: [self.client.log_figure(self.run_id, figure, f"{name}.png") for name, figure in figures()])
+
+    def log_children(self, children: Mapping[str, tuple[Mapping[str, Any], Mapping[int, Metrics]]]) -> None:
+        """Finished runs under this one, by name, each with its parameters and curves. None is made twice."""
+
+        def add() -> None:
+            parent, experiment = (
+                {"mlflow.parentRunId": self.run_id},
+                self.client.get_run(self.run_id).info.experiment_id,
+            )
+            known = {run.info.run_name: run for run in self.runs([experiment], "mlflow.parentRunId", str(self.run_id))}
+            for name, (parameters, curves) in children.items():
+                run = known.get(name) or self.client.create_run(experiment, tags=parent, run_name=name)
+                if run.info.status != "FINISHED":
+                    self.client.log_batch(run.info.run_id, _metrics(curves), _parameters(parameters))
+                    self.client.set_terminated(run.info.run_id)
+
+        self._try(add)
 
     def log_lineage(self, inputs: Sequence[Artifact], outputs: Sequence[Artifact]) -> None:
-        if self.run_id is None:
-            return
-        from mlflow.entities import Dataset, DatasetInput, InputTag
+        """The outputs come last, and only on a record that is whole: `sync` fills in a run that lacks them."""
 
-        def entry(artifact: Artifact) -> DatasetInput:
-            source = to_json({"uri": str(artifact.path)})
-            dataset = Dataset(artifact.name, artifact.digest[:32], "local", source)
-            return DatasetInput(dataset, [InputTag("mlflow.data.context", artifact.kind)])
+        def add() -> None:
+            from mlflow.entities import Dataset, DatasetInput, InputTag
 
-        with self._forgiving():
-            self._client.log_inputs(self.run_id, [entry(artifact) for artifact in inputs])
-            self._client.set_tag(self.run_id, "traso.outputs", " ".join(a.name for a in outputs)[:5000])
+            datasets = [Dataset(a.name, a.digest[:32], "local", to_json({"uri": str(a.path)})) for a in inputs]
+            kinds = [[InputTag("mlflow.data.context", artifact.kind)] for artifact in inputs]
+            self.client.log_inputs(self.run_id, list(map(DatasetInput, datasets, kinds)))
+            if self.is_whole:
+                self.client.set_tag(self.run_id, OUTPUTS_TAG, " ".join(a.name for a in outputs)[:5000])
 
-    def end(self, status: str) -> None:
-        if self.run_id is not None:
-            with self._forgiving():
-                self._client.set_terminated(self.run_id, status)
+        self._try(add)
 
-    def mark_killed(self, run_id: str) -> None:
-        # The run may belong to another server, or have been deleted.
+    def end(self, status: str, at: float | None = None) -> bool:
+        """Whether MLflow now knows."""
+        self._resting_until = 0.0
+        return self._try(lambda: self.client.set_terminated(self.run_id, status, _milliseconds(at)))
+
+    def settle(self, experiment: str, step: str, status: str) -> bool:
+        """End the run of a step that could not do so itself, with those under it. Returns whether that is done."""
         with suppress(Exception):
-            if self._client.get_run(run_id).info.status == "RUNNING":
-                self._client.set_terminated(run_id, "KILLED")
+            self.client = self.client or mlflow_link.open_client(self._root, self._draft)
+            for run in self.runs([experiment], STEP_TAG, step):
+                for each in (*self.runs([experiment], "mlflow.parentRunId", run.info.run_id), run):
+                    if each.info.status == "RUNNING":
+                        self.client.set_terminated(each.info.run_id, status)
+            return True
+        return False
 
-    @contextmanager
-    def _forgiving(self) -> Iterator[None]:
+    def all_runs(self) -> list[Any]:
+        """Those of steps, in every experiment."""
         try:
-            yield
+            found, page = [], None
+            while page is None or page.token:
+                page = self.client.search_experiments(page_token=None if page is None else page.token)
+                found += [experiment.experiment_id for experiment in page]
+            return list(self.runs(found, "traso.command", "%"))
         except Exception as error:
-            if not self._warned:
-                log.warning("Tracking failed (%s). The work goes on, and its artifacts are kept.", first_line(error))
-            self._warned = True
+            raise mlflow_link.cannot_track(error, self._root) from error
+
+    def runs(self, experiments: Sequence[str], tag: str, pattern: str) -> Iterator[Any]:
+        """Also deleted ones. `pattern` is traso's own, and never a user's text."""
+        from mlflow.entities import ViewType
+
+        token = None
+        while True:
+            query = f"tags.`{tag}` LIKE '{pattern}'"
+            yield from (page := self.client.search_runs(list(experiments), query, ViewType.ALL, page_token=token))
+            if not (token := page.token):
+                return
+
+    def _try(self, call: Callable[[], object]) -> bool:
+        if self.run_id is None or time.monotonic() < self._resting_until:
+            return False
+        started = time.monotonic()
+        try:
+            call()
+        except Exception as error:
+            if self.is_whole:
+                message = "Tracking failed (%s). The work is kept, and `traso sync` completes the record later."
+                log.warning(message, mlflow_link.reason(error))
+            self.is_whole = False
+            self._resting_until = started + _SECONDS_OF_REST * (time.monotonic() - started > 1)
+            return False
+        return True
+
+
+def _parameters(parameters: Mapping[str, Any]) -> list[Any]:
+    from mlflow.entities import Param
+
+    return [Param(_key(key), _text(value)[:6000]) for key, value in flattened(parameters) if value is not None]
+
+
+def _metrics(steps: Mapping[int, Metrics]) -> list[Any]:
+    from mlflow.entities import Metric
+
+    return [
+        Metric(_key(key), float(value), _milliseconds(), step)
+        for step, metrics in steps.items()
+        for key, value in metrics.items()
+        if value is not None and math.isfinite(value)
+    ]
+
+
+def _milliseconds(seconds: float | None = None) -> int:
+    return int(1000 * (seconds or time.time()))
 
 
 def _key(name: str) -> str:
     return re.sub(r"[^\w./ -]", "_", name)[:250]
+
+
+def _text(value: object) -> str:
+    return str(value).encode(errors="backslashreplace").decode()

@@ -1,36 +1,90 @@
 """The Python files that this user has named. They are kept for the user, since stores are passed around."""
 
+import hashlib
 import os
 import re
 import uuid
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePosixPath
 
 from platformdirs import user_data_path
 
 from traso.errors import InputError
 from traso.usercode import SourceFile
 
+# A file's SHA-256, its name, and the SHA-256 of each of its neighbours.
+Needed = tuple[str, str, Mapping[str, str]]
+Recall = Callable[[str, str, Mapping[str, str]], SourceFile]
+
+
+def needed(digest: str | None, reference: str, neighbours: Mapping[str, str]) -> Needed | None:
+    return (digest, reference.rpartition(":")[0], neighbours) if digest else None
+
 
 def remember(source: SourceFile) -> None:
-    """Keep a copy, so that a model still loads after its file has been edited or moved."""
-    folder = _folder()
-    folder.mkdir(parents=True, exist_ok=True)
-    for suffix, content in ((".origin", os.fsencode(source.path)), (".py", source.code)):
-        draft = folder / f"{uuid.uuid4().hex}.part"
+    """Keep copies, of its neighbours too, so that a model still loads after they have been edited or moved."""
+    for neighbour in source.neighbours().values():
+        _write(_folder() / "neighbours" / f"{neighbour.digest}.py", neighbour.code)
+    _write(_folder() / f"{source.digest}.origin", os.fsencode(source.path))
+    _write(_folder() / f"{source.digest}.py", source.code)
+
+
+def recall(digest: str, name: str, neighbours: Mapping[str, str]) -> SourceFile:
+    """The file as it was, where it finds its neighbours as they were."""
+    code = _kept(_folder(), digest)
+    if code is None:
+        raise InputError(
+            f"This needs a Python file, {name} (SHA-256 {digest[:16]}…), that you have not named before. "
+            "If you trust that file, add --trust and its path."
+        )
+    source = SourceFile(Path(os.fsdecode((_folder() / f"{digest}.origin").read_bytes())), code)
+    places = [source.path.parent / path for path in neighbours if _is_module(path)]
+    if [_digest_at(place) for place in places] == list(neighbours.values()):
+        return source
+    tree = hashlib.sha256(repr((digest, sorted(neighbours.items()))).encode()).hexdigest()
+    return lay_out(source, neighbours, _folder() / "projects" / tree)
+
+
+def lay_out(source: SourceFile, neighbours: Mapping[str, str], folder: Path) -> SourceFile:
+    """Write the file and its neighbours under `folder`, placed as they were among each other."""
+    levels = 1 + max((path.split("/").count("..") for path in neighbours), default=0)
+    home = folder.joinpath(*source.path.parent.parts[1:][-levels:])
+    for path, digest in neighbours.items():
+        place = Path(os.path.normpath(home / path))
+        inside = _is_module(path) and place.is_relative_to(folder)
+        code = _kept(_folder() / "neighbours", digest) if inside else None
+        if code is None and inside and _digest_at(source.path.parent / path) == digest:
+            code = (source.path.parent / path).read_bytes()
+        if code is None:
+            raise InputError(
+                f"{source.path.name} was used with another {path} (SHA-256 {digest[:16]}…) than is beside it. "
+                f"Put that one there, and add --trust {source.path.name}."
+            )
+        _write(place, code)
+    _write(home / source.path.name, source.code)
+    return SourceFile(home / source.path.name, source.code)
+
+
+def _is_module(path: str) -> bool:
+    return path.endswith(".py") and not PurePosixPath(path).is_absolute() and not re.search(r"[\\:\0]", path)
+
+
+def _digest_at(path: Path) -> str | None:
+    return SourceFile.read(path).digest if os.path.isfile(path) else None  # noqa: PTH113
+
+
+def _kept(folder: Path, digest: str) -> bytes | None:
+    copy = folder / f"{digest}.py"
+    return copy.read_bytes() if re.fullmatch("[0-9a-f]{64}", digest) and _digest_at(copy) == digest else None
+
+
+def _write(path: Path, content: bytes) -> None:
+    # A job on a cluster may find the home folder read-only, and then needs only what is there.
+    if not path.is_file() or path.read_bytes() != content:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f"{uuid.uuid4().hex}.part")
         draft.write_bytes(content)
-        draft.replace(folder / f"{source.digest}{suffix}")
-
-
-def recall(digest: str, name: str) -> SourceFile:
-    copy = _folder() / f"{digest}.py"
-    if re.fullmatch("[0-9a-f]{64}", digest) and copy.is_file():
-        source = SourceFile(Path(os.fsdecode(copy.with_suffix(".origin").read_bytes())), copy.read_bytes())
-        if source.digest == digest:
-            return source
-    raise InputError(
-        f"This needs a Python file, {name} (SHA-256 {digest[:16]}…), that you have not named before. "
-        "If you trust that file, add --trust and its path."
-    )
+        draft.replace(path)
 
 
 def _folder() -> Path:

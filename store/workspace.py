@@ -2,6 +2,8 @@
 
 import hashlib
 import logging
+import os
+import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
@@ -15,47 +17,93 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from traso.callbacks import Journal
+from traso.errors import InputError, is_disk_full
+from traso.store import mlflow_link
 from traso.store.digest import to_json
 from traso.store.snapshots import Snapshot
 
 log = logging.getLogger(__name__)
-_RUN_FILE = "run.txt"
+# Ends a step's run, given its experiment, the step and a status, and says whether it could.
+Settle = Callable[[str, str, str], bool]
+_OUTSIDE = "outside.txt"
 
 
 class Workspace:
-    """Locked for as long as its step lives, so that the next command can tell when the step was killed."""
+    """Locked for as long as its step lives, so that the next command can tell when the step was killed.
+
+    Until MLflow knows how the step ended, a file here is named for the status that its run should get.
+    """
 
     def __init__(self, store_root: Path) -> None:
-        self._root = store_root
-        self._folder = store_root / "work" / uuid.uuid4().hex
+        self.id, self._root = uuid.uuid4().hex, store_root
+        self._folder = store_root / "work" / self.id
         self._lock = _lock_for(self._folder)
 
     def __enter__(self) -> "Workspace":
-        self._folder.parent.mkdir(parents=True, exist_ok=True)
-        self._lock.acquire()
-        self._folder.mkdir()
+        try:
+            self._folder.parent.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+            self._folder.mkdir()
+        except OSError as error:
+            if is_disk_full(error):
+                raise
+            raise InputError(
+                f"Cannot write to the store {self._root}: {error.strerror}. Give --store a folder of your own; "
+                "a step can still take this one's files as inputs."
+            ) from error
         return self
 
     def __exit__(self, *error: object) -> None:
-        _remove(self._folder, self._lock)
+        _clear(self._folder, self._lock)
 
     def draft(self) -> Path:
         return self._folder / f"{uuid.uuid4().hex}.part"
 
-    def remember_run(self, run_id: str) -> None:
-        (self._folder / _RUN_FILE).write_text(run_id, encoding="utf-8")
+    @contextmanager
+    def publishing(self, path: Path) -> Iterator[Path]:
+        """A draft beside `path`, for a file or a folder, which takes its place once it is whole."""
+        path = path.absolute()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{self.id}.part")
+        with (self._folder / _OUTSIDE).open("ab") as folders:
+            folders.write(os.fsencode(path.parent) + b"\0")
+        try:
+            yield draft
+            draft.replace(path)
+        finally:
+            remove(draft)
 
-    def tidy(self, mark_killed: Callable[[str], None] | None) -> None:
-        """Clear away what killed steps left. Without `mark_killed`, tracked ones wait for a command that has it."""
-        for folder in self._folder.parent.iterdir():
-            if folder == self._folder or not folder.is_dir():
+    def open_run(self, experiment: str) -> None:
+        (self._folder / "KILLED.run").write_text(f"{mlflow_link.destination()} {experiment}", encoding="utf-8")
+
+    def close_run(self, status: str, end: Callable[[str], bool]) -> None:
+        for marker in list(self._folder.glob("*.run")):
+            # A full disk has room for MLflow's last entry only once the drafts are gone.
+            _remove_drafts(self._folder)
+            marker = marker.replace(marker.with_stem(status))
+            if end(status):
+                marker.unlink()
+
+    def tidy(self, settle: Settle | None) -> int:
+        """Clear away what killed steps left, and count the live ones. Without `settle`, their runs wait."""
+        alive = 0
+        for name in {path.stem for path in self._folder.parent.glob("*") if re.fullmatch("[0-9a-f]{32}", path.stem)}:
+            if (folder := self._folder.with_name(name)) == self._folder or folder.is_symlink():
                 continue
-            with suppress(Timeout, FileNotFoundError), (lock := _lock_for(folder)).acquire(blocking=False):
-                if (folder / _RUN_FILE).exists():
-                    if mark_killed is None:
-                        continue
-                    mark_killed((folder / _RUN_FILE).read_text(encoding="utf-8"))
-                _remove(folder, lock)
+            try:
+                with (lock := _lock_for(folder)).acquire(blocking=False):
+                    for marker in folder.glob("*.run") if settle else ():
+                        where, _, experiment = marker.read_text(encoding="utf-8", errors="replace").partition(" ")
+                        here = where == mlflow_link.destination()
+                        if not experiment or (settle and here and settle(experiment, name, marker.stem)):
+                            marker.unlink()
+                    _clear(folder, lock)
+            except Timeout:
+                alive += 1
+            except OSError:
+                # Another user's, or another command is clearing it.
+                continue
+        return alive
 
     def snapshot(self, job: Any) -> Snapshot:
         return Snapshot(self._root / "partial" / f"{_hash(to_json(job))}.pt", self.draft())
@@ -83,15 +131,33 @@ class Workspace:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
 def _lock_for(folder: Path) -> FileLock:
     return FileLock(folder.with_suffix(".lock"))
 
 
-def _remove(folder: Path, lock: FileLock) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    lock.release()
+def _remove_drafts(folder: Path) -> None:
+    with suppress(OSError):
+        for outside in (folder / _OUTSIDE).read_bytes().split(b"\0")[:-1]:
+            remove(Path(os.fsdecode(outside), f".{folder.name}.part"))
+    for path in list(folder.glob("*")):
+        if path.suffix != ".run":
+            remove(path)
+
+
+def _clear(folder: Path, lock: FileLock) -> None:
+    _remove_drafts(folder)
+    with suppress(OSError):
+        folder.rmdir()
     Path(lock.lock_file).unlink(missing_ok=True)
+    lock.release()
 
 
 def _hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ class Writer:
             self.put(prefix + name, values)
 
     def put_texts(self, name: str, texts: Sequence[str]) -> None:
-        self.put(name, np.array([text.encode() for text in texts], dtype=bytes))
+        self.put(name, np.array([text.encode(errors="backslashreplace") for text in texts], dtype=bytes))
 
     def append(self, name: str, rows: Array | Tensor) -> None:
         rows = self._hashed(name, rows)
@@ -57,13 +58,15 @@ class Writer:
         parts = {"inputs": lineage, "settings": self.settings, "results": self.results, "provenance": provenance}
         self._file.attrs.update({key: to_json(value) for key, value in parts.items()})
         self._file.attrs.update(kind=kind, format_version=FORMAT_VERSION, digest=digest, run_id=run_id)
-        self.close()
+        self._file.close()
         with self.path.open("rb+") as written:
             os.fsync(written.fileno())
         return digest
 
-    def close(self) -> None:
-        self._file.close()
+    def abandon(self) -> None:
+        # On a full disk, closing fails too.
+        with suppress(OSError, RuntimeError):
+            self._file.close()
 
     def _hashed(self, name: str, values: Array | Tensor) -> Array:
         array = values.numpy(force=True) if torch.is_tensor(values) else np.asarray(values)

@@ -28,7 +28,7 @@ def _own_home(tmp_path_factory):
         patch.setattr("traso.store.trust.user_data_path", lambda name: home / name)
         home = tmp_path_factory.mktemp("home")
         patch.setenv("XDG_DATA_HOME", str(home))
-        for name in ("TRASO_STORE", "TRASO_NO_GUESS", "MLFLOW_TRACKING_URI", "FORCE_COLOR"):
+        for name in ("TRASO_STORE", "TRASO_NO_GUESS", "TRASO_EXPERIMENT", "MLFLOW_TRACKING_URI", "FORCE_COLOR"):
             patch.delenv(name, raising=False)
         yield
 
@@ -85,7 +85,7 @@ class Cli:
 
     def __call__(self, *arguments, after=None, track=False):
         arguments = [*map(str, arguments), "--store", str(self.store)]
-        arguments += [] if track or arguments[0] in ("list", "inspect") else ["--no-track"]
+        arguments += [] if track or arguments[0] in ("list", "inspect", "sync", "prune", "ui") else ["--no-track"]
         piped = after if isinstance(after, str) else after.stdout if after else ""
         stdout, stderr = io.StringIO(), io.StringIO()
         with pytest.MonkeyPatch.context() as patch, redirect_stdout(stdout), redirect_stderr(stderr):

@@ -3,6 +3,8 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+# These two only pass on what the layers offer.
+FRONT_DOORS = (ROOT / "traso" / "__main__.py", ROOT / "traso" / "__init__.py")
 FORBIDDEN = {
     "traso": ("traso.detect", "traso.store", "traso.cli", "typer", "mlflow", "h5py"),
     "detect": ("traso.store", "traso.cli", "typer", "mlflow", "h5py"),
@@ -11,7 +13,7 @@ FORBIDDEN = {
 
 
 def sources(folder):
-    return [path for path in (ROOT / folder).rglob("*.py") if path.resolve() == path and path.name != "__main__.py"]
+    return [path for path in (ROOT / folder).rglob("*.py") if path.resolve() == path and path not in FRONT_DOORS]
 
 
 def test_imports_run_one_way():

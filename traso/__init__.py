@@ -6,14 +6,33 @@ from typing import TYPE_CHECKING, Any
 from traso.errors import InputError
 
 if TYPE_CHECKING:
-    from traso.api import attack, evaluate
+    from traso.api import attack, classifier, evaluate, optimize_strategy, train
+    from traso.detect.api import calibrate, evaluate_guard, sweep
+    from traso.detect.guard import Guard
+    from traso.runtime import RuntimeOptions
+    from traso.store.api import load_guard, load_model
 
-__version__ = "0.2.0"
-__all__ = ["InputError", "attack", "evaluate"]
+__version__ = "0.3.0"
+__all__ = [
+    "Guard",
+    "InputError",
+    "RuntimeOptions",
+    "attack",
+    "calibrate",
+    "classifier",
+    "evaluate",
+    "evaluate_guard",
+    "load_guard",
+    "load_model",
+    "optimize_strategy",
+    "sweep",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `traso --help` does not wait for torch.
-    if name in __all__:
-        return getattr(import_module("traso.api"), name)
+    for module in ("traso.api", "traso.detect.api", "traso.store.api") if name in __all__ else ():
+        if name in (members := vars(import_module(module))):
+            return members[name]
     raise AttributeError(f"module 'traso' has no attribute {name!r}")

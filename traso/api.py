@@ -1,62 +1,186 @@
-"""Attack or evaluate any `nn.Module` that takes raw pixels in [0, 1]. The module is left as it is."""
+"""The steps, on any `nn.Module` that takes raw pixels in [0, 1]. The module is left as it is."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from traso.attacks.methods import plan_attacks
 from traso.attacks.verify import generate
-from traso.budget import choose_budgets
+from traso.budget import Budget, choose_budgets, parse_number
+from traso.callbacks import Progress, no_progress
 from traso.data.images import Images
+from traso.data.loaders import Source, as_images
+from traso.errors import InputError, check_choice
 from traso.evaluation import run
 from traso.evaluation.reliability import warn_if_near_chance
 from traso.evaluation.result import Evaluation
+from traso.models.classifier import Classifier, ModelCard
 from traso.runtime import Runtime, RuntimeOptions
+from traso.runtime.copying import copy_model
+from traso.search.optimize import search_once
+from traso.search.rules import SearchSize, single_search_rules
+from traso.search.strategy import Search
+from traso.training.checkpoints import Checkpoints
+from traso.training.methods import make_recipe
+from traso.training.recipe import Recipe
+from traso.training.rift import start_training
+from traso.training.validation import split_validation, validation_sample
+
+Names = str | Sequence[str]
+Sizes = float | str | Sequence[float | str] | None
+
+
+@dataclass(frozen=True)
+class Trained:
+    model: nn.Module  # a copy of the one given, with the chosen checkpoint's weights
+    history: list[dict[str, float]]
+    checkpoints: Checkpoints
+    searches: list[Search]
+
+
+def classifier(
+    network: nn.Module,
+    *,
+    mean: float | Sequence[float] = 0.0,
+    std: float | Sequence[float] = 1.0,
+    resize: int | None = None,
+    input_size: tuple[int, int, int] | None = None,
+    interpolation: str = "bilinear",
+    classes: Sequence[str] = (),
+) -> Classifier:
+    """A copy of a network that expects normalised images, as a model that takes raw ones."""
+    if resize and not input_size:
+        raise InputError("resize is the shorter side before the crop, so it needs input_size, the shape after it.")
+    mean, std = (tuple(np.ravel(values).tolist()) for values in (mean, std))
+    card = ModelCard(type(network).__name__, {}, None, mean, std, input_size, resize, interpolation)
+    return Classifier(copy_model(network), replace(card, classes=tuple(classes)))
 
 
 @torch.inference_mode(False)
 def attack(
     model: nn.Module,
-    images: Tensor,
-    labels: Tensor,
+    images: Source,
+    labels: Tensor | None = None,
     method: str = "pgd",
     *,
-    eps: float | None = None,
-    norm: str = "linf",
+    eps: float | str | None = None,
+    norm: str | None = None,
     target: int | str | None = None,
     quantize: bool = False,
     seed: int = 0,
     options: RuntimeOptions | None = None,
+    progress: Progress = no_progress,
     **settings: Any,
 ) -> dict[str, Tensor]:
     """The arrays of an adversarial set, on the CPU: `images`, `predictions`, `success`, `distance` and more."""
-    budgets = choose_budgets([] if eps is None else [eps], norm, quantize=quantize)
-    (planned,) = plan_attacks([method], budgets, settings, target)
-    data = Images.of(images, labels)
-    blocks = list(generate(Runtime(model, data, options), data, planned, seed=seed))
+    (planned,) = plan_attacks([method], budgets_for(model, eps, norm, quantize=quantize)[-1:], settings, target)
+    data = as_images(images, labels)
+    blocks = list(generate(Runtime(model, data, options), data, planned, seed=seed, progress=progress))
     return {key: torch.cat([block[key] for block in blocks]) for key in blocks[0]}
 
 
 @torch.inference_mode(False)
 def evaluate(
     model: nn.Module,
-    images: Tensor,
-    labels: Tensor,
-    attacks: str | Sequence[str] = "ensemble",
+    images: Source,
+    labels: Tensor | None = None,
+    attacks: Names = "ensemble",
     *,
-    eps: float | Sequence[float] = (),
-    norm: str = "linf",
+    eps: Sizes = None,
+    norm: str | None = None,
     quantize: bool = False,
     seed: int = 0,
     options: RuntimeOptions | None = None,
+    progress: Progress = no_progress,
     **settings: Any,
 ) -> Evaluation:
     """Clean and robust accuracy, with the verdict on each image."""
-    budgets = choose_budgets(eps if isinstance(eps, Sequence) else [float(eps)], norm, quantize=quantize)
-    planned = plan_attacks(attacks.split(",") if isinstance(attacks, str) else attacks, budgets, settings)
-    data = Images.of(images, labels)
+    budgets = budgets_for(model, eps, norm, quantize=quantize)
+    planned, data = plan_attacks(listed(attacks), budgets, settings), labelled(images, labels)
     runtime = Runtime(model, data, options)
     warn_if_near_chance(runtime, data)
-    return run.evaluate(runtime, data, planned, budgets, seed=seed)
+    return run.evaluate(runtime, data, planned, budgets, seed=seed, progress=progress)
+
+
+@torch.inference_mode(False)
+def train(
+    model: nn.Module,
+    images: Source,
+    labels: Tensor | None = None,
+    *,
+    method: str = "traso",
+    eps: float | str | None = None,
+    norm: str | None = None,
+    validation: Source | tuple[Tensor, Tensor] | None = None,
+    fine_tune: bool = False,
+    checkpoint: str = "sum",
+    preset: str | None = None,
+    seed: int = 0,
+    options: RuntimeOptions | None = None,
+    progress: Progress = no_progress,
+    **settings: Any,
+) -> Trained:
+    """Harden a copy of the model. `settings` are fields of a `Recipe`, such as `epochs` and `lr`."""
+    for key in settings:
+        check_choice(key, Recipe.__dataclass_fields__.keys() - {"budget"}, "setting")
+    budget, data = budgets_for(model, eps, norm)[-1], labelled(images, labels)
+    recipe = make_recipe(method, preset, fine_tuning=fine_tune, budget=budget, **settings)
+    check_choice(checkpoint, recipe.checkpoints, "checkpoint")
+    if validation is None:
+        data, held = split_validation(data)
+    else:
+        held = validation_sample(labelled(*validation) if isinstance(validation, tuple) else labelled(validation, None))
+    training = start_training(model, data, held, recipe, options=options, seed=seed, progress=progress)
+    for _ in training:
+        pass
+    trained = copy_model(model).eval()
+    trained.load_state_dict(training.checkpoints[checkpoint].weights)
+    if isinstance(trained, Classifier):
+        trained.card = replace(trained.card, budget=budget)
+    return Trained(trained, training.history, training.checkpoints, training.searches)
+
+
+@torch.inference_mode(False)
+def optimize_strategy(
+    model: nn.Module,
+    images: Source,
+    labels: Tensor | None = None,
+    *,
+    eps: float | str | None = None,
+    norm: str | None = None,
+    population: int = SearchSize.population,
+    generations: int = SearchSize.generations,
+    probe_size: int = SearchSize.probe_size,
+    lr: float = 0.1,
+    preset: str | None = None,
+    engine: str = "pymoo",
+    seed: int = 0,
+    options: RuntimeOptions | None = None,
+    progress: Progress = no_progress,
+) -> Search:
+    """Search, on training images, for the PGD attack that would train this model best."""
+    size, rules = SearchSize(population, generations, probe_size), single_search_rules(preset).told((), None, engine)
+    probe, budget = labelled(images, labels).sample(probe_size, seed), budgets_for(model, eps, norm)[-1]
+    return search_once(Runtime(model, probe, options), probe, budget, lr, rules, size, seed, progress)
+
+
+def labelled(images: Source, labels: Tensor | None) -> Images:
+    if not (data := as_images(images, labels)).are_labelled:
+        raise InputError("This step needs labels: give them after the images, or in the loader's batches.")
+    return data
+
+
+def listed(names: Names) -> list[str]:
+    return [name.strip() for name in names.split(",")] if isinstance(names, str) else list(names)
+
+
+def budgets_for(model: nn.Module, eps: Sizes, norm: str | None, *, quantize: bool = False) -> list[Budget]:
+    """The ones given, else the one that the model was trained for, else L∞ 8/255."""
+    given = [] if eps is None else np.ravel(np.array(eps, dtype=object)).tolist()
+    sizes = [parse_number(size) if isinstance(size, str) else float(size) for size in given]
+    trained_for = model.card.budget if isinstance(model, Classifier) else None
+    return choose_budgets(sizes, norm, [trained_for] if trained_for else [], quantize=quantize)

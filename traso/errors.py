@@ -1,5 +1,7 @@
 """Errors that a user can act on."""
 
+import errno
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -38,9 +40,16 @@ def blame_input(context: str, fix: str = "") -> Iterator[None]:
     except (InputError, MemoryError):
         raise
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or is_disk_full(error):
             raise
         raise InputError(f"{context}: {first_line(error).rstrip('.')}. {fix}".strip()) from error
+
+
+def is_disk_full(error: BaseException) -> bool:
+    # HDF5, safetensors and SQLite say so only in their messages.
+    full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    said = re.search("No space left on device|Disk quota exceeded|File too large|disk is full", str(error))
+    return not isinstance(error, InputError) and (full or bool(said))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -1,6 +1,7 @@
 """`traso attack`."""
 
 import logging
+import math
 from collections import Counter, deque
 from typing import TYPE_CHECKING, Annotated
 
@@ -62,8 +63,14 @@ def attack(
     if not attacks:
         raise InputError("Name an attack, such as --method pgd.")
     images = step.inputs.test_images().sample(step.limit, step.seed)
+    step.call(", ".join(dict.fromkeys(one.name for one in attacks)))
     if detector:
         check_shape(detector, images)
+    if not images.are_labelled:
+        log.info("The images have no labels, so the attacks aim to change the model's own answers.")
+    # The finished blocks are also kept apart until the end, so that a kill loses none.
+    size = len(attacks) * len(images) * 4 * math.prod(images.shape)
+    step.reserve(size, meanwhile=size)
     runtime, found = step.runtime(images), Counter[str]()
     metrics: dict[str, float | None] = {"n": len(images)}
     rows = []
@@ -82,7 +89,7 @@ def attack(
             if detector:
                 made = step.outputs[-1]
                 flagged = detect(runtime, detector, read_adversarial(made, step.inputs.model_artifact).images).flagged
-                attempts = made.tensor("attempted") & in_report(images.keys, detector)
+                attempts = made.tensor("attempted") & in_report(images.keys, detector.seen_keys)
                 undetected = Rate.of((made.tensor("success") & ~flagged)[attempts])
                 metrics[f"undetected_rate/{label}"] = undetected.value
                 rows[-1].append(undetected)
@@ -99,6 +106,6 @@ def _target(step: "Step", target: str | None) -> int | str | None:
     if target is None or target == "random":
         return target
     names = step.inputs.model.card.classes
-    if target in names or not target.isdecimal():
+    if target in names or not (target.isdecimal() and len(target) < 10):
         return names.index(check_choice(target, names, "target class"))
     return int(target)

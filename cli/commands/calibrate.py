@@ -8,13 +8,13 @@ from typer import Option
 from traso.cli import options
 from traso.cli.frame import Outcome, step_command
 from traso.cli.terminal import Table, percent
-from traso.errors import InputError, check_choice
+from traso.errors import InputError, blame_input, check_choice
 
 if TYPE_CHECKING:
     from traso.cli.step import Step
     from traso.detect.detector import Detector
 
-_METHOD = "Method"
+_THRESHOLDS, _METHOD = "Thresholds", "Method"
 _METHODS = "dual (default), single, fused, fs, kd-bu, nss, dnr, sfad, mahalanobis, margin or FILE.py:NAME."
 _TRANSFORM = (
     "For dual and single: KIND[:VARIANT][:STRENGTH], such as translate:4, of the kinds noise, smooth, bit-depth, "
@@ -26,9 +26,11 @@ _TRANSFORM = (
 def calibrate(
     step: "Step",
     fpr: Annotated[
-        float | None, options.number_option("The false-positive rate to guarantee at 95% confidence. 0.05 by default.")
+        float | None, options.number_option("The false-positive rate to guarantee. 0.05 by default.", _THRESHOLDS)
     ] = None,
-    criterion: Annotated[str, Option(help="fpr, or score for the paper's rule, which takes no --fpr.")] = "fpr",
+    criterion: Annotated[
+        str, Option(help="fpr, or score for the paper's rule, which takes no --fpr.", rich_help_panel=_THRESHOLDS)
+    ] = "fpr",
     calibration_images: Annotated[
         Path | None,
         Option(
@@ -65,6 +67,7 @@ def calibrate(
     request = Request(method, settings, 0.05 if fpr is None else fpr, criterion, calibration_images)
     calibration, recorded = calibration_for(step, request)
     detector = calibration.detector(request.fpr, criterion)
+    step.call(str(detector.fitted))
     with step.output("detector") as writer:
         write_detector(writer, calibration, detector.thresholds)
         writer.settings |= {"fpr": request.fpr if criterion == "fpr" else None, "criterion": criterion} | recorded
@@ -81,7 +84,8 @@ def _tables(detector: "Detector", flagged: float) -> list[Table]:
     rows += [["false-positive rate", f"at most {thresholds.fpr_bound:.2%}, with 95% confidence"]]
     tables = [Table("Detector", ["", ""], rows)]
     if finalists := getattr(scorer, "finalists", []) if not detector.fitted.method.source else []:
-        best = [[name, percent(share), percent(tpr)] for name, share, tpr in finalists[:5]]
+        with blame_input("The detector's finalists are not valid"):
+            best = [[name, percent(share), percent(tpr)] for name, share, tpr in finalists[:5]]
         caption = "At 5% false positives, on the images that chose. `traso evaluate` reports on others."
         tables.append(Table("Best on the fit part", ["transformation", "lower tail's share", "caught"], best, caption))
     return tables

@@ -2,18 +2,19 @@
 
 import io
 import json
+import shlex
 import sys
 import time
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
 from traso.cli import options, pipe, terminal
 from traso.cli.terminal import Table, percent
 
-_EPS = "0.1"
+_EPS, _OTHER_SIZES = "0.1", "0.05,0.2"
 # Shifting an 8×8 digit by one pixel harms more than it helps, and a mirrored digit is another one.
 _TRAINING = ("--arch", "small-cnn", "--eps", _EPS, "--no-augment", "--batch-size", "64", "--lr", "0.05")
 _MODELS = {
@@ -30,8 +31,12 @@ def demo(
     no_track: options.NoTrack = False,
     as_json: options.Json = False,
     quiet: options.Quiet = False,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The report. By default in the store.", rich_help_panel=options.OUTPUT),
+    ] = None,
 ) -> None:
-    """Run the whole chain on handwritten digits, offline, and compare a plain and a hardened model.
+    """Run the whole chain on handwritten digits, offline, and report on a plain and a hardened model.
 
     Example: traso demo
     """
@@ -40,10 +45,10 @@ def demo(
 
     def step(*arguments: str) -> dict[str, Any]:
         if not quiet:
-            terminal.say(f"$ traso {' '.join(arguments)}")
-        runtime = [] if arguments[0] == "import-data" else ["--device", device]
+            terminal.say(f"$ traso {shlex.join(arguments)}")
+        runtime = [] if arguments[0] in ("import-data", "report") else ["--device", device]
         with redirect_stdout(io.StringIO()) as printed:
-            status = root.main([*arguments, *common, *runtime], "traso", standalone_mode=False)
+            status = root.main([*arguments, *common, *runtime], "traso", standalone_mode=False, default_map={})
         if status:
             raise typer.Exit(status)
         return json.loads(printed.getvalue())
@@ -51,61 +56,52 @@ def demo(
     def names(record: dict[str, Any], option: str) -> list[str]:
         return [word for path in record["outputs"] for word in (option, Path(path).stem)]
 
-    data, evaluations = names(step("import-data", "digits"), "--data"), {}
+    data, evaluations, shown = names(step("import-data", "digits"), "--data"), {}, []
     for name, recipe in _MODELS.items():
         model = names(step("train", *data, *_TRAINING, *recipe), "--model")[:2]
         sets = names(step("attack", *model, "--method", "fgsm,pgd-20"), "--adversarial")
         detector = names(step("calibrate", *sets, "--fpr", "0.05"), "--detector")
-        step("detect", *detector, *sets)
+        shown += names(step("detect", *detector, *sets), "")[1:]
         evaluations[name] = step("evaluate", *detector, *sets)
+        shown += names(evaluations[name], "")[1:]
+        shown += names(step("evaluate", *model, "--eps", _OTHER_SIZES), "")[1:]
+    title = "Handwritten digits: a plain and a hardened model"
+    (page,) = step("report", *shown, "--out", str(out or store / "demo.html"), "--title", title)["outputs"]
 
     metrics = {
         f"{name}/{key}": value for name, record in evaluations.items() for key, value in record["metrics"].items()
     }
     outputs = [path for record in evaluations.values() for path in record["outputs"]]
-    record = {"command": "demo", "run_id": None, "outputs": outputs, "artifacts": evaluations["hardened"]["artifacts"]}
+    record = {
+        "command": "demo",
+        "run_id": None,
+        "outputs": [*outputs, page],
+        "artifacts": evaluations["hardened"]["artifacts"],
+    }
     table = _comparison({name: record["metrics"] for name, record in evaluations.items()})
     if (as_json or not sys.stdout.isatty()) and not quiet:
         terminal.show([table], terminal.stderr)
     metrics["seconds"] = round(time.perf_counter() - started, 3)
     pipe.emit(record | {"metrics": metrics}, [table], as_json=as_json)
+    if not quiet:
+        terminal.say(f"Open the report in a browser: {page}")
 
 
 def _comparison(metrics: dict[str, dict[str, float]]) -> Table:
-    rows = []
-    for name, found in metrics.items():
-        fooled = found["fooled_rate"]
-        rows.append(
-            [
-                name,
-                "no",
-                percent(found["clean_accuracy"]),
-                None,
-                percent(found["robust_accuracy"]),
-                percent(fooled),
-                None,
-            ]
-        )
-        rows.append(
-            [
-                name,
-                "yes",
-                percent(found["accepted_accuracy"]),
-                percent(found["fpr"]),
-                None,
-                percent(found["undetected_rate"]),
-                percent(found["undetected_rate/adaptive"]),
-            ]
-        )
-    header = [
-        "model",
-        "detector",
-        "clean: right and accepted",
-        "false alarms",
-        "robust accuracy",
-        "attacks that get through",
-        "one that knows the detector",
+    # For each column, its metric without the detector and with it.
+    columns = {
+        "clean: right and accepted": ("clean_accuracy", "accepted_accuracy"),
+        "false alarms": ("", "fpr"),
+        "robust accuracy": ("robust_accuracy", ""),
+        "attacks that get through": ("fooled_rate", "undetected_rate"),
+        "one that knows the detector": ("", "undetected_rate/adaptive"),
+    }
+    rows = [
+        [name, answer, *(percent(found.get(keys[guarded])) for keys in columns.values())]
+        for name, found in metrics.items()
+        for guarded, answer in enumerate(("no", "yes"))
     ]
+    header = ["model", "detector", *columns]
     caption = (
         "An attack gets through if it makes a right answer wrong and is not flagged: the worst of FGSM, PGD-20 and "
         "the ensemble. That column and the detector's rows use half the test images, and the last a sample of those."

@@ -1,8 +1,8 @@
 """`traso detect`."""
 
-import csv
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,7 +11,7 @@ from typer import Option
 from traso.cli import options
 from traso.cli.frame import Outcome, step_command
 from traso.cli.terminal import Table
-from traso.errors import InputError
+from traso.cli.text_files import check_replaceable, csv_text, write_text
 
 if TYPE_CHECKING:
     from traso.cli.step import Step
@@ -19,11 +19,23 @@ if TYPE_CHECKING:
     from traso.data.images import Images
     from traso.detect.detection import Verdicts
 
+log = logging.getLogger(__name__)
+_COLUMNS = ["set", "index", "file", "prediction", "class", "distance", "flagged", "verdict", "p_value"]
+
 
 @dataclass(frozen=True)
 class _Subject:
     images: "Images"
-    files: Sequence[str]  # of each image, or ""
+    names: Sequence[str] = ()  # of the source's files
+    broken: dict[int, str] = field(default_factory=dict)  # rows of the source, as they turn out to be unreadable
+    skipped: Mapping[str, str] = field(default_factory=dict)  # files that its dataset was imported without
+
+    def files(self) -> list[str]:
+        rows = self.images.index.tolist()
+        return [*(self.names[row] if row < len(self.names) else "" for row in rows), *self.skipped]
+
+    def errors(self) -> list[str]:
+        return [*(self.broken.get(row, "") for row in self.images.index.tolist()), *self.skipped.values()]
 
 
 @step_command("detect", writes="detections", takes=("detector", "model", "data", "adversarial"))
@@ -42,27 +54,41 @@ def detect(
 
     Example: traso detect --detector detector.h5 --images uploads/ --csv verdicts.csv
     """
+    import torch
+
     from traso.detect import detection
     from traso.rates import Rate
     from traso.store.detections import write_detections
 
-    if csv_file and (csv_file.is_dir() or (csv_file.is_file() and csv_file.suffix.lower() not in (".csv", ".txt"))):
-        raise InputError(f"{csv_file} exists and is no .csv file, so it is left alone. Use another name.")
+    if csv_file:
+        check_replaceable(csv_file, ",".join(_COLUMNS[:-1]), "file of verdicts")
     options.check_fractions(max_flagged_rate=max_flagged_rate)
     detector = step.inputs.detector(required=True)
     assert detector is not None
     subjects = _subjects(step, images, detector.shape)
+    step.call(f"{', '.join(subjects)} with {detector.fitted.method.name}")
     for subject in subjects.values():
         detection.check_shape(detector, subject.images)
-    runtime = step.runtime(next(iter(subjects.values())).images, labelled=False)
-    verdicts = {label: detection.detect(runtime, detector, s.images, step.progress) for label, s in subjects.items()}
+    runtime, verdicts = step.runtime(next(iter(subjects.values())).images, labelled=False), {}
+    for label, subject in subjects.items():
+        found = detection.detect(runtime, detector, subject.images, step.progress)
+        verdicts[label] = found.with_unread(torch.tensor([bool(error) for error in subject.errors()]))
+    names = [name for subject in subjects.values() for name in subject.files()]
+    errors = [error for subject in subjects.values() for error in subject.errors()]
+    if unread := [error for error in errors if error]:
+        log.warning("%d image(s) have an error for a verdict, and count as flagged. %s", len(unread), unread[0])
     with step.output("detections") as writer:
-        write_detections(writer, verdicts, [name for subject in subjects.values() for name in subject.files])
-    sides = detection.side_names(detector)
+        write_detections(writer, verdicts, names, errors)
+    sides = detection.side_names(detector.fitted.method.name)
     if csv_file:
-        _write_csv(csv_file, subjects, verdicts, step.inputs.model.card.classes, sides)
-    rows = [
-        [label, Rate.of(found.flagged), int((found.side > 0).sum()), int((found.side < 0).sum())]
+        rows = _csv_rows(verdicts, names, step.inputs.model.card.classes, sides)
+        if step.asked.skips_broken or unread:
+            rows = ([*row, error] for row, error in zip(rows, ["error", *errors], strict=True))
+        with step.file(csv_file) as draft:
+            write_text(draft, csv_text(rows))
+    shown = [1, -1, *[detection.UNREAD] * bool(unread)]
+    counts = [
+        [label, Rate.of(found.flagged), *(int((found.side == side).sum()) for side in shown)]
         for label, found in verdicts.items()
     ]
     unmet = [
@@ -70,59 +96,54 @@ def detect(
         for label, found in verdicts.items()
         if max_flagged_rate is not None and found.flagged.double().mean() > max_flagged_rate
     ]
-    header = ["images", "flagged", sides[1], sides[-1]]
-    return Outcome(writer.results, [Table(f"Verdicts of {detector.fitted}", header, rows)], unmet)
+    header = ["images", "flagged", *(sides[side] for side in shown)]
+    return Outcome(writer.results, [Table(f"Verdicts of {detector.fitted}", header, counts)], unmet)
 
 
 def _subjects(step: "Step", path: Path | None, shape: Sequence[int]) -> dict[str, _Subject]:
     """All that an option names; else the adversarial sets in the pipe; else the test images."""
     from traso.attacks.methods import column_names
-    from traso.models.pairing import images_for
+    from traso.data.folders import list_unlabelled
+    from traso.models.pairing import framed_images, images_for, unread_images
     from traso.store.dataset import read_dataset
 
     inputs, named, subjects = step.inputs, step.inputs.resolver.is_named, {}
+    card = inputs.model.card
 
-    def subject(images: "Images", dataset: "Dataset | None" = None) -> _Subject:
-        images = images.sample(step.limit, step.seed)
-        names = getattr(dataset.splits["test"].images, "names", None) if dataset else None
-        return _Subject(images, [names[row] if names else "" for row in images.index.tolist()])
+    def sample(images: "Images") -> "Images":
+        return images.sample(step.limit, step.seed)
+
+    def names_in(dataset: "Dataset | None") -> Sequence[str]:
+        return getattr(dataset.splits["test"].images, "names", ()) if dataset else ()
 
     if path is not None:
-        subjects["images"] = subject(*inputs.image_files(path, shape))
+        files, broken = list_unlabelled(path).files(), dict[int, str]()
+        images = unread_images(files, card.framing(shape), broken if step.asked.skips_broken else None)
+        subjects["images"] = _Subject(sample(images), files.names, broken)
     if named("adversarial") or not (subjects or named("dataset")):
         sets = inputs.sets(of_dataset=False)
         labels = column_names([(stored.name, stored.budget) for stored in sets])
         for label, stored, artifact in zip(labels, sets, inputs.resolver.given("adversarial"), strict=True):
             # An example goes by the name of its source file, if that data is still in the store.
             source = step.store.ancestor(artifact, "dataset")
-            subjects[label] = subject(stored.images, read_dataset(source) if source else None)
+            subjects[label] = _Subject(sample(stored.images), names_in(read_dataset(source) if source else None))
     if named("dataset") or not subjects:
-        subjects["clean"] = subject(images_for(inputs.model, inputs.dataset), inputs.dataset)
+        dataset = inputs.dataset
+        bare = dataset.from_files and not dataset.classes
+        images = (
+            framed_images(card.told(input_size=tuple(shape)), dataset) if bare else images_for(inputs.model, dataset)
+        )
+        subjects["clean"] = _Subject(sample(images), names_in(dataset), {}, dataset.splits["test"].skipped)
     return subjects
 
 
-def _write_csv(
-    path: Path,
-    subjects: Mapping[str, _Subject],
-    verdicts: Mapping[str, "Verdicts"],
-    classes: Sequence[str],
-    sides: Mapping[int, str],
-) -> None:
-    def text(cell: str) -> str:
-        # A spreadsheet would run a cell that starts like a formula.
-        return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell
-
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
-        writer.writerow(["set", "index", "file", "prediction", "class", "distance", "flagged", "verdict", "p_value"])
-        for label, found in verdicts.items():
-            columns = (
-                values.tolist()
-                for values in (found.source_index, found.prediction, found.distance, found.side, found.p_value)
-            )
-            for name, index, prediction, distance, side, p in zip(subjects[label].files, *columns, strict=True):
-                known = classes[prediction] if 0 <= prediction < len(classes) else ""
-                writer.writerow(
-                    [text(label), index, text(name), prediction, text(known), distance, int(side != 0), sides[side], p]
-                )
+def _csv_rows(
+    verdicts: Mapping[str, "Verdicts"], names: Sequence[str], classes: Sequence[str], sides: Mapping[int, str]
+) -> Iterator[list[object]]:
+    yield list(_COLUMNS)
+    files = iter(names)
+    for label, found in verdicts.items():
+        columns = (found.source_index, found.prediction, found.distance, found.side, found.p_value)
+        for index, prediction, distance, side, p in zip(*(column.tolist() for column in columns), strict=True):
+            known = classes[prediction] if 0 <= prediction < len(classes) else ""
+            yield [label, index, next(files), prediction, known, distance, int(side != 0), sides[side], p]

@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -54,9 +53,7 @@ def evaluate(
     """
     from traso.cli.attack_plan import asks_for_adaptive, fingerprint, plan
     from traso.cli.evaluation_tables import evaluation_tables
-    from traso.detect.detection import check_shape
-    from traso.detect.guarded import evaluate_adaptive
-    from traso.detect.performance import in_report, performance
+    from traso.detect.guarded import evaluate_guarded
     from traso.evaluation import run
     from traso.store.evaluation import write_evaluation
 
@@ -70,6 +67,11 @@ def evaluate(
     if needs_detector and not inputs.resolver.given("detector"):
         raise InputError("--max-undetected-rate and --adaptive-limit need a detector. Give one with --detector.")
     detector, images, sets = inputs.detector(required=False), inputs.test_images(), inputs.sets()
+    if not images.are_labelled:
+        raise InputError(
+            "Accuracy needs labels, and these images have none. Give class folders or a CSV file. Without labels, "
+            "`traso attack` says how often the model's answer can be changed."
+        )
     budgets = inputs.budgets(options.numbers(eps), norm, sets, quantize=quantize)
     attacks = plan(names, "ensemble", suite, budgets, settings, detector=detector)
     if suite and not eps:
@@ -81,32 +83,18 @@ def evaluate(
         adaptive_limit = 0
     images = run.shared_images(images, sets)
     images = (_listed(images, indices) if indices else images).sample(step.limit, step.seed)
-    if detector:
-        check_shape(detector, images)
+    step.call(f"at {budgets[-1]}" + (f" with {detector.fitted.method.name}" if detector else ""))
     runtime = step.runtime(images)
-    scorer = partial(detector.scores, runtime) if detector else None
     with step.journal(runtime, fingerprint(attacks), repr(budgets), images.index.tolist(), adaptive_limit) as journal:
-        result = run.evaluate(
-            runtime,
-            images,
-            attacks,
-            budgets,
-            sets,
-            scorer=scorer,
-            seed=step.seed,
-            progress=step.progress,
-            journal=journal,
-        )
         how: dict[str, Any] = {"seed": step.seed, "progress": step.progress, "journal": journal}
-        adaptive = evaluate_adaptive(runtime, detector, images, result, adaptive_limit, **how) if detector else None
+        if detector:
+            both = evaluate_guarded(runtime, detector, images, attacks, budgets, sets, adaptive_limit, **how)
+            result, guarded, adaptive, metrics = both.model, both.detector, both.adaptive, both.metrics()
+        else:
+            result = run.evaluate(runtime, images, attacks, budgets, sets, **how)
+            guarded, adaptive, metrics = None, None, result.metrics()
         if not step.team.leads:
             return None
-        guarded = performance(result, detector.thresholds, in_report(result.keys, detector)) if detector else None
-        metrics = result.metrics() | (guarded.metrics() if guarded else {})
-        if adaptive:
-            # A stored adaptive set has the same name, and the stronger of the two stands.
-            metrics |= {key: max(value or 0, metrics.get(key) or 0) for key, value in adaptive.metrics().items()}
-            metrics["reliable"] = result.reliable and adaptive.reliable
         with step.output("evaluation") as writer:
             write_evaluation(writer, result, attacks, metrics, adaptive)
     for finding in result.findings.values():
@@ -132,8 +120,10 @@ def _undetected_above(most: float | None, metrics: Mapping[str, float | None]) -
 def _listed(images: "Images", path: Path) -> "Images":
     import torch
 
+    from traso.texts import read_text
+
     with blame_input(f"Cannot read indices from {path}", "Expected whole numbers: one a line, or a JSON list."):
-        items = re.split(r"[\s,;]+", path.read_text(encoding="utf-8-sig").strip().strip("[]"))
+        items = re.split(r"[\s,;]+", read_text(path).strip().strip("[]"))
         rows = torch.tensor([int(item) for item in items if item], dtype=torch.long)
     if not len(rows) or len(rows.unique()) < len(rows):
         raise InputError(f"{path} lists no rows, or some of them twice.")

@@ -1,35 +1,51 @@
 """`traso import-data`."""
 
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument
+from typer import Argument, Option
 
+from traso.cli import options
 from traso.cli.frame import Outcome, step_command
 from traso.cli.terminal import Table
 
 if TYPE_CHECKING:
     from traso.cli.step import Step
 
+_SOURCE = "digits, cifar10, cifar100, mnist or fashion-mnist; a folder; or a .csv, .npz, .npy or IDX file."
+
+
+def _hint(metavar: str, help_text: str) -> Any:
+    return Option(metavar=metavar, help=help_text, rich_help_panel=options.INPUTS)
+
 
 @step_command("import-data", writes="dataset")
 def import_data(
     step: "Step",
-    source: Annotated[
-        str,
-        Argument(help="digits, cifar10, cifar100, mnist, fashion-mnist, a folder of class folders, or a .npz file."),
-    ],
+    source: Annotated[str, Argument(help=_SOURCE)],
+    labels: Annotated[Path | None, _hint("FILE", "Of a .npy or IDX file. By default found by its name.")] = None,
+    images: Annotated[Path | None, _hint("DIR", "Where a CSV file's images are. By default found.")] = None,
+    label_column: Annotated[str | None, _hint("NAME", "Of a CSV file. By default found.")] = None,
+    on_error: options.OnError = "stop",
 ) -> Outcome:
-    """Put labelled images in the store.
+    """Put images, and their labels if they have any, in the store.
 
     Example: traso import-data photos/
     """
-    from traso.data.sources import read_dataset
-    from traso.store.dataset import write_dataset
+    from traso.data.sources import Hints, read_dataset
+    from traso.store.dataset import stored_size, write_dataset
 
-    dataset = read_dataset(source, step.progress)
+    step.call(Path(source).name)
+    dataset = read_dataset(source, step.progress, Hints(labels, images, label_column, step.asked.skips_broken))
+    step.reserve(stored_size(dataset))
     with step.output("dataset") as writer:
-        write_dataset(writer, dataset)
-    rows: list[list[object]] = [[f"{name} images", len(split)] for name, split in dataset.splits.items()]
-    rows += [["shape", dataset.shape or "mixed"], ["classes", len(dataset.classes)]]
+        write_dataset(writer, dataset, step.progress)
     metrics = {"n": sum(writer.results.values()), **writer.results, "classes": len(dataset.classes)}
+    rows: list[list[object]] = [[f"{name} images", len(split)] for name, split in dataset.splits.items()]
+    shown = ", ".join([*dataset.classes[:5], *["…"] * (len(dataset.classes) > 5)])
+    rows += [["shape", "×".join(map(str, dataset.shape or ["mixed"]))]]
+    rows += [["classes", f"{len(dataset.classes)}: {shown}" if dataset.classes else "none; the images have no labels"]]
+    if skipped := sum(len(split.skipped) for split in dataset.splits.values()):
+        metrics["skipped"] = skipped
+        rows.append(["skipped", skipped])
     return Outcome(metrics, [Table("Dataset", ["", ""], rows)])

@@ -6,7 +6,6 @@ from typer import Argument
 
 from traso.cli import options, pipe
 from traso.cli.terminal import Table
-from traso.errors import InputError
 
 _MOST_ARRAYS, _MOST_CHARACTERS = 24, 300
 
@@ -20,13 +19,13 @@ def inspect(
 
     Example: traso inspect model-3f9c12
     """
+    from traso.cli.housekeeping import tidy_store
     from traso.store.artifact import name_of
     from traso.store.catalog import Store
     from traso.store.digest import flattened
 
-    found = Store(store).find(artifact)
-    if found is None:
-        raise InputError(f"{artifact} is no traso artifact. See `traso list`.")
+    tidy_store(Store(store))
+    found = Store(store).get(artifact)
     arrays = {name: {"shape": array.shape, "dtype": str(array.dtype)} for name, array in found.arrays.items()}
     facts = {"kind": found.kind, "digest": found.digest, "path": str(found.path), "run_id": found.run_id or None}
     parts = {

@@ -9,19 +9,24 @@ from traso.cli import options
 from traso.cli.frame import Outcome, step_command
 from traso.cli.terminal import Table
 from traso.errors import InputError
+from traso.space import check_writable
 
 if TYPE_CHECKING:
     from traso.cli.step import Step
 
+_FORMATS, _SWEEP = (".png", ".svg", ".pdf"), "Sweep"
 _TRANSFORMS = "As for calibrate, or with a range: translate:1..7, scale:1.1..2.3..0.2. By default the paper's."
 
 
 @step_command("sweep", writes="sweep", takes=("model", "data", "adversarial"))
 def sweep(
     step: "Step",
-    transform: Annotated[list[str] | None, Option(metavar="SPECS", help=_TRANSFORMS)] = None,
+    transform: Annotated[list[str] | None, Option(metavar="SPECS", help=_TRANSFORMS, rich_help_panel=_SWEEP)] = None,
     examples: Annotated[
-        int, Option(min=1, help="Images for each of the paper's sixteen attacks, if no sets are given.")
+        int,
+        Option(
+            min=1, help="Images for each of the paper's sixteen attacks, if no sets are given.", rich_help_panel=_SWEEP
+        ),
     ] = 50,
     plot: Annotated[
         Path | None,
@@ -32,28 +37,25 @@ def sweep(
 
     Example: traso sweep --model model.h5 --data cifar10 --transform translate:1..7 --plot roc.png
     """
-    from traso.attacks.suites import paper_detection
-    from traso.cli.plots import FORMATS, draw_sweep
-    from traso.data.splits import detector_part
+    from traso.cli.figures.detection import draw_sweep
+    from traso.cli.figures.style import styled
     from traso.detect import sweep as sweeping
-    from traso.detect.fitting import Fitting
     from traso.store.sweep import write_sweep
 
     transforms = sweeping.parse_sweep(options.words(transform))
-    if plot and (plot.suffix.lower() not in FORMATS or plot.is_dir()):
-        raise InputError(f"--plot takes the name of a file that ends in {', '.join(FORMATS)}.")
+    if plot and (plot.suffix.lower() not in _FORMATS or plot.is_dir()):
+        raise InputError(f"--plot takes the name of a file that ends in {', '.join(_FORMATS)}.")
+    if plot:
+        check_writable(plot)
     images, sets = step.inputs.test_images().sample(step.limit, step.seed), step.inputs.sets()
-    runtime = step.runtime(images)
-    fit, report = (
-        Fitting(runtime, lambda part=part: detector_part(images, part), own, seed=step.seed, progress=step.progress)  # type: ignore[misc]
-        for part, own in (("fit", ()), ("report", sets))
-    )
-    families = report.given if sets else report.by_family(paper_detection(step.inputs.budgets([], None)), examples)
-    found = sweeping.sweep(runtime, transforms, fit, report, families)
+    step.call(f"of {len(transforms)} transformations")
+    found = sweeping.sweep(step.runtime(images), transforms, images, sets, examples, step.seed, step.progress)
+    families = list(found[transforms[0]].families)
     with step.output("sweep") as writer:
         write_sweep(writer, found)
     if plot:
-        draw_sweep(found, plot)
+        with step.file(plot) as draft, styled():
+            draw_sweep({str(name): own for name, own in found.items()}).savefig(draft, format=plot.suffix[1:].lower())
     rows = [
         [
             name,

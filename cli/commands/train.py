@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from traso.training.checkpoints import Checkpoints
 
 log = logging.getLogger(__name__)
-_PARTS, _RECIPE, _SEARCH = "Parts of the method", "Recipe", options.SEARCH
+_MODEL, _PARTS, _RECIPE, _SEARCH = "Model", "Method", "Recipe", options.SEARCH
 _METHODS = "traso, standard, pgd-at, pgd-at-linear, trades, mart, fat, gairat, mail, rift or n-fgsm."
 _SIZED = "By default sized to the run."
 
@@ -31,18 +31,22 @@ def _option(help_text: str, panel: str, *names: str) -> Any:
 def train(
     step: "Step",
     arch: Annotated[
-        str | None, Option(help="A new model: any name that import-model takes. By default by image size.")
+        str | None, _option("A new model: any name that import-model takes. By default by image size.", _MODEL)
     ] = None,
-    input_size: Annotated[str | None, Option(metavar="C,H,W", help="Of a new model. By default the data's.")] = None,
+    input_size: Annotated[
+        str | None, Option(metavar="C,H,W", help="Of a new model. By default the data's.", rich_help_panel=_MODEL)
+    ] = None,
     new_head: Annotated[
         bool | None,
-        Option("--new-head/--keep-head", help="Replace a given model's last layer. By default, for other classes."),
+        _option("Replace a given model's last layer. By default, for other classes.", _MODEL, "--new-head/--keep-head"),
     ] = None,
-    method: Annotated[str, Option(help=_METHODS)] = "traso",
+    method: Annotated[str, _option(_METHODS, _PARTS)] = "traso",
     checkpoint: Annotated[
-        str, Option(help="The weights to pass on: sum, adv, final or early; for standard also clean.")
+        str, _option("The weights to pass on: sum, adv, final or early; for standard also clean.", _MODEL)
     ] = "sum",
-    preset: Annotated[str | None, Option(help="paper: as published. common: one optimiser for every method.")] = None,
+    preset: Annotated[
+        str | None, _option("paper: as published. common: one optimiser for every method.", _PARTS)
+    ] = None,
     eps: options.OneEps = None,
     norm: options.Norm = None,
     attack_eps: Annotated[
@@ -51,9 +55,12 @@ def train(
     steps: options.Steps = None,
     step_size: options.StepSize = None,
     resume: Annotated[
-        bool, Option("--resume", help="Start this run, go on in its MLflow run, or return its result.")
+        bool, _option("Start this run, go on in its MLflow run, or return its result.", options.RUNTIME, "--resume")
     ] = False,
-    max_time: Annotated[str | None, Option(metavar="TIME", help="Stop after so long, such as 90s, 45m or 3h.")] = None,
+    max_time: Annotated[
+        str | None,
+        Option(metavar="TIME", help="Stop after so long, such as 90s, 45m or 3h.", rich_help_panel=options.RUNTIME),
+    ] = None,
     loss: Annotated[
         str | None, _option("ce, trades, mart, fat, gairat, mail, n-fgsm, clean or FILE.py:NAME.", _PARTS)
     ] = None,
@@ -107,14 +114,12 @@ def train(
     from traso.cli.training_run import see_through, until
     from traso.search.strategy import Strategy
     from traso.store.budgets import decode_budget
-    from traso.store.model import encode_recipe, read_seen_keys, write_model, write_training
+    from traso.store.model import encode_recipe, stored_size, write_model, write_training
     from traso.store.strategy import read_strategy, write_strategy
     from traso.training.methods import make_recipe
-    from traso.training.recipe import CHECKPOINTS
     from traso.training.rift import start_training
     from traso.training.validation import training_images
 
-    check_choice(checkpoint, [*CHECKPOINTS, *["clean"] * (method == "standard" and loss is None)], "checkpoint")
     progress, inputs = until(time.monotonic() + options.seconds(max_time), step.progress, step.team), step.inputs
     model, fine_tuning = _starting_model(step, arch, input_size, new_head)
     strategies = inputs.resolver.given("strategy") if method not in ("standard", "rift") else []
@@ -138,6 +143,7 @@ def train(
         tolerance=tolerance, early_stop=early_stop,
     )  # fmt: skip
     recipe = replace(recipe, rules=recipe.rules.told(options.numbers(fitness_weights), eps_floor, engine))
+    check_choice(checkpoint, recipe.checkpoints, "checkpoint")
     of_search = (search_every, population, generations, probe_size, tolerance, fitness_weights, eps_floor)
     if recipe.attack_schedule != "adaptive" and any(value is not None for value in of_search):
         log.warning("This run has no search, so its options do nothing. --attack-schedule adaptive adds one.")
@@ -146,15 +152,18 @@ def train(
             "RiFT needs a model that is trained on these classes. Fine-tune it with another --method first."
         )
     images, validation = training_images(model, inputs.dataset)
-    seen = [images.keys, validation.keys, *([read_seen_keys(inputs.model_artifact)] if fine_tuning else [])]
+    seen = [images.keys, validation.keys, *([inputs.model_artifact.keys("seen_keys")] if fine_tuning else [])]
     if "train" not in inputs.dataset.splits:
         log.info("The data has no split, so a fifth is held out, and later steps test this model on it.")
 
     settings = encode_recipe(recipe)
-    snapshot = step.snapshot(repr(model.card), settings)
+    snapshot = step.snapshot(repr(model.card), settings, *model.card.neighbours.values())
     saved = step.team.broadcast(snapshot.load() if step.team.leads else {})
     if resume:
         step.begin(saved.get("run_id"))
+    step.call(f"{method} at {budget}, seed {step.seed}" + ("" if fine_tuning else f", {model.card.architecture}"))
+    # A snapshot has the weights, their average, the momentum and the checkpoints, and is written beside the last.
+    step.reserve(4 * stored_size(model), meanwhile=14 * stored_size(model))
     images = images.sample(step.limit, step.seed)
     training = start_training(
         model, images, validation, recipe, options=step.options, seed=step.seed, progress=progress
@@ -166,7 +175,7 @@ def train(
     best = training.checkpoints[checkpoint]
     with step.output("model") as writer:
         write_model(writer, replace(model.card, budget=budget), best.weights, torch.cat(seen).unique())
-        write_training(writer, training.checkpoints, checkpoint, training.history)
+        write_training(writer, training, checkpoint)
         writer.settings["recipe"] = settings
     if training.searches:
         with step.output("strategy", label="strategy") as writer:

@@ -4,19 +4,17 @@ import json
 import os
 import signal
 import socket
-import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from tests.processes import TRASO, query
 from traso.store.tracking import Tracker
 
-TRASO = [sys.executable, "-m", "traso"]
 SLOW_ATTACK = """
 import os, pathlib, time
 def slow(task):
@@ -40,11 +38,6 @@ def kill_when_waiting(arguments, folder, how):
     return process.returncode
 
 
-def query(store, sql):
-    with closing(sqlite3.connect(store / "mlflow.db")) as database:
-        return database.execute(sql).fetchall()
-
-
 @pytest.mark.parametrize("arguments", [["--help"], ["evaluate", "--help"], ["--version"]])
 def test_help_imports_nothing_heavy(arguments):
     done = subprocess.run([sys.executable, "-X", "importtime", *TRASO[1:], *arguments], capture_output=True, text=True)
@@ -64,7 +57,8 @@ def test_a_shell_pipe_on_an_empty_store(tmp_path):
 
 def test_each_step_is_one_run_with_its_metrics_and_inputs(chain):
     store, record = chain["cli"].store, chain["evaluate"].record
-    assert [name for (name,) in query(store, "select name from runs order by start_time")] == list(chain)[1:]
+    names = [name.split()[0] for (name,) in query(store, "select name from runs order by start_time")]
+    assert names == ["train", "search", "search", *list(chain)[2:]]
     logged = dict(query(store, f"select key, value from latest_metrics where run_uuid = '{record['run_id']}'"))
     assert logged == pytest.approx({key: float(value) for key, value in record["metrics"].items()})
     assert len(query(store, f"select * from inputs where destination_id = '{record['run_id']}'")) == 5
@@ -111,9 +105,9 @@ def test_a_server_that_is_down_fails_before_the_work(cli, monkeypatch):
 
 
 def test_tracking_that_fails_midway_warns_once(tmp_path, monkeypatch, caplog):
-    tracker = Tracker()
-    tracker.connect(tmp_path)
-    tracker.begin("test", {})
+    tracker = Tracker(tmp_path, lambda: tmp_path / "draft")
+    tracker.connect()
+    tracker.begin("0", "test", {})
     monkeypatch.setattr("mlflow.MlflowClient.log_batch", lambda *arguments: 1 / 0)
     tracker.log_metrics({"a": 1})
     tracker.log_metrics({"a": 2})
@@ -127,7 +121,7 @@ def test_mlflow_sends_no_telemetry(tmp_path):
         "import os, pathlib, sys; from traso.store.tracking import Tracker\n"
         "def guard(event, arguments):\n"
         "    if event in ('socket.getaddrinfo', 'socket.connect'): os._exit(9)\n"
-        "sys.addaudithook(guard); Tracker().connect(pathlib.Path.cwd())\n"
+        "sys.addaudithook(guard); Tracker(pathlib.Path.cwd(), pathlib.Path('draft').absolute).connect()\n"
         "from mlflow.telemetry import get_telemetry_client; assert get_telemetry_client() is None"
     )
     assert subprocess.run([sys.executable, "-c", code], env=environment, cwd=tmp_path).returncode == 0
@@ -164,7 +158,9 @@ def test_killed_training_ends_as_an_unbroken_run_in_the_same_mlflow_run(cli, tmp
     resumed, again = (cli(*arguments, "--resume", track=True) for _ in range(2))
     # Two epochs of six batches, each with a trial pass for AWP.
     assert len((tmp_path / "calls").read_text()) == 2 * 6 * 2
-    assert query(cli.store, "select run_uuid, status from runs") == [(again.record["run_id"], "FINISHED")]
+    assert query(cli.store, "select run_uuid, status from runs where name like 'train%'") == [
+        (again.record["run_id"], "FINISHED")
+    ]
     cli.store = tmp_path / "other"
     names = [[Path(path).name for path in run.record["outputs"]] for run in (resumed, again, cli(*arguments))]
     assert names[0] == names[1] == names[2]

@@ -62,7 +62,9 @@ def test_the_search_drives_trades_with_batchnorm_in_one_run(cli, tmp_path):
     assert np.array_equal(first[:, 1], second[:, 1])
     assert (first[:, 2] != second[:, 2]).mean() > 0.9
     assert record["metrics"]["val/clean_accuracy"] > 0.6
-    assert query(cli.store, "select run_uuid, status from runs") == [(record["run_id"], "FINISHED")]
+    assert query(cli.store, "select run_uuid, status from runs where name like 'train%'") == [
+        (record["run_id"], "FINISHED")
+    ]
     kinds = sorted(path.name.partition("-")[0] for path in (cli.store / "artifacts").iterdir())
     assert kinds == ["dataset", "model", "strategy"]
 

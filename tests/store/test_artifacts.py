@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from traso import InputError
-from traso.store.artifact import KINDS, Artifact, RowsOnDisk
+from traso.store.artifact import Artifact, RowsOnDisk
 from traso.store.catalog import Store
+from traso.store.schema import KINDS
 from traso.store.workspace import Workspace
 from traso.store.writer import Writer
 
@@ -21,8 +22,9 @@ def write(path, pieces=1, values=VALUES, setting=1, inputs=(), run_id=""):
     writer = Writer(path)
     for piece in np.array_split(values, pieces):
         writer.append("values", piece)
-    writer.settings["setting"] = setting
-    writer.finish("strategy", inputs, run_id, {"created": run_id})
+    writer.settings |= {"classes": [], "channels": 1, "size": [1, 1], "flips": True, "setting": setting}
+    writer.put_all("test/", {"labels": np.array([-1]), "keys": np.array([0]), "images": np.zeros((1, 1, 1, 1), "u1")})
+    writer.finish("dataset", inputs, run_id, {"created": run_id})
     return Artifact.open(path)
 
 
@@ -49,7 +51,7 @@ def virtual(file):
     ("edit", "words"),
     [
         (lambda f: f["values"].__setitem__(3, 0), "digest"),
-        (lambda f: f.attrs.__setitem__("settings", '{"setting": 2}'), "digest"),
+        (lambda f: f.attrs.__setitem__("settings", f.attrs["settings"].replace("true", "false")), "digest"),
         (lambda f: f.attrs.__setitem__("format_version", 99), "Upgrade"),
         (lambda f: f.attrs.__setitem__("inputs", '{"model": ["../../x"]}'), "not valid"),
         (lambda f: f.attrs.__delitem__("kind"), "not a whole"),

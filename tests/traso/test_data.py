@@ -53,8 +53,8 @@ def test_arrays_as_people_save_them(tmp_path, arrays):
         ({"x": PIXELS * np.nan, "y": LABELS}, "NaN"),
         ({"x": PIXELS, "y": LABELS[:5]}, "each of 12 images"),
         ({"x": PIXELS, "y": LABELS - 1}, "whole numbers"),
-        ({"x": PIXELS[:0], "y": LABELS[:0]}, "one or more"),
-        ({"x": PIXELS}, "Expected x and y"),
+        ({"x": PIXELS[:0], "y": LABELS[:0]}, "no images"),
+        ({"y": LABELS}, "Expected x and y"),
         ({"x": np.array([None]), "y": LABELS}, "Cannot read"),
     ],
 )
@@ -130,7 +130,7 @@ def test_torchvisions_sets_are_read_through_its_own_loader(tmp_path, monkeypatch
         (folder / f"{split}-labels-idx1-ubyte").write_bytes(
             np.array([2049, 12], ">i4").tobytes() + LABELS.astype("u1").tobytes()
         )
-    monkeypatch.setattr("traso.data.arrays.user_cache_path", lambda name: tmp_path)
+    monkeypatch.setattr("traso.data.named.user_cache_path", lambda name: tmp_path)
     monkeypatch.setattr(datasets.mnist, "download_and_extract_archive", pytest.fail)
     dataset = read_dataset("mnist")
     assert np.array_equal(dataset.splits["train"].images[np.arange(12)], images[:, None])

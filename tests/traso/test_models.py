@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from traso import InputError
 from traso.models.building import assemble, build, describe
 from traso.models.builtin import ARCHITECTURES
-from traso.models.weights import read_weights
+from traso.models.checkpoint_files import read_weights
 
 
 @pytest.mark.parametrize(

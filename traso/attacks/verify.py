@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from traso.attacks.methods import Attack
-from traso.attacks.norms import NORMS
+from traso.attacks.norms import NORMS, round_to_bytes
 from traso.attacks.task import Judged, Task
-from traso.budget import SLACK
+from traso.budget import SLACK, Budget
 from traso.callbacks import Journal, Progress, no_journal, no_progress
+from traso.data.dataset import NO_LABEL
 from traso.data.images import Images
 from traso.errors import InputError
 from traso.models.outputs import predict
@@ -36,7 +37,8 @@ class Block:
     @classmethod
     def of(cls, runtime: Runtime, source: Images) -> "Block":
         images = source.read(runtime.device)
-        return cls(runtime, source, images, source.labels.to(runtime.device), runtime.logits(images))
+        logits, labels = runtime.logits(images), source.labels.to(runtime.device)
+        return cls(runtime, source, images, labels.where(labels != NO_LABEL, logits.nan_to_num().argmax(1)), logits)
 
     @property
     def correct(self) -> Tensor:
@@ -58,16 +60,14 @@ class Block:
     def attack(self, attack: Attack, seed: int, *, stop_early: bool) -> Arrays:
         """What `judge` gives, and the attack's findings. `stop_early` also skips the images that are wrong."""
         random, budget = generator(seed, "attack", int(self.source.index[0])), attack.budget
-        targets, places = (
-            self._targets(attack.target, random),
-            torch.arange(len(self.images), device=self.images.device),
-        )
+        targets = self._targets(attack.target, random)
+        places = torch.arange(len(self.images), device=self.images.device)
         judged = Judged(self.images.clone(), self.logits.clone(), places)
         whole = Task(self.runtime, self.images, self.labels, budget, random, targets, stop_early, judged=judged)
         # Also the answer for an image that is skipped. Only rounding can move it.
         examples = whole.admit(self.images)
-        if budget.quantize and NORMS[budget.norm].size(examples - self.images).max() > budget.eps + SLACK:
-            raise InputError(f"These images are not 8-bit, and {budget} is too small to make them so.")
+        if budget.quantize:
+            self.check_rounding(budget)
         rows = places[self.correct] if stop_early else places
         least_change = 1 / 255 - SLACK if budget.quantize and torch.equal(examples, self.images) else 0
         if len(rows) and budget.eps > least_change:
@@ -79,6 +79,10 @@ class Block:
         # As arrays, so that a journal keeps them with their block.
         findings = {_FINDING + key: torch.tensor([count]) for key, count in whole.findings.items()}
         return self.judge(examples, targets, judged) | findings
+
+    def check_rounding(self, budget: Budget) -> None:
+        if NORMS[budget.norm].size(round_to_bytes(self.images) - self.images).max() > budget.eps + SLACK:
+            raise InputError(f"These images are not 8-bit, and {budget} is too small to make them so.")
 
     def _targets(self, target: int | str | None, random: torch.Generator) -> Tensor | None:
         classes = self.runtime.classes
@@ -116,8 +120,9 @@ def generate(
     """An adversarial set, block by block, on the CPU. Every image gets every step."""
 
     def make(source: Images) -> Arrays:
-        arrays = Block.of(runtime, source).attack(attack, seed, stop_early=False)
-        arrays |= {"distance": arrays[attack.budget.norm], "labels": source.labels}
+        block = Block.of(runtime, source)
+        arrays = block.attack(attack, seed, stop_early=False)
+        arrays |= {"distance": arrays[attack.budget.norm], "labels": block.labels}
         arrays |= {"source_index": source.index, "source_key": source.keys}
         return {key: value.cpu() for key, value in arrays.items() if key not in ("logits", *NORMS)}
 

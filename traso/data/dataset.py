@@ -1,12 +1,14 @@
 """A data set as it was imported, before any model has had a say in its size or labels."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from traso.data.pixels import Array
 
 Shape = tuple[int, int, int]
+NO_LABEL = -1
+MAX_CLASSES = 100_000
 
 
 class Rows(Protocol):
@@ -19,8 +21,9 @@ class Rows(Protocol):
 class Files:
     """Image files, kept encoded so that each model can resize them once, in its own way."""
 
-    read: Callable[[int], bytes]
+    read: Callable[[int], Any]  # a file's bytes, or an image that is open already
     names: Sequence[str]
+    size: Callable[[], int] = int  # in bytes, of all together
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Split:
     images: Rows | Files
     labels: Array
     keys: Array
+    skipped: dict[str, str] = field(default_factory=dict)  # files that could not be read, and why
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -1,34 +1,83 @@
 """From an image file to the pixels that a model takes."""
 
 import io
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
-from PIL import Image, ImageOps
+import torch
+from PIL import Image, ImageOps, UnidentifiedImageError
 
-from traso.data.dataset import Shape
+from traso.data.dataset import Files, Shape
 from traso.data.pixels import Array
-from traso.errors import InputError, blame_input
+from traso.errors import InputError, first_line
 
-SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-MAX_PIXELS = 80_000_000
+T = TypeVar("T")
+SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+UNREAD_SUFFIXES = (".heic", ".heif", ".jp2", ".jxl")
+INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest", "box", "hamming")
+MAX_PIXELS, MAX_ASPECT, MAX_FILE_BYTES = 80_000_000, 1000, 512 << 20
 # Pillow would hand some other formats, such as EPS, to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "TIFF", "AVIF")
+_MOST_THREADS = 8
 
 
-def decode(content: bytes, name: str) -> Image.Image:
+def read_file(path: Path) -> bytes:
+    if not path.is_file():
+        raise ValueError("there is no such file")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise ValueError(f"it is over {MAX_FILE_BYTES >> 20} MiB")
+    return path.read_bytes()
+
+
+def decode(content: bytes | Image.Image) -> Image.Image:
     """An upright 8-bit image, grey or RGB."""
-    with blame_input(f"Cannot read the image {name}", "Repair or remove it."):
-        image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise InputError(f"{name} has {image.width}×{image.height} pixels; the limit is {MAX_PIXELS:,}.")
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode == "F":
-            raise InputError(f"{name} has float pixels of unknown range. Save it with 8 or 16 bits.")
-        if image.mode.startswith("I"):
-            # Pillow would clip 16-bit values at 255 where they need scaling.
-            return Image.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
-        return image.convert("L" if image.mode in ("1", "L", "LA") else "RGB")
+    try:
+        image = Image.open(io.BytesIO(content), formats=_FORMATS) if isinstance(content, bytes) else content.copy()
+    except UnidentifiedImageError:
+        raise ValueError(f"it is none of {', '.join(_FORMATS)}") from None
+    if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_ASPECT * min(image.size):
+        raise ValueError(
+            f"it has {image.width}×{image.height} pixels, and the limits are {MAX_PIXELS:,} and {MAX_ASPECT:,} to 1"
+        )
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode == "F":
+        raise ValueError("it has float pixels of unknown range, where 8 or 16 bits are needed")
+    if image.mode.startswith("I"):
+        # Pillow would clip 16-bit values at 255 where they need scaling.
+        return Image.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
+    return image if image.mode in ("L", "RGB") else image.convert("L" if image.mode in ("1", "LA") else "RGB")
+
+
+def decode_each(
+    files: Files, rows: Sequence[int], use: Callable[[Image.Image], T], errors: dict[int, str] | None = None
+) -> dict[int, T]:
+    """`use` of each row's image. A broken one is an error, or is left out and named in `errors`."""
+
+    def of(some: Iterable[int]) -> dict[int, T]:
+        found = {}
+        for row in some:
+            try:
+                found[row] = use(decode(files.read(row)))
+            except MemoryError:
+                raise
+            except Exception as error:
+                reason = getattr(error, "strerror", None) or first_line(error).rstrip(".")
+                message = f"Cannot read the image {files.names[row]}: {reason}."
+                if errors is None:
+                    raise InputError(f"{message} Repair or remove it, or add --on-error skip.") from error
+                errors[row] = message
+        return found
+
+    # Pillow lets other threads run while it decodes and resizes.
+    if (threads := min(torch.get_num_threads(), _MOST_THREADS, len(rows) // 2)) < 2:
+        return of(rows)
+    with ThreadPoolExecutor(threads) as pool:
+        parts = pool.map(of, [rows[start::threads] for start in range(threads)])
+        return {row: value for part in parts for row, value in part.items()}
 
 
 def to_pixels(image: Image.Image) -> Array:
@@ -61,3 +110,10 @@ class Framing:
             image = image.resize(scaled, Image.Resampling[self.interpolation.upper()])
             image = image.crop((left, top, left + width, top + height))
         return to_pixels(image)
+
+    def of_files(self, files: Files, errors: dict[int, str] | None, rows: Array) -> Array:
+        """An image that is named in `errors` comes as a black one."""
+        if self.shape[0] not in (1, 3):
+            raise InputError(f"Image files give one channel or three, and the model takes {self.shape[0]}.")
+        framed, black = decode_each(files, rows.tolist(), self, errors), np.zeros(self.shape, np.uint8)
+        return np.stack([framed.get(row, black) for row in rows.tolist()])

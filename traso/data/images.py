@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from traso.data.pixels import Array, as_float, checked_pixels, pixel_keys
+from traso.data.arrays import label_vector
+from traso.data.dataset import NO_LABEL
+from traso.data.pixels import Array, Pixels, Stack, as_array, as_float
 from traso.errors import InputError
 from traso.seeds import generator
 
@@ -18,20 +20,29 @@ _CACHE_BYTES = 2 << 30
 class Images:
     fetch: Callable[[Array], Array]  # rows of the source, as NCHW uint8 or float32
     index: Tensor  # each image's row in the source
-    labels: Tensor
+    labels: Tensor  # NO_LABEL where there is none, and the model's own answer is to stand in
     keys: Tensor  # each source image's hash, which decides its part of a split
 
     @classmethod
-    def of(cls, images: Tensor | Array, labels: Tensor | Array) -> "Images":
+    def of(cls, images: Tensor | Stack, labels: Tensor | Array | None = None) -> "Images":
         """Wrap NCHW images, uint8 or in [0, 1], and their class indices."""
-        pixels = checked_pixels(torch.as_tensor(images).numpy(force=True))
-        labels = torch.as_tensor(labels).cpu()
-        if labels.shape != pixels.shape[:1] or labels.is_floating_point() or labels.min() < 0:
-            raise InputError(
-                f"Expected {len(pixels)} class indices, got {labels.dtype} of shape {tuple(labels.shape)}."
-            )
-        keys = torch.from_numpy(pixel_keys(pixels))
-        return cls(pixels.__getitem__, torch.arange(len(pixels)), labels.long(), keys)
+        if len(images.shape) != 4:
+            raise InputError(f"Expected one or more images of shape (N, C, H, W), got {tuple(images.shape)}.")
+        pixels = Pixels(as_array(images) if torch.is_tensor(images) else images)
+        own = np.full(len(pixels), NO_LABEL) if labels is None else label_vector(as_array(labels), len(pixels))
+        if labels is not None and (own.dtype.kind not in "biu" or own.min() < 0):
+            raise InputError(f"Expected class indices, whole numbers from 0; got {own.dtype} labels such as {own[0]}.")
+        keys = torch.from_numpy(pixels.keys())
+        return cls(pixels.__getitem__, torch.arange(len(pixels)), torch.from_numpy(own.astype(np.int64)), keys)
+
+    @property
+    def are_labelled(self) -> bool:
+        return bool((self.labels != NO_LABEL).all())
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one image."""
+        return self.fetch(self.index[:1].numpy()).shape[1:]
 
     def __len__(self) -> int:
         return len(self.index)

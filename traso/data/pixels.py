@@ -1,49 +1,100 @@
 """Raw pixels: checked, converted and hashed in one way everywhere."""
 
 import hashlib
-from typing import Any
+import math
+from collections.abc import Iterator
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from traso.callbacks import Progress, no_progress
 from traso.errors import InputError
 
 Array = NDArray[Any]
 _ROUNDING = 1e-5
+_PIECE_VALUES = 1 << 21
 
 
-def checked_pixels(images: Array) -> Array:
-    """NCHW images as uint8, or as float32 in [0, 1]."""
-    if images.ndim != 4 or 0 in images.shape:
-        raise InputError(f"Expected one or more images of shape (N, C, H, W), got {images.shape}.")
-    if images.dtype == np.uint8:
-        return images
-    if images.dtype.kind not in "biuf":
-        raise InputError(f"Expected images of numbers, got {images.dtype}.")
-    low, high = float(images.min()), float(images.max())
-    if np.isnan(low):
-        raise InputError("The images contain NaN. Remove or repair those images.")
-    if low >= -_ROUNDING and high <= 1 + _ROUNDING:
-        return np.clip(images.astype(np.float32, copy=False), 0, 1)
-    if low >= 0 and high <= 255 and np.array_equal(images, as_bytes := images.astype(np.uint8)):
-        return as_bytes
-    raise InputError(
-        f"Pixels must be raw, in [0, 1] or whole numbers up to 255, but these span {low:.3g} to {high:.3g}. "
-        "If they are normalised, give the raw images, and put --mean and --std on the model."
-    )
+class Stack(Protocol):
+    """Images in one array, in memory or on disk."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    def __getitem__(self, rows: Any, /) -> Array: ...
+
+
+class Pixels:
+    """A stack that is checked piece by piece, and read as NCHW: uint8, or float32 in [0, 1]."""
+
+    def __init__(self, stack: Stack, *, channels_last: bool = False) -> None:
+        if len(stack.shape) not in (3, 4) or 0 in stack.shape:
+            raise InputError(f"Expected one or more images of shape (N, C, H, W), got {stack.shape}.")
+        if stack.dtype.kind not in "biuf":
+            raise InputError(f"Expected images of numbers, got {stack.dtype}.")
+        self._stack, self._channels_last = stack, channels_last
+        self._as_bytes = stack.dtype == np.uint8 or self._span_bytes()
+        self.shape = (stack.shape[0], *self[:1].shape[1:])
+
+    def __len__(self) -> int:
+        return self._stack.shape[0]
+
+    def __getitem__(self, rows: Array | slice) -> Array:
+        images = self._stack[rows]
+        images = (
+            images[:, None] if images.ndim == 3 else images.transpose(0, 3, 1, 2) if self._channels_last else images
+        )
+        images = images.astype(np.uint8 if self._as_bytes else np.float32, order="C", copy=False)
+        return images if self._as_bytes else images.clip(0, 1)
+
+    def keys(self, progress: Progress = no_progress) -> Array:
+        found = []
+        for rows in self._pieces():
+            found.append(pixel_keys(self[rows]))
+            progress("reading images", min(rows.stop, len(self)), len(self))
+        return np.concatenate(found)
+
+    def _pieces(self) -> Iterator[slice]:
+        count = max(1, _PIECE_VALUES // math.prod(self._stack.shape[1:]))
+        return (slice(start, start + count) for start in range(0, len(self), count))
+
+    def _span_bytes(self) -> bool:
+        """Whether they are whole numbers up to 255, and not in [0, 1]. One dark piece cannot tell."""
+        ranges = np.array([(piece.min(), piece.max()) for piece in map(self._stack.__getitem__, self._pieces())], float)
+        low, high = ranges.min(), ranges.max()
+        if np.isnan(low):
+            raise InputError("The images contain NaN. Remove or repair those images.")
+        if low >= -_ROUNDING and high <= 1 + _ROUNDING:
+            return False
+        if low >= 0 and high <= 255 and not any((self._stack[rows] % 1).any() for rows in self._pieces()):
+            return True
+        raise InputError(
+            f"Pixels must be raw, in [0, 1] or whole numbers up to 255, but these span {low:.3g} to {high:.3g}. "
+            "If they are normalised, give the raw images, and put --mean and --std on the model."
+        )
+
+
+def as_array(values: Tensor | Array) -> Array:
+    if not torch.is_tensor(values):
+        return np.asarray(values)
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
 
 
 def as_float(pixels: Tensor) -> Tensor:
     return pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels
 
 
+def as_bytes(pixels: Array) -> Array:
+    return pixels if pixels.dtype == np.uint8 else np.rint(pixels * 255).astype(np.uint8)
+
+
 def pixel_keys(images: Array) -> Array:
     """A 64-bit hash of each CHW image, the same whether its pixels come as bytes or as floats."""
-
-    def key(image: Array) -> bytes:
-        levels = image if image.dtype == np.uint8 else np.rint(image * 255).astype(np.uint8)
-        return hashlib.sha256(levels.tobytes()).digest()[:8]
-
-    return np.frombuffer(b"".join(map(key, images)), dtype="<i8").copy()
+    digests = (hashlib.sha256(image.tobytes()).digest()[:8] for image in as_bytes(images))
+    return np.frombuffer(b"".join(digests), dtype="<i8").copy()

@@ -1,5 +1,7 @@
 """Parts of a data set. They follow from the pixels, so no seed, order or sample moves an image."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,12 @@ def in_part(keys: Tensor, part: str) -> Tensor:
 
 def detector_part(images: Images, part: str) -> Images:
     return images[in_part(images.keys, part)]
+
+
+def split_size_for(count: int, part: str) -> int:
+    """How many test images it takes for a part to have `count`, four times in five or more."""
+    start, end = DETECTOR_PARTS[part]
+    return math.ceil((count + math.sqrt(count)) / (end - start))
 
 
 def held_out(labels: Tensor, keys: Tensor, share: float) -> Tensor:

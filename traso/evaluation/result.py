@@ -64,11 +64,14 @@ class Evaluation:
         distances = column.distances[column.budget.norm][self.broken_by(column)]
         return float(distances.median()) if len(distances) else None
 
+    def broken_within(self, column: Column, budget: Budget) -> Tensor:
+        return self.broken_by(column) & (column.distances[budget.norm] <= budget.eps + SLACK)
+
     def robust(self, budget: Budget) -> Tensor:
         """The images that are right, and that no example within the budget makes wrong, whichever attack made it."""
         broken = torch.zeros_like(self.correct)
         for column in self.columns.values():
-            broken |= self.broken_by(column) & (column.distances[budget.norm] <= budget.eps + SLACK)
+            broken |= self.broken_within(column, budget)
         return self.correct & ~broken
 
     def balanced(self, hits: Tensor) -> float:

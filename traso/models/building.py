@@ -12,7 +12,7 @@ from traso.errors import InputError, blame_input, check_choice, look_up
 from traso.models.builtin import ARCHITECTURES
 from traso.models.classifier import Classifier, ModelCard
 from traso.models.heads import replace_head
-from traso.models.weights import State, load_weights, without_wrappers
+from traso.models.weights import State, load_weights, renamed_for
 from traso.seeds import seeded
 from traso.usercode import SourceFile, names_file, read_reference
 
@@ -45,10 +45,12 @@ def build(card: ModelCard, source: SourceFile | None = None, *, pretrained: bool
             accepted = inspect.signature(factory).parameters
             network = factory(**{key: value for key, value in arguments.items() if key in accepted})
         elif library == "timm":
-            network = _timm(name).create_model(name, pretrained=pretrained, **arguments)
+            network = _timm(name).create_model(name, pretrained=pretrained, **arguments, **_timm_size(name, card))
         elif library == "torchvision":
             if arguments.pop("in_chans", 3) != 3:
                 raise InputError("torchvision's models take three channels. Use a built-in or timm model.")
+            if name.startswith("vit_") and card.input_size and not pretrained:
+                arguments["image_size"] = card.input_size[1]
             network = _torchvision(name).get_model(name, weights="DEFAULT" if pretrained else None, **arguments)
         else:
             network = look_up(card.architecture, ARCHITECTURES, "model")(**arguments)
@@ -66,6 +68,8 @@ def assemble(card: ModelCard, source: SourceFile | None, weights: State | None, 
         log.warning("%s has random weights, since no --weights were given.", card.architecture)
         sizes = {"num_classes": len(card.classes), "in_chans": card.input_size[0] if card.input_size else 0}
         card = replace(card, arguments={key: size for key, size in sizes.items() if size})
+    if source and weights is not None:
+        card = replace(card, arguments=card.arguments | _required_sizes(card, source))
     network = build(card, source, pretrained=published and weights is None, seed=seed)
     if weights is not None:
         if sizes := _sizes_in(weights, network):
@@ -78,16 +82,39 @@ def assemble(card: ModelCard, source: SourceFile | None, weights: State | None, 
                 # The published names do not describe a head of another size.
                 card = replace(card, classes=())
             network = build(card, source, seed=seed)
+            if head := _other_head(weights, network):
+                # The factory takes no number of classes, so whoever fine-tuned it replaced its last layer.
+                card = replace(card, head=head, classes=card.classes or tuple(map(str, range(sizes["num_classes"]))))
+                network = build(card, source, seed=seed)
         load_weights(network, weights)
     if card.architecture.startswith("torchvision:"):
         kept = {key: int(getattr(network, key)) for key in _SET_BY_WEIGHTS if hasattr(network, key)}
         card = replace(card, arguments=card.arguments | kept)
-    return Classifier(network, card)
+    return Classifier(network, replace(card, neighbours=source.neighbour_digests()) if source else card)
+
+
+def _required_sizes(card: ModelCard, source: SourceFile) -> dict[str, int]:
+    """A first guess at the sizes that a factory cannot do without. `_sizes_in` then corrects it."""
+    with blame_input(f"Cannot build {card.architecture}"):
+        accepted = inspect.signature(source.load(card.architecture.rpartition(":")[2])).parameters
+    guesses = {"num_classes": len(card.classes) or 2, "in_chans": 3}
+    return {key: n for key, n in guesses.items() if key in accepted and accepted[key].default is accepted[key].empty}
+
+
+def _other_head(weights: State, network: nn.Module) -> str | None:
+    """The one layer whose outputs differ in number from the checkpoint's."""
+    weights = renamed_for(network, weights)
+    layers = {
+        key.rpartition(".")[0]
+        for key, tensor in network.named_parameters()
+        if key in weights and weights[key].shape != tensor.shape and weights[key].shape[1:] == tensor.shape[1:]
+    }
+    return layers.pop() if len(layers) == 1 else None
 
 
 def _sizes_in(weights: State, network: nn.Module) -> dict[str, int]:
     """The classes and channels of a checkpoint, where they are not the architecture's usual ones."""
-    weights = without_wrappers(weights, network)
+    weights = renamed_for(network, weights)
     own = [(key, tensor) for key, tensor in network.named_parameters() if tensor.ndim > 1 and key in weights]
     changed = [(tensor, weights[key]) for key, tensor in own if tensor.shape != weights[key].shape]
     sizes = {}
@@ -108,6 +135,13 @@ def _timm(name: str) -> ModuleType:
     if "/" in name or ":" in name:
         raise InputError(f"Expected a timm name such as resnet18.a1_in1k, got {name!r}.")
     return timm
+
+
+def _timm_size(name: str, card: ModelCard) -> dict[str, Any]:
+    """A transformer's position embeddings are made for one size of image."""
+    config = _timm(name).get_pretrained_cfg(name)
+    other = config and config.fixed_input_size and card.input_size and card.input_size[1:] != config.input_size[1:]
+    return {"img_size": card.input_size[1:]} if other and card.input_size else {}
 
 
 def _timm_facts(name: str) -> dict[str, Any]:

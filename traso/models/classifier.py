@@ -1,5 +1,6 @@
 """A network together with all that is known about its inputs and outputs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,7 +9,10 @@ from torch import Tensor, nn
 
 from traso.budget import Budget
 from traso.data.dataset import Shape
-from traso.errors import InputError
+from traso.data.decoding import INTERPOLATIONS, Framing
+from traso.errors import InputError, check_choice
+
+MAX_SIDE = 8192
 
 
 @dataclass(frozen=True)
@@ -25,19 +29,55 @@ class ModelCard:
     classes: tuple[str, ...] = ()
     budget: Budget | None = None  # what it was trained for
     head: str | None = None  # the layer that was replaced, so as to have an output for each of `classes`
+    # The SHA-256 of each file beside FILE.py that it imports, by its path from there.
+    neighbours: dict[str, str] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         counts = {len(self.mean), len(self.std), self.input_size[0] if self.input_size else 1} - {1}
-        if len(counts) > 1 or min(self.std) <= 0:
+        if len(counts) > 1 or 0 in counts or min(self.std) <= 0:
             raise InputError("--mean and --std each need one value, or one for each channel, and --std above 0.")
         if max(self.mean) > 1 or max(self.std) > 4:
             raise InputError("--mean and --std apply to pixels in [0, 1]. Divide them by 255, as in 125.3/255.")
+        if not all(0 < side <= MAX_SIDE for side in (*(self.input_size or ()), self.resize or 1)):
+            raise InputError(f"An input size or a resize must be from 1 to {MAX_SIDE} pixels.")
+        check_choice(self.interpolation, INTERPOLATIONS, "interpolation")
 
     def told(self, **facts: Any) -> "ModelCard":
         """With what the user says in place of what was known. A new input size keeps the margin of the crop."""
-        if self.resize and self.input_size and "input_size" in facts:
+        if self.resize and self.input_size and "input_size" in facts and "resize" not in facts:
             facts["resize"] = self.resize * min(facts["input_size"][1:]) // min(self.input_size[1:])
         return replace(self, **facts)
+
+    def reframed(self, resize: Sequence[int], crop: Sequence[int], *, sized: bool = False) -> "ModelCard":
+        """As after torchvision's Resize and CenterCrop, which take one side or two. `sized`: the crop is known."""
+        if not (resize or crop):
+            return self
+        known = self.input_size[1:] if self.input_size else ()
+        height, width = (*(sides := crop or (known if sized else resize)), *sides)[:2]
+        card = self.told(input_size=(self.input_size[0] if self.input_size else 3, height, width))
+        if not resize:
+            return card
+        squash, shorter = len(resize) == 2, min(resize)
+        stretched = [side * shorter // min(height, width) for side in (height, width)]
+        if shorter < min(height, width) or (squash and list(resize) != stretched):
+            raise InputError("--resize must be as large as the crop or larger, and with two sides of its proportions.")
+        return replace(card, resize=shorter, squash=squash)
+
+    def describe(self) -> dict[str, str]:
+        """What a network's user must know, in words."""
+        facts = {"input size": "×".join(map(str, self.input_size or ["that of the data"]))}
+        if self.resize:
+            sides = "both sides in proportion to the crop, the shorter" if self.squash else "the shorter side"
+            facts["resize"] = f"{sides} to {self.resize}, {self.interpolation}"
+        facts |= {name: ", ".join(f"{value:.6g}" for value in getattr(self, name)) for name in ("mean", "std")}
+        if self.classes:
+            facts["classes"] = f"{len(self.classes)}: {', '.join(self.classes[:5])}{', …' * (len(self.classes) > 5)}"
+        return facts | ({"replaced layer": self.head} if self.head else {})
+
+    def framing(self, shape: Sequence[int]) -> Framing:
+        """How files become images of that shape."""
+        size = (shape[0], shape[1], shape[2])
+        return Framing(size, self.told(input_size=size).resize, self.interpolation, self.squash)
 
 
 class Classifier(nn.Module):

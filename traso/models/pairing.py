@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from traso.data.dataset import Dataset, Files, Shape, Split
-from traso.data.decoding import Framing, decode, to_image
+from traso.data.dataset import NO_LABEL, Dataset, Files, Shape, Split
+from traso.data.decoding import Framing, to_image
 from traso.data.images import Images
 from traso.data.labels import are_names, match_classes
 from traso.data.pixels import Array
@@ -42,9 +43,15 @@ def input_shape(card: ModelCard, dataset: Dataset) -> Shape:
 def framed_images(card: ModelCard, dataset: Dataset, split: str = "test") -> Images:
     """At the model's size, with the data's own labels."""
     part = dataset.splits[split]
-    framing = Framing(input_shape(card, dataset), card.resize, card.interpolation, card.squash)
+    framing = card.framing(input_shape(card, dataset))
     labels, keys = torch.from_numpy(part.labels), torch.from_numpy(part.keys)
     return Images(_fetcher(part, framing, dataset.shape), torch.arange(len(part)), labels, keys)
+
+
+def unread_images(files: Files, framing: Framing, errors: dict[int, str] | None) -> Images:
+    """Files that are decoded only when they are used, and so have no keys. A broken one is named in `errors`."""
+    rows = torch.arange(len(files.names))
+    return Images(partial(framing.of_files, files, errors), rows, torch.full_like(rows, NO_LABEL), rows)
 
 
 def two_images(card: ModelCard, dataset: Dataset) -> Tensor:
@@ -87,7 +94,7 @@ def _outputs_for(labels: Tensor, dataset: Dataset, model_classes: Sequence[str],
 def _fetcher(split: Split, framing: Framing, shape: Shape | None) -> Callable[[Array], Array]:
     images = split.images
     if isinstance(images, Files):
-        return lambda rows: np.stack([framing(decode(images.read(row), images.names[row])) for row in rows])
+        return partial(framing.of_files, images, None)
     if shape == framing.shape:
         return images.__getitem__
     if images[np.zeros(1, dtype=int)].dtype != np.uint8 or shape is None or shape[0] not in (1, 3):

@@ -1,49 +1,33 @@
-"""Checkpoints as people save them."""
+"""Loading weights into a network, whatever wrapped it when they were saved."""
 
+import logging
 import re
-from collections.abc import Mapping
-from pathlib import Path
+from collections import Counter
 
-import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from traso.errors import InputError
 
+log = logging.getLogger(__name__)
 State = dict[str, Tensor]
-_NESTS = ("state_dict", "model_state_dict", "model", "net", "network", "model_state", "weights")
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 
 
-def read_weights(path: Path) -> State:
-    """Read a state dict or a safetensors file. Nothing in it is run."""
-    if not path.is_file():
-        raise InputError(f"The weights file {path} does not exist.")
-    try:
-        safe = path.suffix.lower() == ".safetensors"
-        saved = load_file(path) if safe else torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:
-        raise InputError(
-            f"{path} is not a whole checkpoint of plain tensors: it is cut off, another kind of file, or holds "
-            "Python objects. Download it again, or save it with torch.save(model.state_dict(), FILE)."
-        ) from error
-    while isinstance(saved, Mapping) and (nests := [k for k in _NESTS if isinstance(saved.get(k), Mapping)]):
-        saved = saved[nests[0]]
-    if not isinstance(saved, Mapping) or not saved or not all(torch.is_tensor(v) for v in saved.values()):
-        found = f"the keys {list(saved)[:8]}" if isinstance(saved, Mapping) else type(saved).__name__
-        raise InputError(f"{path} holds {found}, and no state dict. Save one with model.state_dict().")
-    return {str(key): value for key, value in saved.items()}
-
-
-def without_wrappers(state: State, network: nn.Module) -> State:
-    """Rename what DataParallel and torch.compile renamed, on either side."""
+def renamed_for(network: nn.Module, state: State) -> State:
+    """Undo what DataParallel, torch.compile or a training module around the network did to the names."""
     own = {_WRAPPERS.sub("", key): key for key in network.state_dict()}
-    return {own.get(bare := _WRAPPERS.sub("", key), bare): value for key, value in state.items()}
+    state = {_WRAPPERS.sub("", key): value for key, value in state.items()}
+    if own.keys().isdisjoint(state):
+        state = _inner_part(state, set(own))
+    return {own.get(key, key): value for key, value in state.items()}
 
 
 def load_weights(network: nn.Module, state: State) -> None:
     """Load all of the weights or none."""
-    state, own = without_wrappers(state, network), network.state_dict()
+    state, own = renamed_for(network, state), network.state_dict(keep_vars=True)
+    # safetensors keeps one name of a weight that several layers share.
+    shared = {id(own[key]): value for key, value in state.items() if key in own}
+    state = {key: shared[id(value)] for key, value in own.items() if id(value) in shared} | state
     problems = {
         # Older checkpoints lack this counter, which inference does not use.
         "missing": [key for key in own if key not in state and not key.endswith("num_batches_tracked")],
@@ -53,3 +37,21 @@ def load_weights(network: nn.Module, state: State) -> None:
     if found := [f"{len(keys)} {kind}, such as {keys[0]}" for kind, keys in problems.items() if keys]:
         raise InputError(f"The weights do not fit this architecture: {'; '.join(found)}.")
     network.load_state_dict(own | state)
+
+
+def _inner_part(state: State, names: set[str]) -> State:
+    """The weights under the prefix that most of the network's names have there, such as Lightning's `model.`."""
+    cuts = ((key, dot.end()) for key in state for dot in re.finditer(r"\.", key))
+    prefixes = Counter(key[:cut] for key, cut in cuts if key[cut:] in names)
+    if not prefixes or 2 * max(prefixes.values()) <= len(names):
+        return state
+    ((prefix, _),) = prefixes.most_common(1)
+    rest = [key for key in state if not key.startswith(prefix)]
+    if layers := [key for key in rest if key.endswith("weight") and state[key].ndim > 1]:
+        raise InputError(
+            f"The weights have layers outside {prefix[:-1]}, such as {layers[0]}. If those are a part of the model, "
+            f"give a Python file that builds all of it. If not, add --weights-key {prefix[:-1]}."
+        )
+    if rest:
+        log.warning("The weights are those under %s. Left out: %s.", prefix[:-1], ", ".join(rest[:6]))
+    return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}

@@ -38,6 +38,11 @@ class Rules:
         if not 0 < self.eps[0] <= 2:
             raise InputError("--eps-floor is a multiple of the budget, above 0 and up to 2, such as 0.5.")
 
+    @property
+    def looks_back(self) -> bool:
+        """Whether a search starts from the last one's best, and answers a collapse. The paper's starts afresh."""
+        return self.noise is not None
+
     def told(self, weights: Sequence[float], eps_floor: float | None, engine: str) -> "Rules":
         """With what the user set in place of what was there."""
         eps = self.eps if eps_floor is None else (eps_floor, max(self.eps[1], 1.01 * eps_floor))
@@ -54,6 +59,10 @@ PAPER = Rules()
 # The paper's question, answered to within the noise.
 SINGLE = replace(PAPER, noise="start")
 TRAINING = Rules((1, 1.25), (1 / 4, 1), (2, 10), weights=(3, 1), noise="probe", shared_steps=1)
+
+
+def single_search_rules(preset: str | None) -> Rules:
+    return PAPER if preset and check_choice(preset, ["paper"], "preset") else SINGLE
 
 
 @dataclass(frozen=True)

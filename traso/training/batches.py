@@ -19,12 +19,8 @@ class Batches:
     """Images that fit stay on the device. Others are read a few batches ahead. A team splits each batch."""
 
     def __init__(self, images: Images, size: int, runtime: Runtime) -> None:
-        self._images, self._size, self._device, self._team = (
-            images,
-            min(size, len(images)),
-            runtime.device,
-            runtime.team,
-        )
+        self._images, self._size = images, min(size, len(images))
+        self._device, self._team = runtime.device, runtime.team
         if self._size < 2 * self._team.size:
             raise InputError(f"A batch of {self._size} is too small for {self._team.size} processes: each needs two.")
         self.own_size = len(range(self._team.rank, self._size, self._team.size))

@@ -47,7 +47,8 @@ def fresh_model(
     pixels = training_images(model, dataset)[0].sample(count, seed=0).read().double()
     # Rounded, so that a run that is resumed on another machine has the same model.
     mean, std = (v.round(decimals=4) for v in (pixels.mean((0, 2, 3)), pixels.std((0, 2, 3)).clamp_min(1e-2)))
-    return Classifier(model.network, replace(model.card, mean=tuple(mean.tolist()), std=tuple(std.tolist()))), source
+    card = replace(model.card, mean=tuple(mean.tolist()), std=tuple(std.tolist()))
+    return Classifier(model.network, replace(card, neighbours=source.neighbour_digests()) if source else card), source
 
 
 def model_to_fine_tune(model: Classifier, dataset: Dataset, seed: int, *, new_head: bool | None = None) -> Classifier:
@@ -66,7 +67,7 @@ def model_to_fine_tune(model: Classifier, dataset: Dataset, seed: int, *, new_he
 
 def _check_classes(dataset: Dataset) -> None:
     if len(dataset.classes) < 2:
-        raise InputError("Training needs images of two classes or more.")
+        raise InputError("Training needs labelled images of two classes or more.")
 
 
 def _has_classes(card: ModelCard, outputs: int, dataset: Dataset) -> bool:

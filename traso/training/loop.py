@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from traso.callbacks import Progress, no_progress
 from traso.data.images import Images
@@ -21,6 +21,7 @@ from traso.seeds import derive_seed, generator, seeded
 from traso.training.addons import class_handicaps
 from traso.training.batches import Batches
 from traso.training.checkpoints import Checkpoints
+from traso.training.features import adversarial_features, feature_epochs
 from traso.training.learner import Learner
 from traso.training.recipe import Recipe
 from traso.training.validation import are_unequal, collapses, validate
@@ -48,6 +49,7 @@ class Training:
         self.history: list[dict[str, float]] = []
         self.searches: list[Search] = []
         self.diverged = False
+        self.features: dict[str, Tensor] = {}  # of adversarial validation images by epoch, and their "labels"
         self._images, self._validation = images, validation.cached()
         self._recipe, self._seed, self._progress = recipe, seed, progress
         self._search_epochs, self._search_size = recipe.search_plan(len(images))
@@ -69,22 +71,17 @@ class Training:
             with seeded(self._seed, "dropout", epoch, self._runtime.team.rank):
                 loss = self._train_epoch(epoch, strategy)
             if not math.isfinite(loss):
-                if not any(
-                    figures["val/clean_accuracy"] > _ABOVE_CHANCE + 1 / self._runtime.classes
-                    for figures in self.history
-                ):
-                    raise InputError(
-                        f"The loss was not finite in epoch {epoch + 1}, and nothing was learnt. Lower --lr."
-                    )
-                self.diverged = True
-                log.warning("The loss was not finite in epoch %d, so training stopped. Lower --lr.", epoch + 1)
+                self._diverge(epoch)
                 return
             self._runtime.load(self._learner.result)
             scores = validate(self._runtime, self._validation, recipe.budget)
             self.checkpoints.offer(epoch + 1, scores, self._learner.result.model)
             figures = {"epoch": epoch + 1, "lr": recipe.rate(epoch / recipe.epochs), "train/loss": loss, **scores}
-            if attacks:
-                figures |= {f"strategy/{key}": value for key, value in vars(strategy).items()}
+            # Zeros for clean training, so that every method has the same figures.
+            figures |= {f"strategy/{key}": value * attacks for key, value in vars(strategy).items()}
+            if epoch + 1 in feature_epochs(recipe.epochs):
+                found, labels = adversarial_features(self._runtime, self._validation, recipe.budget)
+                self.features |= {str(epoch + 1): found, "labels": labels}
             self.history.append(figures)
             if attacks and epoch + 1 in collapses(self.history):
                 log.warning("PGD-10 accuracy collapsed in epoch %d. The best checkpoints so far are kept.", epoch + 1)
@@ -97,12 +94,12 @@ class Training:
             for search in self.searches
         ]
         parts = {"learner": self._learner.state_dict(), "checkpoints": self.checkpoints.state_dict()}
-        return parts | {"history": self.history, "searches": searches}
+        return parts | {"history": self.history, "searches": searches, "features": self.features}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._learner.load_state_dict(state["learner"])
         self.checkpoints.load_state_dict(state["checkpoints"])
-        self.history = state["history"]
+        self.history, self.features = state["history"], state.get("features", {})
         self.searches = [
             Search(**saved | {key: np.array(saved[key]) for key in ("population", "fitness")} | best)
             for saved in state["searches"]
@@ -117,16 +114,21 @@ class Training:
             images = recipe.epochs * len(self._batches) * self._batches.own_size
             self._runtime.expect(attacks * images * (1 if recipe.loss == "n-fgsm" else steps), self._batches.own_size)
 
+    def _diverge(self, epoch: int) -> None:
+        best = max((figures["val/clean_accuracy"] for figures in self.history), default=0)
+        if best <= _ABOVE_CHANCE + 1 / self._runtime.classes:
+            raise InputError(f"The loss was not finite in epoch {epoch + 1}, and nothing was learnt. Lower --lr.")
+        self.diverged = True
+        log.warning("The loss was not finite in epoch %d, so training stopped. Lower --lr.", epoch + 1)
+
     def _strategy(self) -> Strategy:
-        return (
-            self.searches[-1].best if self.searches else self._recipe.strategy or Strategy.standard(self._recipe.budget)
-        )
+        given = self._recipe.strategy or Strategy.standard(self._recipe.budget)
+        return self.searches[-1].best if self.searches else given
 
     def _setbacks(self) -> list[int]:
         """Collapses that the search must answer with more steps. The paper's does not."""
-        return (
-            collapses(self.history) if self._recipe.attack_schedule == "adaptive" and self._recipe.rules.noise else []
-        )
+        answers = self._recipe.attack_schedule == "adaptive" and self._recipe.rules.looks_back
+        return collapses(self.history) if answers else []
 
     def _search(self, epoch: int) -> None:
         recipe, size, seed, rules = self._recipe, self._search_size, self._seed, self._recipe.rules
@@ -135,7 +137,7 @@ class Training:
         rules = replace(rules, steps=(fewest, rules.steps[1]))
         probe, lr = self._images.sample(size.probe_size, seed), recipe.rate(epoch / recipe.epochs)
         fitness = Fitness(self._runtime, self._learner.model, probe, recipe.budget, lr, rules, seed)
-        earlier = self.searches[-1] if self.searches and rules.noise else None
+        earlier = self.searches[-1] if self.searches and rules.looks_back else None
         search = optimize_strategy(fitness, size, earlier=earlier, epoch=epoch, seed=seed, progress=self._progress)
         log.info("Strategy from epoch %d: %s (fitness %.4f).", epoch + 1, search.best, search.best_fitness)
         settled = self.searches and abs(search.best_fitness - self.searches[-1].best_fitness) < recipe.tolerance

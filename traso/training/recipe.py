@@ -72,6 +72,10 @@ class Recipe:
     def all_epochs(self) -> int:
         return self.epochs + self.rift_epochs
 
+    @property
+    def checkpoints(self) -> list[str]:
+        return [*CHECKPOINTS, *["clean"] * (self.loss == "clean" and not self.rift_epochs)]
+
     def rate(self, done: float) -> float:
         return self.lr * SCHEDULES[self.schedule](done)
 

@@ -62,6 +62,11 @@ class Rift:
         return self._hardening.searches if self._hardening else []
 
     @property
+    def features(self) -> dict[str, Tensor]:
+        stage = self._hardening or self._tuning
+        return stage.features if stage else {}
+
+    @property
     def diverged(self) -> bool:
         return any(stage.diverged for stage in (self._hardening, self._tuning) if stage)
 

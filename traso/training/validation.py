@@ -24,18 +24,20 @@ _UNEQUAL = 1.5
 _COLLAPSE = 0.15
 
 
-def training_split(dataset: Dataset) -> str:
-    return "train" if "train" in dataset.splits else "test"
-
-
 def training_images(model: Classifier, dataset: Dataset) -> tuple[Images, Images]:
     """Training and validation images. Data with no split also gives up a part for testing."""
-    images = images_for(model, dataset, training_split(dataset))
+    if not dataset.classes:
+        raise InputError("This step needs labelled images: class folders, a CSV file, or arrays with labels.")
+    images = images_for(model, dataset, "train" if "train" in dataset.splits else "test")
     if "train" not in dataset.splits:
         return split_validation(hold_out(images, _TEST_SHARE)[0])
     if "validation" in dataset.splits:
-        return images, images_for(model, dataset, "validation").sample(_MOST, seed=0)
+        return images, validation_sample(images_for(model, dataset, "validation"))
     return split_validation(images)
+
+
+def validation_sample(images: Images) -> Images:
+    return images.sample(_MOST, seed=0)
 
 
 def split_validation(images: Images) -> tuple[Images, Images]:

@@ -1,0 +1,69 @@
+"""`traso prune`."""
+
+import time
+from typing import TYPE_CHECKING, Annotated
+
+from rich.filesize import decimal
+from typer import Option
+
+from traso.cli import options, pipe, terminal
+from traso.cli.naming import summary_of
+from traso.cli.terminal import Table
+from traso.errors import InputError
+
+if TYPE_CHECKING:
+    from traso.store.artifact import Artifact
+
+_WHAT = "What goes"
+
+
+def prune(
+    older_than: Annotated[
+        str,
+        Option(metavar="TIME", help="Neither made nor used for so long, such as 12h or 30d.", rich_help_panel=_WHAT),
+    ],
+    keep: Annotated[
+        list[str] | None,
+        Option(metavar="NAMES", help="Artifacts or kinds to keep, with what they need.", rich_help_panel=_WHAT),
+    ] = None,
+    trained_models: Annotated[
+        bool, Option("--trained-models", help="Also models that train wrote.", rich_help_panel=_WHAT)
+    ] = False,
+    delete: Annotated[
+        bool, Option("--delete/--dry-run", help="Without --delete, nothing is removed.", rich_help_panel=_WHAT)
+    ] = False,
+    store: options.StoreFolder = options.DEFAULT_STORE,
+    as_json: options.Json = False,
+) -> None:
+    """Remove old artifacts that nothing else in the store needs, and old unfinished work.
+
+    Example: traso prune --older-than 30d --keep evaluation --delete
+    """
+    from traso.cli.housekeeping import keeping_house
+    from traso.store.pruning import plan_pruning, size_of
+    from traso.store.schema import KINDS
+    from traso.store.workspace import remove
+
+    before = time.time() - options.seconds(older_than)
+    with terminal.reporting(quiet=True), keeping_house(store) as (found, _, running):
+        if running and delete:
+            raise InputError(f"{running} step(s) are at work in this store, and may need what is old. Wait for them.")
+        wanted = {name if name in KINDS else found.get(name).digest for name in options.words(keep)}
+
+        def kept(artifact: "Artifact") -> bool:
+            return bool(wanted & {artifact.kind, artifact.digest}) or ("recipe" in artifact.settings) > trained_models
+
+        plan = plan_pruning(found, before, kept)
+        described = {artifact.path: summary_of(artifact) for artifact in plan.unneeded}
+        described |= dict.fromkeys(plan.unfinished, "unfinished work")
+        sizes = {path: size_of(path) for path in described}
+        for path in sizes if delete else ():
+            remove(path)
+    total = sum(sizes.values())
+    record = {"command": "prune", "deleted": delete, "paths": list(map(str, sizes))}
+    record["metrics"] = {"n": len(sizes), "bytes": total, "kept": len(plan.spared)}
+    title = f"{'Removed' if delete else 'Would remove'} {len(sizes)} items, {decimal(total)}"
+    caption = f"{len(plan.spared)} old artifacts stay: trained models, --keep, and what those or newer ones need."
+    rows = [[path.stem, decimal(size), described[path]] for path, size in sizes.items()]
+    table = Table(title, ["name", "size", ""], rows, caption + " Add --delete to go ahead." * (not delete))
+    pipe.emit(record, [table], as_json=as_json)

@@ -1,0 +1,67 @@
+"""`traso report`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from traso.cli import options
+from traso.cli.frame import Outcome, step_command
+from traso.cli.text_files import check_replaceable, write_text
+from traso.errors import InputError, look_up
+
+if TYPE_CHECKING:
+    from traso.cli.step import Step
+    from traso.store.artifact import Artifact
+
+_OUT = "A .html file, or the tables alone as .md, .csv or .tex. Can be repeated. By default report.html."
+
+
+@step_command("report", writes=None)
+def report(
+    step: "Step",
+    artifacts: Annotated[
+        list[str] | None,
+        Argument(help="Any artifacts, or -. By default the whole store, or all of --experiment.", show_default=False),
+    ] = None,
+    out: Annotated[list[Path] | None, Option(metavar="FILE", help=_OUT, rich_help_panel=options.OUTPUT)] = None,
+    title: Annotated[str, Option(help="Of the page.", rich_help_panel=options.OUTPUT)] = "Robustness report",
+    gallery: Annotated[bool, Option(help="Show some of the images themselves.", rich_help_panel=options.OUTPUT)] = True,
+) -> Outcome:
+    """Write one HTML page of results, with all that they were made from.
+
+    Example: traso report --out report.html --out tables.tex
+    """
+    from traso.cli.report import formats, page
+    from traso.cli.report.collection import Collection
+    from traso.cli.report.comparisons import compare
+
+    starts = {suffix: form.start for suffix, form in formats.FORMATS.items()} | {
+        ".html": page.START,
+        ".htm": page.START,
+    }
+    paths = out or [Path("report.html")]
+    for path in paths:
+        check_replaceable(path, look_up(path.suffix.lower(), starts, "ending of --out:"), "report")
+    found = Collection.of([step.inputs.use(artifact) for artifact in _chosen(step, artifacts or [])], step.store)
+    step.call(f"of {len(found.artifacts)} artifacts")
+    tables = compare(found)
+    for path in paths:
+        form = formats.FORMATS.get(path.suffix.lower())
+        if form and not tables:
+            raise InputError(f"These artifacts give no table for {path}. Give an evaluation or an adversarial set.")
+        with step.file(path) as draft:
+            write_text(draft, form.write(tables) if form else page.render(title, found, tables, gallery, step.progress))
+        step.tracker.log_file(path)
+    return Outcome({"artifacts": len(found.artifacts), "tables": len(tables)}, list(map(formats.for_terminal, tables)))
+
+
+def _chosen(step: "Step", references: list[str]) -> list["Artifact"]:
+    if references:
+        return [*step.inputs.piped, *(step.store.get(reference) for reference in references if reference != "-")]
+    experiment = None if "experiment" in step.asked.from_file else step.asked.experiment
+    found = [a for a in step.store.newest_first()[::-1] if experiment in (None, a.provenance.get("experiment"))]
+    if not found:
+        where = f"of the experiment {experiment!r} " * bool(experiment)
+        raise InputError(f"There are no artifacts {where}in {step.store.root}. Name some, or a --store.")
+    return found

@@ -1,0 +1,40 @@
+"""`traso ui`."""
+
+import os
+import socket
+import sys
+from typing import Annotated
+
+from typer import Option
+
+from traso.cli import options, terminal
+from traso.errors import InputError, blame_input
+
+_HOST = "127.0.0.1"
+
+
+def ui(
+    port: Annotated[int, Option(min=1, max=65535, help="On this machine alone.", rich_help_panel="Server")] = 5000,
+    store: options.StoreFolder = options.DEFAULT_STORE,
+) -> None:
+    """Show the store's runs in MLflow's web interface, until Ctrl-C.
+
+    Example: traso ui --port 5050
+    """
+    from traso.cli.housekeeping import keeping_house
+    from traso.store import mlflow_link
+
+    if os.environ.pop("MLFLOW_TRACKING_URI", None):
+        terminal.say("MLFLOW_TRACKING_URI is set, and the runs that went there are not among these.")
+    with blame_input(f"Cannot listen on port {port}", "Give another --port."), socket.create_server((_HOST, port)):
+        pass
+    with keeping_house(store) as (found, tracker, _):
+        if not (database := found.root / "mlflow.db").exists():
+            raise InputError(f"{found.root} has no runs. `traso sync` makes them from its artifacts.")
+        experiment = tracker.connect()
+    terminal.say(f"Starting MLflow at http://{_HOST}:{port}/#/experiments/{experiment}/runs")
+    command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", _HOST, "--port", str(port), "--workers", "1"]
+    command += ["--backend-store-uri", mlflow_link.database_uri(database), "--no-serve-artifacts"]
+    command += ["--default-artifact-root", str(mlflow_link.files_location(found.root))]
+    # Its job runners are for language models, and would be several more processes.
+    os.execve(sys.executable, command, os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"})

@@ -1,0 +1,1 @@
+"""Figures, for the report and for MLflow. Draw and save them inside `style.styled()`."""

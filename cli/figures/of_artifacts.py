@@ -1,0 +1,82 @@
+"""The figures that one artifact gives."""
+
+from matplotlib.figure import Figure
+
+from traso.cli.figures import detection, robustness, training
+from traso.data.labels import are_names
+from traso.detect.performance import in_report
+from traso.store.artifact import Artifact
+from traso.store.catalog import Store
+from traso.store.detector import read_thresholds
+from traso.store.evaluation import read_evaluation
+from traso.store.model import read_history
+from traso.store.strategy import read_searches
+from traso.store.sweep import read_sweep
+
+_OF_KL = ("dual", "single")
+_FEWEST_POINTS = 10
+
+
+def figures_of(artifact: Artifact, store: Store) -> dict[str, Figure]:
+    """By name. The features take seconds, and so are drawn apart."""
+    if artifact.kind == "model":
+        return _of_training(artifact)
+    if artifact.kind == "strategy":
+        return {"search": training.draw_convergence(read_searches(artifact))}
+    if artifact.kind == "detector":
+        return {"scores": _of_detector(artifact)}
+    if artifact.kind == "sweep":
+        return {"sweep": detection.draw_sweep(read_sweep(artifact))}
+    return _of_evaluation(artifact, store) if artifact.kind == "evaluation" else {}
+
+
+def features_of(model: Artifact) -> Figure | None:
+    found = {key: rows.numpy() for key, rows in model.group("features/").items()}
+    if len(labels := found.pop("labels", ())) < _FEWEST_POINTS or not found:
+        return None
+    by_epoch = {int(epoch): rows[:1000] for epoch, rows in list(found.items())[:3]}
+    return training.draw_features(by_epoch, labels[:1000], model.settings["model"]["classes"])  # type: ignore[arg-type]
+
+
+def classes_of(artifact: Artifact, store: Store) -> list[str]:
+    """The names of its model's outputs: its own, or else the data's, if those were taken in order."""
+    model, dataset = (store.ancestor(artifact, kind) for kind in ("model", "dataset"))
+    if model and are_names(own := model.settings["model"]["classes"]):
+        return own
+    names = dataset.settings["classes"] if dataset else []
+    by_order = not all(name.removeprefix("n").isdecimal() for name in names)
+    return names if by_order else []
+
+
+def _of_training(model: Artifact) -> dict[str, Figure]:
+    if not (history := read_history(model)):
+        return {}
+    epochs = {name: scores["epoch"] for name, scores in model.results.get("checkpoints", {}).items()}
+    figures = {"training": training.draw_curves(history, epochs, model.settings.get("checkpoint", ""))}
+    if all(history.get(f"strategy/{key}", history["epoch"][:0]).any() for key in ("eps", "step_size", "steps")):
+        norm = (model.settings["model"]["budget"] or {}).get("norm", "linf")
+        figures["strategy"] = training.draw_strategy(history, norm)
+    return figures
+
+
+def _of_detector(detector: Artifact) -> Figure:
+    names = detector.texts("fit/sets") if "fit/sets" in detector.arrays else []
+    attacks = {name: detector.tensor(f"fit/distance/{n}") for n, name in enumerate(names) if name != "clean"}
+    thresholds = read_thresholds(detector)
+    return detection.draw_scores(thresholds.reference, attacks, thresholds, is_kl=detector.settings["method"] in _OF_KL)
+
+
+def _of_evaluation(evaluation: Artifact, store: Store) -> dict[str, Figure]:
+    result = read_evaluation(evaluation)
+    figures = {"classes": robustness.draw_by_class(result, classes_of(evaluation, store))}
+    if (detector := store.ancestor(evaluation, "detector")) and result.scores is not None:
+        report = in_report(result.keys, detector.keys("calibration/keys"))
+        attacks = {
+            name: column.scores[report & result.broken_by(column)]
+            for name, column in result.columns.items()
+            if column.scores is not None
+        }
+        if report.any():
+            thresholds, is_kl = read_thresholds(detector), detector.settings["method"] in _OF_KL
+            figures["scores"] = detection.draw_scores(result.scores[report], attacks, thresholds, is_kl=is_kl)
+    return figures

@@ -1,0 +1,88 @@
+"""Figures of a training run and its searches."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from traso.cli.figures.style import COLOURS, GREY, as_percent, label, legend_beside, panels
+from traso.data.pixels import Array
+
+_SEARCHES_NAMED = 10
+
+
+def draw_curves(history: Mapping[str, Array], checkpoints: Mapping[str, int], chosen: str) -> Figure:
+    figure, (accuracy, loss) = panels(2, width_ratios=(3, 2))
+    marker = "." if len(history["epoch"]) < 20 else ""
+    for key, name in (("val/clean_accuracy", "clean"), ("val/robust_accuracy", "PGD-10")):
+        accuracy.plot(history["epoch"], history[key], marker=marker, label=name)
+    for number, epoch in enumerate(sorted(set(checkpoints.values()))):
+        names = [f"{name} (passed on)" if name == chosen else name for name, own in checkpoints.items() if own == epoch]
+        style = "-" if checkpoints.get(chosen) == epoch else (":", "--", "-.")[number % 3]
+        accuracy.axvline(
+            epoch, color=GREY, linestyle=style, linewidth=1, label=label(f"epoch {epoch}: {', '.join(names)}")
+        )
+    accuracy.set(title="Validation accuracy", xlabel="epoch", ylim=(0, 1.02))
+    loss.plot(history["epoch"], history["train/loss"], marker=marker, color=COLOURS[2])
+    loss.set(title="Training loss", xlabel="epoch")
+    as_percent(accuracy.yaxis)
+    for panel in (accuracy, loss):
+        panel.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    legend_beside(figure, accuracy)
+    return figure
+
+
+def draw_strategy(history: Mapping[str, Array], norm: str) -> Figure:
+    """The attack that each epoch trained on."""
+    figure, each = panels(3, 2.3)
+    scale, unit = (255, ", in 255ths") if norm == "linf" else (1, "")
+    edges = np.append(history["epoch"], history["epoch"][-1] + 1) - 0.5
+    curves = {f"ε{unit}": ("eps", scale), f"Step size{unit}": ("step_size", scale), "Steps": ("steps", 1)}
+    for panel, (title, (key, times)) in zip(each, curves.items(), strict=True):
+        values = np.nan_to_num(history[f"strategy/{key}"] * times, posinf=0)
+        panel.stairs(values, edges, baseline=None, linewidth=1.8)
+        panel.set(title=title, xlabel="epoch", ylim=(0, 1.15 * values.max()))
+        panel.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    each[2].yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    return figure
+
+
+def draw_convergence(searches: Sequence[tuple[Mapping[str, float], Array]]) -> Figure:
+    """Searches differ far more in fitness than their members do, so each is drawn against its own best."""
+    figure, (best, mean) = panels(2, 2.6, sharey=True)
+    for number, (record, fitness) in enumerate(searches):
+        colour = colormaps["viridis"](0.85 * number / max(1, len(searches) - 1))
+        named = number % -(-len(searches) // _SEARCHES_NAMED) == 0 and len(searches) > 1
+        gaps = fitness - fitness[:, 0].max()
+        best.plot(gaps[:, 0], marker=".", color=colour, label=f"{record['epoch'] + 1:g}" if named else None)
+        mean.plot(gaps.mean(1), marker=".", color=colour)
+    for panel, title in ((best, "The fittest strategy"), (mean, "The population's mean")):
+        panel.set(title=title, xlabel="generation")
+        panel.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    best.set_ylabel("fitness, less the search's best")
+    if len(searches) > 1:
+        legend_beside(figure, best, "before epoch")
+    return figure
+
+
+def draw_features(features: Mapping[int, Array], labels: Array, classes: Sequence[str]) -> Figure:
+    from sklearn.manifold import TSNE
+
+    figure, each = panels(len(features), 3.1)
+    for panel, (epoch, rows) in zip(each, sorted(features.items()), strict=True):
+        # The jitter keeps equal rows, as of a model that has learnt nothing, from dividing by zero.
+        rows = np.nan_to_num(rows.astype(np.float32)) + np.random.default_rng(0).normal(0, 1e-6, rows.shape)
+        points = TSNE(perplexity=min(30, (len(rows) - 1) / 3), init="random", random_state=0).fit_transform(rows)
+        for own in np.unique(labels)[: len(COLOURS)]:
+            panel.scatter(
+                x=points[labels == own, 0],
+                y=points[labels == own, 1],
+                s=12,
+                label=label(classes[own], 22) if 0 <= own < len(classes) else own,
+            )
+        panel.set(title=f"After epoch {epoch}", xticks=[], yticks=[])
+        panel.spines[:].set(visible=True, color="#d0d5dd")
+    legend_beside(figure, each[0], "true class")
+    return figure

@@ -1,0 +1,95 @@
+"""A few examples of each adversarial set, beside their originals."""
+
+import io
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from traso.cli.figures.of_artifacts import classes_of
+from traso.cli.report.collection import Collection
+from traso.data.decoding import to_image
+from traso.data.pixels import Array, as_bytes
+from traso.detect.detection import side_names
+from traso.models.pairing import framed_images
+from traso.seeds import generator
+from traso.store.artifact import Artifact, RowsOnDisk
+from traso.store.budgets import decode_budget
+from traso.store.dataset import read_dataset
+from traso.store.detector import read_thresholds
+from traso.store.model import read_card
+
+_SHOWN, _FAILURES, _LARGEST_SIDE = 8, 2, 224
+
+
+@dataclass(frozen=True)
+class Example:
+    pictures: list[bytes]  # PNG files: the original, the change, and the example
+    label: str
+    prediction: str
+    fooled: bool
+    verdict: str | None
+
+
+@dataclass(frozen=True)
+class Gallery:
+    title: str
+    detector: str | None
+    examples: list[Example]
+
+
+def gallery_of(stored: Artifact, found: Collection) -> Gallery | None:
+    """A seeded sample of its successes, and of its failures to make up the number."""
+    model, dataset = (found.input_of(stored, kind) for kind in ("model", "dataset"))
+    if model is None or dataset is None:
+        return None
+    success, index = stored.tensor("success"), stored.tensor("source_index")
+    shuffled = torch.randperm(len(index), generator=generator("gallery"))
+    won, lost = (shuffled[own[shuffled]] for own in (success, stored.tensor("attempted") & ~success))
+    rows = torch.cat([won[: _SHOWN - min(_FAILURES, len(lost))], lost])[:_SHOWN]
+    clean = framed_images(read_card(model), read_dataset(dataset))
+    if not len(rows) or index[-1] >= len(clean) or clean.shape != stored.arrays["images"].shape[1:]:
+        return None
+    originals, examples = clean[index[rows]].read().numpy(), RowsOnDisk(stored.arrays["images"])[rows.numpy()]
+    classes, (detector, verdicts) = classes_of(stored, found.store), _verdicts(stored, found)
+    labels, predictions = (stored.tensor(key).tolist() for key in ("labels", "predictions"))
+
+    def name(number: int) -> str:
+        return classes[number].partition(",")[0] if 0 <= number < len(classes) else str(number)
+
+    shown = []
+    for row, original, example in zip(rows.tolist(), originals, examples, strict=True):
+        change = 0.5 + (example - original) / (2 * np.abs(example - original).max() + 1e-12)
+        pictures, verdict = list(map(_png, (original, change, example))), verdicts.get(int(index[row]))
+        shown.append(Example(pictures, name(labels[row]), name(predictions[row]), bool(success[row]), verdict))
+    attack, budget = stored.settings["attack"]["name"], decode_budget(stored.settings["budget"])
+    return Gallery(f"{attack}, {budget}, on {found.member(model.digest)}", detector, shown)
+
+
+def _verdicts(stored: Artifact, found: Collection) -> tuple[str | None, dict[int, str]]:
+    """The newest detector that has met this set, and what it said of each source row."""
+    for artifact in reversed([a for a in found.artifacts if a.kind in ("detections", "evaluation")]):
+        sets, detector = artifact.inputs.get("adversarial", []), found.input_of(artifact, "detector")
+        if stored.digest not in sets or not detector or artifact.inputs.get("model") != stored.inputs["model"]:
+            continue
+        place, index = sets.index(stored.digest), artifact.tensor("source_index")
+        if artifact.kind == "detections":
+            own = artifact.tensor("set") == place + (artifact.settings["sets"][0] == "images")
+            index, sides = index[own], artifact.tensor("side")[own]
+        elif (key := f"columns/{len(artifact.settings['attacks']) + place}/detector_distance") in artifact.arrays:
+            sides = read_thresholds(detector).side(artifact.tensor(key))
+        else:
+            continue
+        names = side_names(detector.settings["method"])
+        return found.detector(detector.digest), {
+            row: names[side] for row, side in zip(index.tolist(), sides.tolist(), strict=True)
+        }
+    return None, {}
+
+
+def _png(pixels: Array) -> bytes:
+    pixels = np.nan_to_num(pixels).clip(0, 1)
+    image, file = to_image(as_bytes(pixels if len(pixels) in (1, 3) else pixels.mean(0, keepdims=True))), io.BytesIO()
+    image.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
+    image.save(file, "PNG")
+    return file.getvalue()

@@ -1,0 +1,181 @@
+"""The report as one HTML file."""
+
+import base64
+import io
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cache, partial
+from importlib.resources import files
+
+from jinja2 import Environment, StrictUndefined
+from matplotlib.figure import Figure
+
+from traso import __version__
+from traso.callbacks import Progress
+from traso.cli.figures import robustness
+from traso.cli.figures.of_artifacts import features_of, figures_of
+from traso.cli.figures.style import styled
+from traso.cli.naming import summary_of
+from traso.cli.report import comparisons
+from traso.cli.report.collection import Collection
+from traso.cli.report.comparisons import Comparison
+from traso.cli.report.formats import FORMATS
+from traso.cli.report.gallery import gallery_of
+from traso.cli.report.reproduction import commands_for
+from traso.cli.report.summary import summarise
+from traso.cli.terminal import plain
+from traso.rates import Rate
+from traso.store.artifact import Artifact, name_of
+
+START = "<!doctype html>\n<!-- A report from traso -->"
+# Of each kind of figure. The tables and the lineage leave nothing out.
+_MOST = 6
+_CAPTIONS = {
+    "classes": "Accuracy by class, the least robust first.",
+    "training": "Validation accuracy after each epoch. The upright lines are the checkpoints that were kept.",
+    "strategy": "The attack that each epoch trained on.",
+    "search": "How the genetic search converged.",
+    "features": "t-SNE of what the last layer sees of PGD-10 examples. Classes that stay apart are harder to confuse.",
+    "scores": "Clean images and successful examples. Flagged are those outside the dashed lines, or above a lone one.",
+    "sweep": "ROC curves of the transformations, with the lower threshold fixed.",
+}
+
+
+@dataclass(frozen=True)
+class Picture:
+    heading: str
+    caption: str
+    source: str
+
+
+def render(title: str, found: Collection, tables: Sequence[Comparison], with_gallery: bool, progress: Progress) -> str:
+    with styled():
+        jobs = list(_figure_jobs(found, tables))
+        pictures: dict[str, list[Picture]] = {section: [] for section in ("robustness", "training", "detection")}
+        for number, (section, heading, caption, draw) in enumerate(jobs, 1):
+            if figure := draw():
+                pictures[section].append(Picture(heading, caption, _as_svg(figure)))
+            progress("drawing", number, len(jobs))
+    sets = _one_of_each(found.of_kind("adversarial"), lambda a: (_family(found, a), a.settings["attack"]["name"]))
+    galleries = [gallery for stored in sets if with_gallery and (gallery := gallery_of(stored, found))]
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, finalize=_printable)
+    environment.filters["data_uri"] = _data_uri
+    template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+    downloads = {
+        form.name: (suffix, form.write(tables).encode(errors="backslashreplace")) for suffix, form in FORMATS.items()
+    }
+    cards, more = summarise(tables)
+    return START + template.render(
+        title=title, made=f"{datetime.now(UTC):%Y-%m-%d}", version=__version__, cards=cards, more=more, tables=tables,
+        downloads=downloads, pictures=pictures, most=_MOST, galleries=galleries, verdicts=list(_verdicts(found)),
+        lineage=list(_lineage(found)), commands=commands_for(found.artifacts), versions=_versions(found),
+    )  # fmt: skip
+
+
+def _figure_jobs(
+    found: Collection, tables: Sequence[Comparison]
+) -> Iterator[tuple[str, str, str, Callable[[], Figure | None]]]:
+    """Each figure's section, heading and caption, and how to draw it."""
+    figures = cache(lambda number: figures_of(found.artifacts[number], found.store))
+
+    def job(
+        section: str, heading: str, artifact: Artifact, name: str
+    ) -> tuple[str, str, str, Callable[[], Figure | None]]:
+        number = found.artifacts.index(artifact)
+        draw = partial(features_of, artifact) if name == "features" else lambda: figures(number).get(name)
+        return section, heading, _CAPTIONS[name], draw
+
+    accuracies = [table for table in tables if table.kind == comparisons.ACCURACY and table.scope.budget]
+    yield from _across_models(accuracies)
+    evaluations = sorted(found.of_kind("evaluation"), key=_fullness)
+    for evaluation in _one_of_each(evaluations, partial(_family, found)):
+        yield job("robustness", f"By class: {found.member(evaluation.inputs['model'][0])}", evaluation, "classes")
+    trained, strategies = [m for m in found.of_kind("model") if "recipe" in m.settings], found.of_kind("strategy")
+    for model in _one_of_each(trained, lambda model: found.family(model.digest)):
+        parts = [(model, "training"), (model, "strategy"), *((s, "search") for s in strategies if s.step == model.step)]
+        yield from (job("training", found.member(model.digest), *part) for part in (*parts, (model, "features")))
+    for strategy in [s for s in strategies if s.step not in {model.step for model in trained}][-_MOST:]:
+        yield job("training", f"A search: {summary_of(strategy)}", strategy, "search")
+    guarded = {each.inputs["detector"][0]: each for each in evaluations if "detector" in each.inputs}
+    detectors = sorted(found.of_kind("detector"), key=lambda detector: detector.digest in guarded)
+    for detector in _one_of_each(detectors, lambda a: (_family(found, a), found.detector(a.digest))):
+        heading = f"Scores of {found.detector(detector.digest)}, on {found.member(detector.inputs['model'][0])}"
+        heading += "" if detector.digest in guarded else ": the images that it was fitted and calibrated on"
+        yield job("detection", heading, guarded.get(detector.digest, detector), "scores")
+    for sweep in found.of_kind("sweep")[-_MOST:]:
+        yield job("detection", f"A sweep on {found.member(sweep.inputs['model'][0])}", sweep, "sweep")
+
+
+def _across_models(tables: Sequence[Comparison]) -> Iterator[tuple[str, str, str, Callable[[], Figure | None]]]:
+    bars = "Bars and bands are 95% intervals, or the standard deviation over seeds."
+    # For each set of images, at the budget where most was measured.
+    fullest = sorted(tables, key=lambda table: sum(len(row.cells) for row in table.rows))
+    for table in list({table.sample: table for table in fullest if len(table.rows) > 1}.values())[-_MOST:]:
+        points = {
+            row.model: tuple(row.cells[key].estimate for key in (comparisons.CLEAN, comparisons.WORST))
+            for row in table.rows
+        }
+        draw = partial(robustness.draw_trade_off, points, str(table.scope.budget))  # type: ignore[arg-type]
+        yield "robustness", f"Clean against robust accuracy, on {table.sample}", bars, draw
+    curves: dict[tuple[str, str, bool], dict[str, dict[float, robustness.Estimate]]] = {}
+    for table in tables:
+        budget = table.scope.budget
+        assert budget
+        for row in table.rows:
+            line = curves.setdefault((table.sample, budget.norm, budget.quantize), {}).setdefault(row.model, {})
+            line |= {0.0: row.cells[comparisons.CLEAN].estimate, budget.eps: row.cells[comparisons.WORST].estimate}
+    for (sample, norm, _), lines in curves.items():
+        if any(len(line) > 2 for line in lines.values()):
+            yield (
+                "robustness",
+                f"Accuracy against ε, on {sample}",
+                bars,
+                partial(robustness.draw_against_eps, lines, norm),
+            )
+
+
+def _one_of_each(artifacts: Sequence[Artifact], key: Callable[[Artifact], object]) -> list[Artifact]:
+    """The last of each, such as one seed of a recipe."""
+    return list({key(artifact): artifact for artifact in artifacts}.values())[-_MOST:]
+
+
+def _fullness(evaluation: Artifact) -> tuple[object, ...]:
+    return bool(evaluation.settings["columns"]), len(evaluation.arrays["labels"]), "detector" in evaluation.inputs
+
+
+def _family(found: Collection, artifact: Artifact) -> str:
+    return found.family(artifact.inputs["model"][0])
+
+
+def _verdicts(found: Collection) -> Iterator[list[object]]:
+    for detections in found.of_kind("detections"):
+        model, sides = detections.inputs.get("model", [""])[0], detections.tensor("side")
+        for number, name in enumerate(detections.settings["sets"]):
+            own = sides[detections.tensor("set") == number]
+            yield [found.member(model), found.detector(detections.inputs["detector"][0]), name, Rate.of(own != 0)]
+
+
+def _lineage(found: Collection) -> Iterator[list[object]]:
+    for artifact in found.artifacts:
+        inputs = [name_of(kind, digest)[:-10] for kind, digests in artifact.inputs.items() for digest in digests]
+        yield [artifact.name, summary_of(artifact), ", ".join(inputs), artifact.provenance.get("created", "")[:10]]
+
+
+def _versions(found: Collection) -> str:
+    used = [artifact.provenance.get("versions", {}) for artifact in found.artifacts]
+    versions = {name: sorted({own[name] for own in used if name in own}) for name in ("traso", "python", "torch")}
+    return ", ".join(f"{name} {' and '.join(each)}" for name, each in versions.items() if each)
+
+
+def _as_svg(figure: Figure) -> str:
+    figure.savefig(file := io.BytesIO(), format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return _data_uri(file.getvalue(), "image/svg+xml")
+
+
+def _data_uri(content: bytes, kind: str) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _printable(value: object) -> object:
+    return plain(value).plain if type(value) is str else value

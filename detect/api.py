@@ -1,0 +1,89 @@
+"""The steps of detection, on any `nn.Module` that takes raw pixels in [0, 1]."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from traso.api import Names, Sizes, budgets_for, labelled, listed
+from traso.attacks.methods import plan_attacks
+from traso.callbacks import Progress, no_progress
+from traso.data.loaders import Source, as_images
+from traso.data.splits import detector_part
+from traso.detect import calibration
+from traso.detect import sweep as sweeping
+from traso.detect.fitting import Fitting
+from traso.detect.guard import Guard
+from traso.detect.guarded import GuardedEvaluation, evaluate_guarded
+from traso.detect.scorers.methods import Method
+from traso.detect.scorers.scorer import is_two_sided
+from traso.runtime import Runtime, RuntimeOptions
+
+
+@torch.inference_mode(False)
+def calibrate(
+    model: nn.Module,
+    images: Source,
+    labels: Tensor | None = None,
+    *,
+    method: str = "dual",
+    fpr: float = 0.05,
+    criterion: str = "fpr",
+    eps: float | None = None,
+    norm: str | None = None,
+    seed: int = 0,
+    options: RuntimeOptions | None = None,
+    progress: Progress = no_progress,
+    **settings: Any,
+) -> Guard:
+    """A guard, from images that the model was not trained on. Half of them are left for `evaluate_guard`."""
+    data, named = as_images(images, labels), Method.named(method)
+    held = calibration.distinct(detector_part(data, "calibration"))
+    if criterion == "fpr":
+        calibration.checked_tail_count(len(held), fpr, is_two_sided(named.new(settings)))
+    runtime, budget = Runtime(model, data, options), budgets_for(model, eps, norm)[-1]
+    fitting = Fitting(runtime, lambda: detector_part(data, "fit"), (), budget, seed, progress)
+    fitted = calibration.fit(named, fitting, settings, criterion)
+    return Guard(model, calibration.calibrate(runtime, fitted, held, progress=progress).detector(fpr, criterion))
+
+
+@torch.inference_mode(False)
+def evaluate_guard(
+    guard: Guard,
+    images: Source,
+    labels: Tensor | None = None,
+    attacks: Names = "ensemble",
+    *,
+    eps: Sizes = None,
+    norm: str | None = None,
+    quantize: bool = False,
+    adaptive_limit: int | None = None,
+    seed: int = 0,
+    options: RuntimeOptions | None = None,
+    progress: Progress = no_progress,
+    **settings: Any,
+) -> GuardedEvaluation:
+    """As `evaluate`, with the detector's figures and the attack that knows it."""
+    budgets, data = budgets_for(guard.model, eps, norm, quantize=quantize), labelled(images, labels)
+    runtime, planned = Runtime(guard.model, data, options), plan_attacks(listed(attacks), budgets, settings)
+    how: dict[str, Any] = {"seed": seed, "progress": progress}
+    return evaluate_guarded(runtime, guard.detector, data, planned, budgets, (), adaptive_limit, **how)
+
+
+@torch.inference_mode(False)
+def sweep(
+    model: nn.Module,
+    images: Source,
+    labels: Tensor | None = None,
+    transforms: Sequence[str] | str = (),
+    *,
+    examples: int = 50,
+    seed: int = 0,
+    options: RuntimeOptions | None = None,
+    progress: Progress = no_progress,
+) -> dict[str, sweeping.Distances]:
+    """Each transformation against the detection paper's sixteen attacks."""
+    data, parsed = as_images(images, labels), sweeping.parse_sweep(listed(transforms))
+    found = sweeping.sweep(Runtime(model, data, options), parsed, data, (), examples, seed, progress)
+    return {str(transform): distances for transform, distances in found.items()}

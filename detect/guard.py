@@ -1,0 +1,111 @@
+"""A model with its detector in front, to deploy."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+
+from traso.data.dataset import Files
+from traso.data.decoding import Framing, read_file
+from traso.data.images import Images
+from traso.data.pixels import Array, Pixels, as_array, as_float
+from traso.detect.detection import Verdicts, check_shape, detect, judge, side_names
+from traso.detect.detector import Detector
+from traso.errors import InputError, check_choice
+from traso.models.classifier import Classifier
+from traso.models.pairing import unread_images
+from traso.runtime import Runtime, RuntimeOptions
+from traso.runtime.copying import copy_model
+from traso.seeds import generator
+
+File = str | Path | bytes | Image
+# A pass sets torch's precision and hangs hooks on the model, so a server's threads take turns.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Answers:
+    """One entry an image, on the CPU."""
+
+    prediction: Tensor
+    flagged: Tensor
+    p_value: Tensor
+    distance: Tensor
+    verdict: list[str]
+    error: list[str]  # "" for an image that could be read
+
+
+class Guard(nn.Module):
+    """Takes NCHW images, or image files, and gives the verdicts of `traso detect`."""
+
+    def __init__(self, model: nn.Module, detector: Detector, *, on_error: str = "stop") -> None:
+        super().__init__()
+        # A copy, since the guarantee holds for these weights alone.
+        self.model, self.detector = copy_model(model).eval().requires_grad_(False), detector
+        self.on_error = check_choice(on_error, ("stop", "skip"), "on_error")
+        self.register_buffer("_place", next(model.parameters(), torch.zeros(0)).new_zeros(0), persistent=False)
+        self.register_load_state_dict_pre_hook(_refuse_other_weights)
+        self._runtimes: dict[torch.device, Runtime] = {}
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.model.card.classes if isinstance(self.model, Classifier) else ()
+
+    @property
+    def fpr_bound(self) -> float:
+        return self.detector.thresholds.fpr_bound
+
+    def forward(self, images: Tensor | Array | File | Sequence[File]) -> Answers:
+        errors: dict[int, str] = {}
+        with _ONE_AT_A_TIME, torch.inference_mode(False):
+            if isinstance(images, File | Sequence):
+                found = self._of_files([images] if isinstance(images, File) else images, errors)
+            else:
+                found = self._of_pixels(images)
+        rows, names = range(len(found.side)), side_names(self.detector.fitted.method.name)
+        found = found.with_unread(torch.tensor([row in errors for row in rows])) if errors else found
+        verdicts, reasons = [names[side] for side in found.side.tolist()], [errors.get(row, "") for row in rows]
+        return Answers(found.prediction, found.flagged, found.p_value, found.distance, verdicts, reasons)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_runtimes": {}}
+
+    def _of_pixels(self, images: Tensor | Array) -> Verdicts:
+        if len(images.shape) != 4:
+            raise InputError(f"Expected images of shape (N, C, H, W), got {tuple(images.shape)}.")
+        pixels = torch.from_numpy(Pixels(as_array(images))[:])
+        check_shape(self.detector, pixels)
+        runtime = self._runtime()
+        return judge(runtime, self.detector, as_float(pixels.to(runtime.device)), torch.arange(len(pixels)))
+
+    def _of_files(self, files: Sequence[File], errors: dict[int, str]) -> Verdicts:
+        if not files or not all(isinstance(file, File) for file in files):
+            raise InputError("Expected a tensor, or one or more paths, files' bytes or PIL images.")
+        channels, height, width = self.detector.shape
+        framing = Framing((channels, height, width))
+        if isinstance(self.model, Classifier):
+            framing = self.model.card.framing(self.detector.shape)
+        names = [str(file) if isinstance(file, str | Path) else f"number {row}" for row, file in enumerate(files)]
+        source = Files(lambda row: read_file(Path(f)) if isinstance(f := files[row], str | Path) else f, names)
+        images = unread_images(source, framing, errors if self.on_error == "skip" else None)
+        return detect(self._runtime(), self.detector, images)
+
+    def _runtime(self) -> Runtime:
+        device = self.get_buffer("_place").device
+        if any(weight.is_floating_point() and weight.itemsize < 4 for weight in self.parameters()):
+            raise InputError("A guard judges in float32, and its weights have been rounded. Load it again.")
+        if device not in self._runtimes:
+            sample = Images.of(torch.rand(4, *self.detector.shape, generator=generator("guard")))
+            self._runtimes[device] = Runtime(self.model, sample, RuntimeOptions(str(device)))
+        return self._runtimes[device]
+
+
+def _refuse_other_weights(guard: Guard, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+    for name, own in guard.state_dict(prefix=prefix).items():
+        if name in state and not torch.equal(state[name].to(own), own):
+            raise InputError("A guard's thresholds hold for its own weights alone. Calibrate one for these.")

@@ -1,0 +1,32 @@
+"""Artifacts as Python objects."""
+
+from pathlib import Path
+
+from traso.detect.guard import Guard
+from traso.errors import InputError
+from traso.models.classifier import Classifier
+from traso.store.artifact import Artifact
+from traso.store.catalog import Store
+from traso.store.detector import check_guards, read_detector
+from traso.store.model import read_model
+
+
+def load_model(path: str | Path) -> Classifier:
+    """A model artifact, as a module that takes raw pixels. Its `network` takes normalised ones."""
+    return read_model(_open(path, "model"))
+
+
+def load_guard(detector: str | Path, model: str | Path | None = None, *, on_error: str = "stop") -> Guard:
+    """A detector artifact with its model, which by default is found beside it, as in a store."""
+    artifact = _open(detector, "detector")
+    guarded = _open(model, "model") if model else Store(artifact.path.parent).ancestor(artifact, "model")
+    if guarded is None:
+        raise InputError(f"The model of {detector} is not beside it. Give its path as well.")
+    check_guards(artifact, guarded)
+    return Guard(read_model(guarded), read_detector(artifact), on_error=on_error)
+
+
+def _open(path: str | Path, kind: str) -> Artifact:
+    if (artifact := Artifact.open(Path(path).expanduser())).kind != kind:
+        raise InputError(f"{path} is of kind {artifact.kind}, and no {kind}.")
+    return artifact

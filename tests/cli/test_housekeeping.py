@@ -1,0 +1,109 @@
+"""`sync`, `prune` and `ui`."""
+
+import json
+import os
+import shutil
+import time
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from tests.processes import TRASO, free_port, query, serving
+from traso.store import mlflow_link
+from traso.store.catalog import Store
+from traso.store.workspace import Workspace
+
+RELEASED = Path(__file__).parents[1] / "store" / "format1"
+
+
+@pytest.fixture
+def store(cli, chain):
+    """The chain's artifacts, all forty days old, and no MLflow."""
+    shutil.copytree(chain["cli"].store / "artifacts", cli.store / "artifacts")
+    for path in Store(cli.store).paths():
+        os.utime(path, (time.time() - 40 * 86400,) * 2)
+    return Store(cli.store)
+
+
+def kinds(store):
+    return sorted(artifact.kind for artifact in store.newest_first())
+
+
+def runs_of(root):
+    client = mlflow_link.open_client(root, None)
+    runs = client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
+    return {run.info.run_name: (run, {f.path for f in client.list_artifacts(run.info.run_id)}) for run in runs}
+
+
+def test_sync_makes_the_runs_that_tracking_would_have_made_and_only_once(cli, chain, store):
+    assert [cli("sync").metrics["runs"] for _ in range(2)] == [6, 0]
+    synced, live = runs_of(store.root), runs_of(chain["cli"].store)
+    assert synced.keys() == live.keys()
+    for name, (run, figures) in synced.items():
+        original, its_figures = live[name]
+        unknown = {"seconds", "finished", "diverged"}
+        assert {k: v for k, v in original.data.metrics.items() if k not in unknown}.items() <= run.data.metrics.items()
+        assert (run.info.status, run.data.params, figures) == ("FINISHED", original.data.params, its_figures)
+        assert {i.dataset.name for i in run.inputs.dataset_inputs} == {
+            i.dataset.name for i in original.inputs.dataset_inputs
+        }
+    curve = "select step, value from metrics where key = 'train/loss' order by step"
+    assert query(store.root, curve) == query(chain["cli"].store, curve)
+
+
+def test_sync_keeps_a_job_s_experiment_and_takes_released_artifacts(cli):
+    shutil.copytree(RELEASED / "0.2.0", cli.store / "artifacts")
+    for path in RELEASED.glob("*.h5"):
+        shutil.copy(path, cli.store / "artifacts")
+    cli("import-data", "digits", "--experiment", "it's 100%", "--tag", "job=7")
+    assert cli("sync").metrics == {"runs": 13, "failed": 0}
+    joined = "runs join experiments using (experiment_id) join tags using (run_uuid)"
+    assert query(cli.store, f"select experiments.name, value from {joined} where key = 'job'") == [("it's 100%", "7")]
+
+
+def test_prune_is_a_dry_run_until_it_is_told(cli, store):
+    before = kinds(store)
+    planned = cli("prune", "--older-than", "30d").record
+    assert (kinds(store), cli("prune", "--older-than", "50d").metrics["n"]) == (before, 0)
+    assert cli("prune", "--older-than", "30d", "--delete").record["paths"] == planned["paths"]
+    assert kinds(store) == ["dataset", "model", "strategy"]
+    cli("prune", "--older-than", "30d", "--delete", "--trained-models")
+    assert kinds(store) == []
+
+
+def test_prune_leaves_all_that_a_new_or_kept_artifact_needs(cli, chain, store):
+    cli("calibrate", "--detector", Path(chain["calibrate"].output).stem, "--fpr", 0.1)
+    cli("prune", "--older-than", "30d", "--delete", "--trained-models", "--keep", "sweep")
+    assert kinds(store) == [
+        "adversarial",
+        "adversarial",
+        "dataset",
+        "detector",
+        "detector",
+        "model",
+        "strategy",
+        "sweep",
+    ]
+    assert cli("detect").status == 0
+
+
+def test_prune_waits_for_running_steps_and_for_what_it_cannot_read(cli, store):
+    with Workspace(store.root):
+        assert cli("prune", "--older-than", "0s", "--delete").refused("at work")
+    store.paths("evaluation")[0].write_bytes(b"")
+    assert cli("prune", "--older-than", "0s", "--delete").refused("evaluation-", "does not open")
+    assert len(store.paths()) == 9
+
+
+def test_the_ui_serves_the_store_on_loopback(cli, chain):
+    shutil.copytree(chain["cli"].store, cli.store)
+    port, run_id = free_port(), chain["evaluate"].record["run_id"]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with serving([*TRASO, "ui", "--store", cli.store, "--port", port], port):
+        assert cli("ui", "--port", port).refused("--port")
+        with opener.open(f"http://127.0.0.1:{port}/api/2.0/mlflow/runs/get?run_id={run_id}") as answer:
+            assert json.load(answer)["run"]["info"]["run_name"] == "evaluate at L∞ 0.1 with dual on small-cnn, traso"
+        with opener.open(f"http://127.0.0.1:{port}/get-artifact?run_uuid={run_id}&path=scores.png") as answer:
+            assert answer.read(4) == b"\x89PNG"
+    assert [path.name for path in Path.cwd().iterdir()] == ["store"]

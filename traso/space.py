@@ -1,0 +1,34 @@
+"""Whether a result can be written, found out before the work starts."""
+
+import errno
+import os
+import shutil
+from collections import Counter
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from traso.errors import InputError
+
+# For what is too small to count: verdicts, file headers, MLflow's record.
+_MARGIN = 4 << 20
+
+
+class NoRoomError(OSError):
+    """Found before anything was written."""
+
+
+def check_space(*needs: tuple[Path, int]) -> None:
+    """Each is a place, which need not exist yet, and so many bytes. Those on one disk add up."""
+    by_disk: Counter[int] = Counter()
+    for place, size in needs:
+        folder = next(path for path in (place.absolute(), *place.absolute().parents) if path.is_dir())
+        by_disk[disk := folder.stat().st_dev] += size
+        if (free := shutil.disk_usage(folder).free) < (needed := by_disk[disk] + _MARGIN):
+            raise NoRoomError(errno.ENOSPC, f"this needs about {decimal(needed)}, and {folder} has {decimal(free)}")
+
+
+def check_writable(path: Path) -> None:
+    folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise InputError(f"Cannot write {path}: {folder} is no folder that you can write to. Use another place.")
