@@ -67,7 +67,7 @@ def nearest(method: str, peers: dict[str, Peer], name: str, model: nn.Module, im
 
 
 def foolbox_deepfool(model: nn.Module) -> Peer:
-    wrapped = foolbox.PyTorchModel(for_peer(model).requires_grad_(False), (0, 1), "cpu")
+    wrapped = foolbox.PyTorchModel(model.requires_grad_(False), (0, 1), "cpu")
     return lambda images, labels: foolbox.attacks.L2DeepFoolAttack()(wrapped, images, labels, epsilons=None)[1]
 
 
@@ -81,7 +81,10 @@ def main(plain: Path, robust: Path, data: str = "cifar10", count: int = 1000) ->
             pgd_examples(images[:256], labels[:256])
         for steps in (20, 50) if name == "plain" else (10, 20, 50):
             pgd_accuracy(name, model, images, labels, steps)
-        deepfools = {"torchattacks": torchattacks.DeepFool(for_peer(model)), "Foolbox": foolbox_deepfool(model)}
+        deepfools = {
+            "torchattacks": torchattacks.DeepFool(for_peer(model)),
+            "Foolbox": foolbox_deepfool(for_peer(model)),
+        }
         nearest("deepfool", deepfools, name, model, *few)
         nearest("cw", {"torchattacks": torchattacks.CW(for_peer(model))}, name, model, *few)
 

@@ -5,24 +5,17 @@ python -m benchmarks.resnet18 STORE --data SOURCE [--epochs 60]
 Repeat the command until it prints the result. It needs no MLflow.
 """
 
-import io
-import json
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import typer
 
-from benchmarks.measuring import print_header, print_row
-from traso.cli.app import run
+from benchmarks.measuring import print_header, print_row, run_command
 
 
 def main(store: Path, data: str = "cifar10", arch: str = "resnet18", epochs: int = 60, piece: str = "9m") -> None:
     def traso(*arguments: str) -> dict[str, Any]:
-        with redirect_stdout(io.StringIO()) as printed:
-            if status := run([*arguments, "--store", str(store), "--no-track"]):
-                raise typer.Exit(status)
-        return json.loads(printed.getvalue())
+        return run_command(*arguments, "--store", store, "--no-track")
 
     trained = traso("train", "--data", data, "--arch", arch, "--epochs", str(epochs), "--resume", "--max-time", piece)
     with (store / "seconds.txt").open("a") as pieces:

@@ -3,45 +3,23 @@
 python -m benchmarks.training_step --data SOURCE [--device cuda]
 """
 
-from collections.abc import Callable
-
-import torch
-import torchattacks
 import typer
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import nn
 
 from benchmarks.measuring import for_peer, print_header, print_row, timed, times
+from benchmarks.plain import Step, plain_step
 from traso.data.images import Images
 from traso.data.sources import read_dataset
 from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.allocator import keep_freed_memory
 from traso.search.strategy import Strategy
-from traso.training.augment import augment
 from traso.training.fresh import fresh_model
 from traso.training.learner import Learner
 from traso.training.methods import make_recipe
 from traso.training.validation import training_images
 
-Step = Callable[[Tensor, Tensor], Tensor]
 RECIPE = make_recipe("pgd-at")
 _WARM_UP = {"cpu": 2, "cuda": 5}
-
-
-def peer_step(model: nn.Module, device: str) -> Step:
-    model, random = for_peer(model).to(device), torch.Generator(device)
-    attack = torchattacks.PGD(model, eps=8 / 255, alpha=2 / 255, steps=10)
-    optimizer = torch.optim.SGD(model.parameters(), RECIPE.lr, RECIPE.momentum, weight_decay=RECIPE.weight_decay)
-
-    def step(images: Tensor, labels: Tensor) -> Tensor:
-        examples = attack(augment(images, random, flips=True), labels)
-        optimizer.zero_grad()
-        loss = F.cross_entropy(model.train()(examples), labels)
-        loss.backward()
-        optimizer.step()
-        return loss.detach()
-
-    return step
 
 
 def own_step(model: nn.Module, images: Images, options: RuntimeOptions) -> Step:
@@ -63,7 +41,7 @@ def main(data: str = "cifar10", arch: str = "resnet18", device: str = "cpu", ste
             float(step(*batches[0]))
         return timed(lambda: float([step(*batch) for batch in batches][-1]))[1] / steps
 
-    peer = seconds(peer_step(model, device))
+    peer = seconds(plain_step(for_peer(model).to(device), RECIPE, Strategy.standard(RECIPE.budget), device))
     # As the command line does. A plain loop does not.
     keep_freed_memory()
     print_header(f"A PGD-AT step, {arch}, {device}", "torchattacks", "traso", "Faster")

@@ -1,5 +1,6 @@
 """The commands, and how each way of ending becomes an exit status."""
 
+import errno
 import gc
 import signal
 import sys
@@ -31,8 +32,8 @@ from traso.cli.commands.ui import ui
 from traso.cli.defaults import FILE, read_defaults
 from traso.cli.pipe import NotDeliveredError
 from traso.cli.startup import claim_process
+from traso.disk import NoRoomError
 from traso.errors import InputError, first_line, is_disk_full, is_out_of_memory
-from traso.space import NoRoomError
 
 app = typer.Typer(pretty_exceptions_enable=False, context_settings={"help_option_names": ["--help", "-h"]})
 _COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
@@ -53,6 +54,7 @@ for panel, commands in _COMMANDS.items():
         app.command(name, rich_help_panel=panel)(command)
 app.command("calibrate-thresholds", short_help="The same as calibrate.", rich_help_panel="Attack and detect")(calibrate)
 INTERRUPTED = 130
+_OF_A_BAD_PATH = (errno.ENAMETOOLONG, errno.ELOOP, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errno.EROFS)
 
 
 def _print_version(asked: bool) -> None:
@@ -97,7 +99,7 @@ def run(arguments: Sequence[str]) -> int:
             cause = error.strerror if isinstance(error, NoRoomError) else "it filled up while this was writing"
             return _fail(f"No space left on the disk: {cause}. Make room, as with `traso prune`, and repeat this.", 1)
         if isinstance(error, OSError | NotDeliveredError):
-            return _fail(first_line(error), 1)
+            return _fail(first_line(error), 2 if getattr(error, "errno", 0) in _OF_A_BAD_PATH else 1)
         raise
     if status == INTERRUPTED:
         terminal.say("Interrupted. Repeat the command to go on: train, attack and evaluate keep what they finished.")

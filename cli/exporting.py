@@ -19,11 +19,11 @@ from traso.cli.text_files import csv_text, write_text
 from traso.data.decoding import to_image
 from traso.data.images import Images
 from traso.data.pixels import as_bytes
+from traso.disk import check_space
 from traso.errors import InputError
 from traso.evaluation.run import AdversarialSet
 from traso.models.pairing import images_for
 from traso.rates import Rate
-from traso.space import check_space
 from traso.store.model import read_card, read_weights
 from traso.store.serving import save_for_serving
 

@@ -17,12 +17,12 @@ from traso.data.folders import list_unlabelled
 from traso.data.images import Images
 from traso.data.labels import are_names
 from traso.detect.detector import Detector
+from traso.disk import check_space
 from traso.errors import InputError
 from traso.evaluation.run import AdversarialSet
 from traso.models.building import assemble, describe
 from traso.models.classifier import Classifier
 from traso.models.pairing import framed_images, images_for
-from traso.space import check_space
 from traso.store import trust
 from traso.store.adversarial import read_adversarial, starts_from
 from traso.store.artifact import Artifact

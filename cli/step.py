@@ -18,11 +18,11 @@ from traso.cli.naming import labelled_path, model_name
 from traso.cli.run_record import log_outputs
 from traso.cli.startup import importing
 from traso.data.images import Images
+from traso.disk import check_space, check_writable
 from traso.errors import InputError
 from traso.evaluation.reliability import warn_if_near_chance
 from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.team import Team
-from traso.space import check_space, check_writable
 from traso.store.artifact import Artifact
 from traso.store.catalog import Store, check_destination
 from traso.store.snapshots import Snapshot

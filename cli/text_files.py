@@ -5,8 +5,8 @@ import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from traso.disk import check_writable
 from traso.errors import InputError
-from traso.space import check_writable
 
 
 def check_replaceable(path: Path, start: str, what: str) -> None:

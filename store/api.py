@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from traso.detect.guard import Guard
+from traso.disk import home_path
 from traso.errors import InputError
 from traso.models.classifier import Classifier
 from traso.store.artifact import Artifact
@@ -27,6 +28,6 @@ def load_guard(detector: str | Path, model: str | Path | None = None, *, on_erro
 
 
 def _open(path: str | Path, kind: str) -> Artifact:
-    if (artifact := Artifact.open(Path(path).expanduser())).kind != kind:
+    if (artifact := Artifact.open(home_path(path))).kind != kind:
         raise InputError(f"{path} is of kind {artifact.kind}, and no {kind}.")
     return artifact

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import h5py
 
+from traso.disk import home_path
 from traso.errors import InputError
 from traso.store.artifact import Artifact, name_of
 from traso.store.schema import KINDS
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 
 class Store:
     def __init__(self, root: Path) -> None:
-        self.root = root.expanduser().absolute()
+        self.root = home_path(root).absolute()
         if self.root.exists() and not self.root.is_dir():
             raise InputError(f"The store {root} is a file. Give --store a folder.")
         self._folder = self.root / "artifacts"
@@ -77,7 +78,7 @@ class Store:
 
     def find(self, reference: str) -> Artifact | None:
         """The artifact that a path, a name or the start of a digest means. None if it can be none of these."""
-        path = Path(reference).expanduser()
+        path = home_path(reference)
         if path.suffix in (".h5", ".hdf5") or (os.path.isfile(path) and h5py.is_hdf5(path)):  # noqa: PTH113
             in_store = path.name == reference and not os.path.exists(path) and os.path.exists(self._folder / path)  # noqa: PTH110
             return Artifact.open(self._folder / path if in_store else path)

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,3 +16,15 @@ def test_the_papers_table_has_a_row_for_a_run(tmp_path):
     )
     assert (name, len(header)) == ("PGD-AT-linear 16/255, adv", 9)
     assert float(clean) >= max(map(float, attacked)) > 0
+
+
+def test_the_python_example_hardens_and_guards(tmp_path):
+    done = subprocess.run([sys.executable, EXAMPLES / "own_model.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    plain, hardened = map(float, re.findall(r"robust ([\d.]+)%", done.stdout))
+    fooled, unflagged = map(float, re.findall(r"(?:fooled|unflagged): ([\d.]+)%", done.stdout))
+    assert (hardened > plain + 5, unflagged < fooled, list(tmp_path.iterdir())) == (True, True, [])
+
+
+def test_no_example_goes_untested():
+    assert all(f'"{path.name}"' in Path(__file__).read_text(encoding="utf-8") for path in EXAMPLES.glob("*.py"))

@@ -7,8 +7,8 @@ from typer import Argument, Option
 
 from traso.cli import options
 from traso.cli.frame import Outcome, step_command
+from traso.disk import check_writable
 from traso.errors import InputError, look_up
-from traso.space import check_writable
 
 if TYPE_CHECKING:
     from traso.cli.step import Step

@@ -8,8 +8,8 @@ from typer import Option
 from traso.cli import options
 from traso.cli.frame import Outcome, step_command
 from traso.cli.terminal import Table
+from traso.disk import check_writable
 from traso.errors import InputError
-from traso.space import check_writable
 
 if TYPE_CHECKING:
     from traso.cli.step import Step

@@ -53,8 +53,8 @@ READERS = [
 @pytest.mark.parametrize("read", READERS, ids=range(len(READERS)))
 @given(SPECS)
 def test_any_spec(read, text):
-    # A command line cannot hold a NUL.
-    with suppress(InputError):
+    # A command line cannot hold a NUL. A name that the file system refuses gets one line too.
+    with suppress(InputError, OSError):
         read(text.replace("\0", ""))
 
 
@@ -161,6 +161,7 @@ def test_a_forged_artifact_with_a_true_digest(cli, original, monkeypatch):
     monkeypatch.setattr("traso.cli.report.page._as_svg", lambda figure: "")
     statuses = set()
     for seed in range(ROUNDS):
+        Path("forged.h5").unlink(missing_ok=True)
         change = forge(shutil.copy(original, "forged.h5"), random.Random(f"{original.name} {seed}"))
         for command in [("inspect", "forged.h5"), ("report", "forged.h5"), *users_of(original.name.partition("-")[0])]:
             print(seed, change, command[0])

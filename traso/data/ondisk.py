@@ -12,8 +12,8 @@ from typing import IO, Any, Literal
 import numpy as np
 
 from traso.data.pixels import Array
+from traso.disk import check_space
 from traso.errors import blame_input
-from traso.space import check_space
 
 _PIECE_BYTES = 4 << 20
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

@@ -10,6 +10,7 @@ from traso.data.files import read_listing
 from traso.data.folders import image_files, list_folder
 from traso.data.named import TORCHVISION_SETS, read_digits, read_torchvision
 from traso.data.tables import list_table
+from traso.disk import home_path
 from traso.errors import InputError
 
 NAMED_SETS = ("digits", *TORCHVISION_SETS)
@@ -27,7 +28,7 @@ class Hints:
 
 def read_dataset(source: str, progress: Progress = no_progress, hints: Hints | None = None) -> Dataset:
     """A named data set, a folder, a table of files, or a file of arrays. `./digits` is a folder."""
-    path, hints = Path(source).expanduser(), hints or Hints()
+    path, hints = home_path(source), hints or Hints()
     suffix = path.suffix.lower() if path.is_file() else None
     is_table = suffix in (".csv", ".tsv", ".txt")
     if (hints.labels and not is_array_file(path)) or ((hints.images or hints.label_column) and not is_table):

@@ -1,4 +1,4 @@
-"""Whether a result can be written, found out before the work starts."""
+"""Places on disk, and whether a result can be written there."""
 
 import errno
 import os
@@ -32,3 +32,8 @@ def check_writable(path: Path) -> None:
     folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise InputError(f"Cannot write {path}: {folder} is no folder that you can write to. Use another place.")
+
+
+def home_path(path: str | Path) -> Path:
+    """With ~ written out. pathlib's own raises for a name such as ~$labels.csv."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111

@@ -1,0 +1,116 @@
+"""Break what the results rest on, one line at a time in a copy of the project, and see that a test fails.
+
+python -m benchmarks.mutants [--only PATTERN]
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import typer
+
+from benchmarks.measuring import print_header, print_row
+
+ROOT = Path(__file__).parents[1]
+_TRAINING, _ATTACKS = "tests/traso/test_training_parts.py", "tests/traso/test_attack_answers.py"
+_DETECTION = "tests/detect/test_thresholds.py tests/detect/test_transforms.py"
+# For each file: the tests to run, and what to put in place of what.
+MUTANTS = {
+    "traso/training/losses.py": (
+        _TRAINING,
+        ("batch.cross_entropy(batch.model(batch.examples))", "batch.cross_entropy(batch.model(batch.images))"),
+        ("label_smoothing=self.label_smoothing", "label_smoothing=0.0"),
+        ("+ 6 * kl", "+ 5 * kl"),
+        ("6 * kl_divergence(clean.log_softmax(1)", "6 * kl_divergence(clean.detach().log_softmax(1)"),
+        ("5 * doubt *", "5 *"),
+        ("- (1.0001 - rival).log()", "+ (1.0001 - rival).log()"),
+        ("(1 - 2 * batch.survival)", "(2 * batch.survival - 1)"),
+        ("weights / weights.mean()", "weights"),
+        ("batch.labels) - 0.5)", "batch.labels) + 0.5)"),
+        ("batch.done >= 75 / 120", "batch.done < 75 / 120"),
+    ),
+    "traso/training/examples.py": (
+        _TRAINING,
+        ("(log_p - logits.log_softmax(1))", "(logits.log_softmax(1) - log_p)"),
+        ("patience < 0", "patience < -99"),
+        ("widened(2).random_start()", "widened(1).random_start()"),
+    ),
+    "traso/attacks/losses.py": (
+        _ATTACKS,
+        ("without(logits, labels).logsumexp(1)", "without(logits, labels).mean(1).nan_to_num(neginf=0)"),
+        ("return -cross_entropy(logits, targets)", "return cross_entropy(logits, targets)"),
+        ("return rival - pick(logits, labels)", "return rival"),
+        ("top[:, 2:].mean(1)", "top[:, 1:].mean(1)"),
+    ),
+    "traso/attacks/norms.py": (
+        f"{_ATTACKS} tests/traso/test_attack_contract.py",
+        ("change.clamp(-eps, eps)", "change.clamp(-eps, 1.01 * eps)"),
+        ("change.clamp(-eps, eps)", "change.clamp(-0.9 * eps, 0.9 * eps)"),
+        ("eps * (1 - 3e-6) / size", "eps * 1.001 / size"),
+        (".add_(clean).clamp_(0, 1)", ".add_(clean)"),
+        (".round().clamp(low, high)", ".round()"),
+    ),
+    "detect/distance.py": (
+        _DETECTION,
+        ("for values in (logits, other)", "for values in (other, logits)"),
+        ("values.cpu().double()", "values.cpu().float()"),
+        ("log_q.exp() - p - p * d", "log_q.exp() - p"),
+    ),
+    "detect/thresholds.py": (
+        _DETECTION,
+        ("scores <= self.upper", "scores < self.upper"),
+        ("(~(scores <= self.upper))", "(scores > self.upper)"),
+        ("(scores < self.lower)", "(scores < -math.inf)"),
+        ("self.reference[-self.upper_count]", "self.reference[-self.upper_count - 1]"),
+        ("self.reference[self.lower_count - 1]", "self.reference[self.lower_count]"),
+        ("lower, tail_count - lower", "lower, tail_count"),
+    ),
+    "detect/guarantee.py": (
+        _DETECTION,
+        ("CONFIDENCE = 0.95", "CONFIDENCE = 0.5"),
+        ("n + 1 - tail_count", "n + 9 - tail_count"),
+    ),
+    "traso/data/splits.py": (
+        "tests/traso/test_data.py",
+        ('"calibration": (0.2, 0.5)', '"calibration": (0.1, 0.5)'),
+        ('"report": (0.5, 1.0)', '"report": (0.45, 1.0)'),
+        ("images[~chosen], images[chosen]", "images, images[chosen]"),
+        ("order = keys % _HALF_KEY", "order = torch.arange(len(keys))"),
+    ),
+    "detect/performance.py": ("tests/cli/test_detectors.py", ('in_part(keys, "report") &', '~in_part(keys, "fit") &')),
+    "cli/calibration_run.py": (
+        "tests/cli/test_detectors.py",
+        ('test_images(), "calibration")', 'test_images(), "report")'),
+    ),
+}
+
+
+def main(only: str = "") -> None:
+    print_header("File", "Change", "Caught by")
+    survivors = 0
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(
+            shutil.copytree(ROOT, f"{folder}/copy", symlinks=True, ignore=shutil.ignore_patterns(".*", "*.pyc"))
+        )
+        for name, (tests, *changes) in MUTANTS.items():
+            original = (ROOT / name).read_text(encoding="utf-8")
+            for old, new in (change for change in changes if re.search(only, f"{name} {change[0]}")):
+                assert old in original, old
+                (copy / name).write_text(original.replace(old, new), encoding="utf-8")
+                command = [sys.executable, "-B", "-m", "pytest", "-xq", "--tb=no", *tests.split()]
+                done = subprocess.run(
+                    command, cwd=copy, env=os.environ | {"PYTHONPATH": str(copy)}, capture_output=True, text=True
+                )
+                caught = re.search(r"^(?:FAILED|ERROR) \S+::(\w+)", done.stdout, re.MULTILINE)
+                print_row([name, f"`{old}` to `{new}`", caught[1] if caught else "**nothing**"])
+                survivors += not caught
+            (copy / name).write_text(original, encoding="utf-8")
+    raise typer.Exit(bool(survivors))
+
+
+if __name__ == "__main__":
+    typer.run(main)
