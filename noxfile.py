@@ -6,7 +6,7 @@ nox.options.reuse_existing_virtualenvs = True
 CHECKS = {
     "lint": [("ruff", "check", "."), ("ruff", "format", "--check", ".")],
     "types": [("mypy", "-p", "traso")],
-    "tests": [("pytest",)],
+    "tests": [("pytest", "--numprocesses", "auto", "--maxprocesses", "4")],
 }
 
 
@@ -16,4 +16,5 @@ def check(session: nox.Session) -> None:
     session.install("-e", ".[test]")
     for name in session.posargs or CHECKS:
         for command in CHECKS[name]:
-            session.run(*command)
+            # The tests' models are tiny, so processes gain more than threads.
+            session.run(*command, env={"OMP_NUM_THREADS": "1"})

@@ -1,5 +1,7 @@
 """What `traso export` writes."""
 
+import json
+import logging
 import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -22,6 +24,7 @@ from traso.data.pixels import as_bytes
 from traso.disk import check_space
 from traso.errors import InputError
 from traso.evaluation.run import AdversarialSet
+from traso.models.classifier import ModelCard
 from traso.models.pairing import images_for
 from traso.rates import Rate
 from traso.store.model import read_card, read_weights
@@ -30,6 +33,7 @@ from traso.store.serving import save_for_serving
 if TYPE_CHECKING:
     from traso.cli.step import Step
 
+log = logging.getLogger(__name__)
 _VERDICTS = ("labels", "predictions", "attempted", "success", "distance", "source_index")
 _PIECE_VALUES = 1 << 22
 
@@ -41,12 +45,13 @@ def export_weights(step: "Step", out: Path, form: str) -> Outcome:
     facts = {"architecture": card.architecture, **card.describe()}
     with step.file(out) as draft:
         if form == "safetensors":
-            save_file(weights, draft, {"format": "pt", **facts})
+            save_file(weights, draft, {"format": "pt", **facts, "classes": json.dumps(card.classes)})
         else:
             with draft.open("wb") as file:
                 torch.save(weights, file)
-    caption = "The network expects images that are prepared in this way."
-    return Outcome({"tensors": len(weights)}, [Table("Weights", ["", ""], list(facts.items()), caption)])
+    if (card.mean, card.std) != (ModelCard.mean, ModelCard.std):
+        log.warning("These weights expect pixels in [0, 1], less %s, divided by %s.", facts["mean"], facts["std"])
+    return Outcome({"tensors": len(weights)}, [Table("Weights", ["", ""], list(facts.items()))])
 
 
 def export_guard(step: "Step", out: Path, form: str) -> Outcome:

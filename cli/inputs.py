@@ -53,6 +53,7 @@ class Inputs:
 
     def use(self, artifact: Artifact) -> Artifact:
         """Make it part of the lineage of the step's outputs."""
+        self._step.store.touch(artifact.kind, artifact.digest)
         return self._used.setdefault(artifact.digest, artifact)
 
     @cached_property

@@ -1,5 +1,6 @@
 """What a step was asked to do, by its command line, traso.toml and the step before."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -64,6 +65,6 @@ def _typed(value: object) -> str:
 
 
 def _tags(pairs: list[str] | None) -> dict[str, str]:
-    if bad := [pair for pair in pairs or [] if "=" not in pair[1:]]:
-        raise InputError(f"Expected --tag KEY=VALUE, got {bad[0]!r}.")
+    if bad := [pair for pair in pairs or [] if not re.match(r"\w[\w. -]{0,200}(/\w[\w. -]{0,20})* *=", pair)]:
+        raise InputError(f"Expected --tag KEY=VALUE, with a key of letters, digits and _ . - /; got {bad[0]!r}.")
     return {key.strip(): value.strip() for key, _, value in (pair.partition("=") for pair in pairs or [])}

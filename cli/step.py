@@ -3,7 +3,7 @@
 import platform
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import UTC, datetime
 from functools import cached_property
 from importlib.metadata import version
@@ -25,6 +25,7 @@ from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.team import Team
 from traso.store.artifact import Artifact
 from traso.store.catalog import Store, check_destination
+from traso.store.endings import Ending, Status, write_ending
 from traso.store.snapshots import Snapshot
 from traso.store.tracking import Tracker
 from traso.store.workspace import Workspace
@@ -65,7 +66,7 @@ class Step:
             check_writable(self._out)
             self._refuse_input(self._out)
         with self.workspace:
-            status = "FAILED"
+            status: Status = "FAILED"
             try:
                 self._open()
                 yield
@@ -75,6 +76,8 @@ class Step:
                 status = "KILLED"
                 raise
             finally:
+                with suppress(OSError):
+                    self._note_ending(status)
                 self.workspace.close_run(status, self._end_run)
 
     def begin(self, earlier_run: str | None = None) -> None:
@@ -136,7 +139,6 @@ class Step:
         """One of the step's results, made from all its inputs. `label` tells several apart in `--out`'s name."""
         # First, so that the store never holds a result without what it was made from.
         for source in self.inputs.used:
-            self.store.touch(source.kind, source.digest)
             if source.kind in _ADOPTED:
                 self.store.adopt(source, self.workspace.draft())
         asked = self.asked
@@ -149,6 +151,7 @@ class Step:
             if "limit" in asked.values:
                 writer.settings |= {"seed": self.seed, "limit": self.limit}
             yield writer
+        self._note_ending("KILLED")
         if self._out:
             check_destination(path := labelled_path(self._out, label), kind)
             with self.workspace.publishing(path) as draft:
@@ -194,6 +197,11 @@ class Step:
         if not self.asked.values.get("resume"):
             self.begin()
 
+    def _note_ending(self, status: Status) -> None:
+        if self.outputs:
+            ending = Ending(experiment=self.asked.experiment, outputs=[a.name for a in self.outputs], status=status)
+            write_ending(self.store.root, self.workspace.id, ending, self.workspace.draft())
+
     def _end_run(self, status: str) -> bool:
         self.tracker.log_lineage(self.inputs.used, self.outputs)
         # A run may have been made just as Ctrl-C came, before its id was known. The next command looks for it.
@@ -202,7 +210,7 @@ class Step:
     def _refuse_input(self, out: Path) -> None:
         values = (value for key, value in self.asked.values.items() if key != "out")
         named = [path for value in values for path in (value if isinstance(value, list) else [value])]
-        if out.resolve() in [Path(path).resolve() for path in named if isinstance(path, str | Path)]:
+        if out.exists() and out.resolve() in [Path(path).resolve() for path in named if isinstance(path, str | Path)]:
             raise InputError(f"{out} is an input of this step, so it is left alone. Give --out another name.")
 
     def _agreed_inputs(self) -> list[str]:

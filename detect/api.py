@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from traso.api import Names, Sizes, budgets_for, labelled, listed
+from traso.api import Names, Sizes, budgets_for, labelled, listed, one_budget
 from traso.attacks.methods import plan_attacks
 from traso.callbacks import Progress, no_progress
 from traso.data.loaders import Source, as_images
@@ -42,7 +42,7 @@ def calibrate(
     held = calibration.distinct(detector_part(data, "calibration"))
     if criterion == "fpr":
         calibration.checked_tail_count(len(held), fpr, is_two_sided(named.new(settings)))
-    runtime, budget = Runtime(model, data, options), budgets_for(model, eps, norm)[-1]
+    runtime, budget = Runtime(model, data, options), one_budget(model, eps, norm)
     fitting = Fitting(runtime, lambda: detector_part(data, "fit"), (), budget, seed, progress)
     fitted = calibration.fit(named, fitting, settings, criterion)
     return Guard(model, calibration.calibrate(runtime, fitted, held, progress=progress).detector(fpr, criterion))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from traso.data.dataset import Files
 from traso.data.decoding import Framing, read_file
 from traso.data.images import Images
+from traso.data.loaders import Source, as_images
 from traso.data.pixels import Array, Pixels, as_array, as_float
 from traso.detect.detection import Verdicts, check_shape, detect, judge, side_names
 from traso.detect.detector import Detector
@@ -41,7 +43,7 @@ class Answers:
 
 
 class Guard(nn.Module):
-    """Takes NCHW images, or image files, and gives the verdicts of `traso detect`."""
+    """Takes NCHW images, a DataLoader or image files, and gives the verdicts of `traso detect`."""
 
     def __init__(self, model: nn.Module, detector: Detector, *, on_error: str = "stop") -> None:
         super().__init__()
@@ -60,13 +62,15 @@ class Guard(nn.Module):
     def fpr_bound(self) -> float:
         return self.detector.thresholds.fpr_bound
 
-    def forward(self, images: Tensor | Array | File | Sequence[File]) -> Answers:
+    def forward(self, images: Source | File | Sequence[File]) -> Answers:
         errors: dict[int, str] = {}
         with _ONE_AT_A_TIME, torch.inference_mode(False):
             if isinstance(images, File | Sequence):
                 found = self._of_files([images] if isinstance(images, File) else images, errors)
-            else:
+            elif isinstance(images, Tensor | np.ndarray):
                 found = self._of_pixels(images)
+            else:
+                found = detect(self._runtime(), self.detector, as_images(images))
         rows, names = range(len(found.side)), side_names(self.detector.fitted.method.name)
         found = found.with_unread(torch.tensor([row in errors for row in rows])) if errors else found
         verdicts, reasons = [names[side] for side in found.side.tolist()], [errors.get(row, "") for row in rows]
@@ -83,7 +87,7 @@ class Guard(nn.Module):
         runtime = self._runtime()
         return judge(runtime, self.detector, as_float(pixels.to(runtime.device)), torch.arange(len(pixels)))
 
-    def _of_files(self, files: Sequence[File], errors: dict[int, str]) -> Verdicts:
+    def _of_files(self, files: Sequence[Any], errors: dict[int, str]) -> Verdicts:
         if not files or not all(isinstance(file, File) for file in files):
             raise InputError("Expected a tensor, or one or more paths, files' bytes or PIL images.")
         channels, height, width = self.detector.shape

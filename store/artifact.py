@@ -3,13 +3,16 @@
 import json
 import os
 import re
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
+import pyfive
 import torch
 from torch import Tensor
 
@@ -41,11 +44,12 @@ class Artifact:
         """Read the root attributes. The arrays are checked on first use."""
         if not os.path.isfile(path):  # noqa: PTH113
             raise InputError(f"The artifact {path} does not exist. See `traso list`.")
-        with blame_input(f"{path} is not a whole traso artifact"), _open(path) as file:
-            if (version := int(file.attrs["format_version"])) > FORMAT_VERSION:
+        with blame_input(f"{path} is not a whole traso artifact"):
+            attributes = _attributes(path)
+            if (version := int(attributes["format_version"])) > FORMAT_VERSION:
                 raise InputError(f"{path} has format {version}, and this traso reads {FORMAT_VERSION}. Upgrade traso.")
-            kind, digest, run_id = (str(file.attrs[key]) for key in ("kind", "digest", "run_id"))
-            texts = {key: file.attrs[key] for key in JSON_ATTRIBUTES}
+            kind, digest, run_id = (attributes[key].decode() for key in ("kind", "digest", "run_id"))
+            texts = {key: attributes[key] for key in JSON_ATTRIBUTES}
             if max(map(len, texts.values())) > _MAX_ATTRIBUTE:
                 raise ValueError(f"an attribute is over {_MAX_ATTRIBUTE >> 20} MiB")
             # Written again, which refuses NaN and infinity.
@@ -109,6 +113,19 @@ class RowsOnDisk:
         pieces = [self.array[run[0] : run[-1] + 1] for run in runs]
         found = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
         return found if np.array_equal(wanted, rows) else found[places]
+
+
+def _attributes(path: Path) -> dict[str, Any]:
+    # One wrong bit in a text attribute can make the HDF5 library crash, or loop for ever. This reader is in Python.
+    # A map gives no more than the file holds, whatever length is asked of it.
+    with (
+        warnings.catch_warnings(action="ignore"),
+        path.open("rb") as raw,
+        mmap(raw.fileno(), 0, access=ACCESS_READ) as file,
+    ):
+        return {
+            key: value.encode() if isinstance(value, str) else value for key, value in pyfive.File(file).attrs.items()
+        }
 
 
 def _open(path: Path) -> h5py.File:

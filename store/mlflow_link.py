@@ -4,8 +4,8 @@ import hashlib
 import os
 import re
 import sqlite3
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +22,26 @@ _ENVIRONMENT = {
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     # By default a dead server is tried for minutes.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "3",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "15",
 }
+_TIMEOUT, _FIRST_TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT", "3"
 
 
 def configure() -> None:
     for key, value in _ENVIRONMENT.items():
         os.environ.setdefault(key, value)
+
+
+@contextmanager
+def first_contact() -> Iterator[None]:
+    """A server that is down must not hold a step up. One that has answered may take its time."""
+    configure()
+    usual = os.environ[_TIMEOUT]
+    os.environ[_TIMEOUT] = _FIRST_TIMEOUT if usual == _ENVIRONMENT[_TIMEOUT] else usual
+    try:
+        yield
+    finally:
+        os.environ[_TIMEOUT] = usual
 
 
 def server() -> str:

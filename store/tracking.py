@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 EXPERIMENT = "traso"
 STEP_TAG, OUTPUTS_TAG = "traso.step", "traso.outputs"
 # A server that hangs costs seconds a call, so it is left alone for a while.
-_SECONDS_OF_REST = 60
+_SECONDS_OF_REST = 600
 Metrics = Mapping[str, float | None]
 
 
@@ -35,8 +35,10 @@ class Tracker:
         """Returns the id of the experiment, which is made if it is new."""
         name = experiment or EXPERIMENT
         try:
-            self.client = self.client or mlflow_link.open_client(self._root, self._draft)
-            if not (found := self.client.get_experiment_by_name(name)):
+            with mlflow_link.first_contact():
+                self.client = self.client or mlflow_link.open_client(self._root, self._draft)
+                found = self.client.get_experiment_by_name(name)
+            if not found:
                 try:
                     self.client.create_experiment(name, mlflow_link.files_location(self._root))
                 except Exception as error:
@@ -133,7 +135,7 @@ class Tracker:
 
     def settle(self, experiment: str, step: str, status: str) -> bool:
         """End the run of a step that could not do so itself, with those under it. Returns whether that is done."""
-        with suppress(Exception):
+        with suppress(Exception), mlflow_link.first_contact():
             self.client = self.client or mlflow_link.open_client(self._root, self._draft)
             for run in self.runs([experiment], STEP_TAG, step):
                 for each in (*self.runs([experiment], "mlflow.parentRunId", run.info.run_id), run):

@@ -5,6 +5,9 @@ import logging
 import os
 import re
 import shutil
+import socket
+import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -26,6 +29,7 @@ log = logging.getLogger(__name__)
 # Ends a step's run, given its experiment, the step and a status, and says whether it could.
 Settle = Callable[[str, str, str], bool]
 _OUTSIDE = "outside.txt"
+_HEARTBEAT_SECONDS = 60
 
 
 class Workspace:
@@ -35,9 +39,9 @@ class Workspace:
     """
 
     def __init__(self, store_root: Path) -> None:
-        self.id, self._root = uuid.uuid4().hex, store_root
+        self.id, self._root = _this_host() + uuid.uuid4().hex[:24], store_root
         self._folder = store_root / "work" / self.id
-        self._lock = _lock_for(self._folder)
+        self._lock, self._done = _lock_for(self._folder), threading.Event()
 
     def __enter__(self) -> "Workspace":
         try:
@@ -51,9 +55,11 @@ class Workspace:
                 f"Cannot write to the store {self._root}: {error.strerror}. Give --store a folder of your own; "
                 "a step can still take this one's files as inputs."
             ) from error
+        threading.Thread(target=self._show_life, daemon=True).start()
         return self
 
     def __exit__(self, *error: object) -> None:
+        self._done.set()
         _clear(self._folder, self._lock)
 
     def draft(self) -> Path:
@@ -91,6 +97,8 @@ class Workspace:
             if (folder := self._folder.with_name(name)) == self._folder or folder.is_symlink():
                 continue
             try:
+                if _lives_elsewhere(folder):
+                    raise Timeout(name)
                 with (lock := _lock_for(folder)).acquire(blocking=False):
                     for marker in folder.glob("*.run") if settle else ():
                         where, _, experiment = marker.read_text(encoding="utf-8", errors="replace").partition(" ")
@@ -130,12 +138,29 @@ class Workspace:
         yield remember
         shutil.rmtree(folder, ignore_errors=True)
 
+    def _show_life(self) -> None:
+        while not self._done.wait(_HEARTBEAT_SECONDS):
+            with suppress(OSError):
+                os.utime(self._lock.lock_file)
+
 
 def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
+
+
+def _this_host() -> str:
+    return _hash(socket.gethostname())[:8]
+
+
+def _lives_elsewhere(folder: Path) -> bool:
+    """On some shared disks a lock holds only on its own machine."""
+    with suppress(FileNotFoundError):
+        age = time.time() - folder.with_suffix(".lock").stat().st_mtime
+        return not folder.name.startswith(_this_host()) and age < 10 * _HEARTBEAT_SECONDS
+    return False
 
 
 def _lock_for(folder: Path) -> FileLock:

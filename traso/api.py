@@ -77,7 +77,7 @@ def attack(
     **settings: Any,
 ) -> dict[str, Tensor]:
     """The arrays of an adversarial set, on the CPU: `images`, `predictions`, `success`, `distance` and more."""
-    (planned,) = plan_attacks([method], budgets_for(model, eps, norm, quantize=quantize)[-1:], settings, target)
+    (planned,) = plan_attacks([method], [one_budget(model, eps, norm, quantize=quantize)], settings, target)
     data = as_images(images, labels)
     blocks = list(generate(Runtime(model, data, options), data, planned, seed=seed, progress=progress))
     return {key: torch.cat([block[key] for block in blocks]) for key in blocks[0]}
@@ -127,7 +127,10 @@ def train(
     """Harden a copy of the model. `settings` are fields of a `Recipe`, such as `epochs` and `lr`."""
     for key in settings:
         check_choice(key, Recipe.__dataclass_fields__.keys() - {"budget"}, "setting")
-    budget, data = budgets_for(model, eps, norm)[-1], labelled(images, labels)
+    budget, data = one_budget(model, eps, norm), labelled(images, labels)
+    settings.setdefault("batch_size", options and options.batch_size)
+    if isinstance(settings.get("strategy"), Search):
+        settings["strategy"] = settings["strategy"].best
     recipe = make_recipe(method, preset, fine_tuning=fine_tune, budget=budget, **settings)
     check_choice(checkpoint, recipe.checkpoints, "checkpoint")
     if validation is None:
@@ -164,7 +167,7 @@ def optimize_strategy(
 ) -> Search:
     """Search, on training images, for the PGD attack that would train this model best."""
     size, rules = SearchSize(population, generations, probe_size), single_search_rules(preset).told((), None, engine)
-    probe, budget = labelled(images, labels).sample(probe_size, seed), budgets_for(model, eps, norm)[-1]
+    probe, budget = labelled(images, labels).sample(probe_size, seed), one_budget(model, eps, norm)
     return search_once(Runtime(model, probe, options), probe, budget, lr, rules, size, seed, progress)
 
 
@@ -176,6 +179,12 @@ def labelled(images: Source, labels: Tensor | None) -> Images:
 
 def listed(names: Names) -> list[str]:
     return [name.strip() for name in names.split(",")] if isinstance(names, str) else list(names)
+
+
+def one_budget(model: nn.Module, eps: Sizes, norm: str | None, *, quantize: bool = False) -> Budget:
+    if len(budgets := budgets_for(model, eps, norm, quantize=quantize)) > 1:
+        raise InputError("This step takes one eps. Call it once for each.")
+    return budgets[0]
 
 
 def budgets_for(model: nn.Module, eps: Sizes, norm: str | None, *, quantize: bool = False) -> list[Budget]:

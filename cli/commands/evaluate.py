@@ -63,7 +63,9 @@ def evaluate(
     settings = options.attack_settings(param, steps=steps, step_size=step_size, restarts=restarts)
     inputs = step.inputs
     names = options.words(attack)
-    needs_detector = max_undetected_rate is not None or bool(adaptive_limit)
+    needs_detector = max_undetected_rate is not None or (
+        bool(adaptive_limit) and "adaptive_limit" not in step.asked.from_file
+    )
     if needs_detector and not inputs.resolver.given("detector"):
         raise InputError("--max-undetected-rate and --adaptive-limit need a detector. Give one with --detector.")
     detector, images, sets = inputs.detector(required=False), inputs.test_images(), inputs.sets()

@@ -50,10 +50,13 @@ def import_model(
 
     Example: traso import-model net.py:build --weights net.pt --mean 0.5 --std 0.25 --resize 256 --crop 224
     """
+    import torch
+
     from traso.models.building import assemble, describe
     from traso.models.checkpoint_files import read_weights
     from traso.models.class_names import read_class_names
     from traso.models.classifier import Classifier, ModelCard
+    from traso.models.outputs import Logits
     from traso.models.weights import load_weights
     from traso.store import model as stored
     from traso.store import trust
@@ -77,6 +80,9 @@ def import_model(
         network = stored.read_model(step.inputs.use(parent)).network
         load_weights(network, state or stored.read_weights(parent, checkpoint))
         model, seen = Classifier(network, told(stored.read_card(parent))), parent.keys("seen_keys")
+        if (size := model.card.input_size) and size != stored.read_card(parent).input_size:
+            # Refused now, if it cannot take them.
+            Logits(model, torch.zeros(2, *size))
         # Whatever the original was trained on, this one was too.
         step.inherited = {kind: digests for kind, digests in parent.inputs.items() if kind == "dataset"}
     elif checkpoint:

@@ -40,6 +40,7 @@ def prune(
     Example: traso prune --older-than 30d --keep evaluation --delete
     """
     from traso.cli.housekeeping import keeping_house
+    from traso.store.endings import endings
     from traso.store.pruning import plan_pruning, size_of
     from traso.store.schema import KINDS
     from traso.store.workspace import remove
@@ -58,6 +59,9 @@ def prune(
         described |= dict.fromkeys(plan.unfinished, "unfinished work")
         sizes = {path: size_of(path) for path in described}
         for path in sizes if delete else ():
+            remove(path)
+        left = {path.stem for path in found.paths()}
+        for path in [path for path, ending in endings(found.root) if delete and left.isdisjoint(ending.outputs)]:
             remove(path)
     total = sum(sizes.values())
     record = {"command": "prune", "deleted": delete, "paths": list(map(str, sizes))}

@@ -43,7 +43,7 @@ def report(
     paths = out or [Path("report.html")]
     for path in paths:
         check_replaceable(path, look_up(path.suffix.lower(), starts, "ending of --out:"), "report")
-    found = Collection.of([step.inputs.use(artifact) for artifact in _chosen(step, artifacts or [])], step.store)
+    found = Collection.of(_chosen(step, artifacts or []), step.store)
     step.call(f"of {len(found.artifacts)} artifacts")
     tables = compare(found)
     for path in paths:
@@ -57,10 +57,17 @@ def report(
 
 
 def _chosen(step: "Step", references: list[str]) -> list["Artifact"]:
+    from traso.store.endings import endings
+
     if references:
-        return [*step.inputs.piped, *(step.store.get(reference) for reference in references if reference != "-")]
+        named = [step.store.get(reference) for reference in references if reference != "-"]
+        return [step.inputs.use(artifact) for artifact in (*step.inputs.piped, *named)]
     experiment = None if "experiment" in step.asked.from_file else step.asked.experiment
-    found = [a for a in step.store.newest_first()[::-1] if experiment in (None, a.provenance.get("experiment"))]
+    remade = {
+        name for _, ending in endings(step.store.root) if ending.experiment == experiment for name in ending.outputs
+    }
+    found = step.store.newest_first()[::-1]
+    found = [a for a in found if experiment in (None, a.provenance.get("experiment")) or a.name in remade]
     if not found:
         where = f"of the experiment {experiment!r} " * bool(experiment)
         raise InputError(f"There are no artifacts {where}in {step.store.root}. Name some, or a --store.")

@@ -23,6 +23,7 @@ def sync(
     """
     from traso.cli.housekeeping import keeping_house
     from traso.cli.run_record import log_past_step, moment
+    from traso.store.endings import endings
     from traso.store.tracking import OUTPUTS_TAG, STEP_TAG
 
     rows, failed = [], 0
@@ -32,25 +33,27 @@ def sync(
         recorded = {name for run in runs.values() for name in run.data.tags.get(OUTPUTS_TAG, "").split()}
         begun = {run.data.tags.get(STEP_TAG): run for run in runs.values()} | runs
         steps = [own for own in _steps(found) if not recorded.issuperset(artifact.name for artifact in own)]
+        ended = {path.stem: ending.status for path, ending in endings(found.root)}
         for number, outputs in enumerate(steps):
             progress("syncing", number, len(steps))
             last, made = outputs[-1], outputs[-1].provenance
             run = begun.get(last.run_id) or begun.get(last.step)
-            if run and (OUTPUTS_TAG in run.data.tags or found.is_at_work(last.step)):
+            if found.is_at_work(last.step) or (run and OUTPUTS_TAG in run.data.tags):
                 continue
             try:
                 for artifact in outputs:
                     artifact.verify()
+                if run:
+                    tracker.go_on_with(run.info.run_id)
+                else:
+                    tracker.connect(made.get("experiment") or experiment)
+                    started = moment(made.get("started"))
+                    tracker.begin(last.step, made.get("command", ""), made.get("tags", {}), at=started)
             except InputError as error:
-                terminal.say(str(error))
+                terminal.say(f"{last.name}: {error}")
                 failed += 1
                 continue
-            if run:
-                tracker.go_on_with(run.info.run_id)
-            else:
-                tracker.connect(made.get("experiment") or experiment)
-                tracker.begin(last.step, made.get("command", ""), made.get("tags", {}), at=moment(made.get("started")))
-            status = None if run and run.info.status != "RUNNING" else "FINISHED"
+            status = None if run and run.info.status != "RUNNING" else ended.get(last.step, "FINISHED")
             failed += not log_past_step(tracker, outputs, found, status)
             rows.append([made.get("title") or made.get("command"), tracker.run_id])
         progress("syncing", 1, 1)

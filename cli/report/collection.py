@@ -51,6 +51,29 @@ class Collection:
         found = self._by_digest.get(("detector", digest))
         return detector_name(found) if found else name_of("detector", digest)
 
+    def detector_family(self, detector: Artifact) -> str:
+        """The same for detectors that were asked for in the same way, whatever each then chose."""
+        return self._detector_families[detector.digest]
+
+    def detectors_name(self, alike: Sequence[Artifact]) -> str:
+        chosen = {detector_name(detector) for detector in alike}
+        family = self.detector_family(alike[0]) if alike else ""
+        return chosen.pop() + "".join(family.partition(" (")[1:]) if len(chosen) == 1 else family
+
+    @cached_property
+    def _detector_families(self) -> dict[str, str]:
+        asked = {}
+        for detector in self.of_kind("detector"):
+            settings, state = detector.settings, detector.settings.get("state", {})
+            chose = "finalists" in state
+            facts = {key: settings.get(key) for key in ("fpr", "criterion", "limit")}
+            facts |= {"passes": len(own) + 1 if isinstance(own := state.get("transforms"), list) else None}
+            facts |= {"own images": "calibration/keys" in detector.arrays, "layers": state.get("layers")}
+            facts |= {"fitted on": settings.get("fitted_on"), "file": (settings.get("source") or "")[:6]}
+            asked[detector.digest] = (settings["method"] if chose else detector_name(detector), facts)
+        names = told_apart({to_json(own): own for own in asked.values()})
+        return {digest: names[to_json(own)] for digest, own in asked.items()}
+
     @cached_property
     def _by_digest(self) -> dict[tuple[str, str], Artifact]:
         return {(artifact.kind, artifact.digest): artifact for artifact in self.artifacts}

@@ -1,117 +1,27 @@
-"""Tables of models side by side. Each is for one budget and one set of images."""
+"""Which figures stand side by side, and which are put together as seeds."""
 
 import json
-import statistics
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import torch
 
 from traso.cli.naming import told_apart
+from traso.cli.report import tables
 from traso.cli.report.collection import Collection
-from traso.cli.report.measurements import Measurement, Scope, attack_of, measurements
+from traso.cli.report.measurements import AttackKey, Measurement, Scope, attack_of, measurements
+from traso.cli.report.tables import Cell, Comparison, Row
+from traso.detect.performance import in_report, performance
 from traso.rates import Rate
+from traso.store.artifact import Artifact
 from traso.store.budgets import decode_budget
+from traso.store.detector import read_thresholds
+from traso.training.validation import are_unequal
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
-ACCURACY, DETECTION, SUCCESS = "Accuracy", "Detection", "Attack success"
-CLEAN, WORST = "Clean", "Worst case"
-FALSE_ALARMS, PROMISED = "False alarms", "Guaranteed at most"
-FOOLED, SLIPPED, KNOWING = "Fooled, no detector", "Fooled and unflagged", "If the attacker knows it"
-OF_SAMPLE = "Its sample, no detector"
-WEAK, UNRELIABLE = "†", "‡"
-_MARKS = {
-    WEAK: "Neither the ensemble nor AutoAttack was run, so the worst case may flatter the model.",
-    UNRELIABLE: "Unreliable: the attacks may have missed examples.",
-}
-_CAPTIONS = {
-    ACCURACY: "Per cent of all the images that are right. The worst case is taken for each image over the attacks "
-    "within the budget; an unbounded attack counts there only where it stayed within it.",
-    DETECTION: "Per cent, on the half of the images that is kept for reporting. Caught is out of the successful "
-    "examples. Fooled is out of the images that were right, by the worst of these attacks, unbounded ones too. "
-    "The attack that knows the detector ran on a sample of those.",
-    SUCCESS: "Per cent of the images that were right, for adversarial sets that no evaluation here includes.",
-}
-
-
-@dataclass(frozen=True)
-class Cell:
-    """A figure of each seed."""
-
-    values: Sequence[Rate | float]
-
-    @property
-    def shares(self) -> list[float]:
-        return [value if isinstance(value, float) else value.count / value.total for value in self.values]
-
-    @property
-    def mean(self) -> float:
-        return statistics.fmean(self.shares)
-
-    @property
-    def deviation(self) -> float | None:
-        return statistics.stdev(self.shares) if len(self.values) > 1 else None
-
-    @property
-    def rate(self) -> Rate | None:
-        """The counts, where there is one seed."""
-        return self.values[0] if len(self.values) == 1 and isinstance(self.values[0], Rate) else None
-
-    @property
-    def estimate(self) -> tuple[float, float, float]:
-        """With the 95% interval of one seed, or a standard deviation of several to each side."""
-        spread = self.deviation or 0.0
-        return (self.mean, *self.rate.interval) if self.rate else (self.mean, self.mean - spread, self.mean + spread)
-
-    def __str__(self) -> str:
-        return f"{100 * self.mean:.1f}" + ("" if self.deviation is None else f" ± {100 * self.deviation:.1f}")
-
-
-@dataclass(frozen=True)
-class Row:
-    model: str
-    detector: str
-    seeds: int
-    cells: dict[str, Cell]
-    marks: str = ""
-    doubts: Sequence[str] = ()
-
-    @property
-    def name(self) -> str:
-        return self.model + (f"; detector {self.detector}" if self.detector else "")
-
-
-@dataclass(frozen=True)
-class Comparison:
-    kind: str
-    scope: Scope
-    sample: str  # the images, in words
-    columns: list[str]
-    rows: list[Row]
-
-    @property
-    def title(self) -> str:
-        budget = self.scope.budget
-        at = "" if budget is None else f" at {budget}" if budget.bounded else " with no budget"
-        return f"{self.kind}{at}, on {self.sample}"
-
-    @property
-    def caption(self) -> str:
-        marks = [f"{mark} {text}" for mark, text in _MARKS.items() if any(mark in row.marks for row in self.rows)]
-        seeds = ["± is the standard deviation over seeds."] * any(row.seeds > 1 for row in self.rows)
-        return " ".join([_CAPTIONS[self.kind], *seeds, *marks])
-
-    def grid(self) -> list[list[str]]:
-        """The header, and then the rows."""
-        grid = [["Model", "Detector", "Seeds", *self.columns]]
-        for row in self.rows:
-            cells = [str(row.cells.get(column, "–")) for column in self.columns]
-            grid.append([f"{row.model} {row.marks}".strip(), row.detector, str(row.seeds), *cells])
-        unused = {1} if self.kind != DETECTION else set()
-        unused |= {2} if all(row.seeds == 1 for row in self.rows) else set()
-        return [[cell for place, cell in enumerate(line) if place not in unused] for line in grid]
+_HIDDEN = "The model hides its gradients from the attack that knows the detector."
 
 
 @dataclass
@@ -120,79 +30,106 @@ class _Entry:
 
     model: str
     figures: dict[str, Rate | float]
-    detector: str = ""
-    marks: str = ""
+    detector: Artifact | None = None
+    is_weak: bool = False
     doubts: list[str] = field(default_factory=list)
 
 
 def compare(found: Collection) -> list[Comparison]:
-    by_scope, sets = _grouped(measurements(found), lambda each: each.scope), _unevaluated_sets(found)
-    tables = [(ACCURACY, scope, _accuracies(own)) for scope, own in by_scope.items()]
-    tables += [(DETECTION, scope, _detections(own, found)) for scope, own in by_scope.items()]
-    tables += [(SUCCESS, scope, entries) for scope, entries in sets.items()]
-    samples = {scope.images: (f"{scope.count:,} images", {"sample": scope.images[:6]}) for _, scope, _ in tables}
+    measured = measurements(found)
+    by_scope = _grouped(measured, lambda each: each.scope)
+    made = [(tables.ACCURACY, scope, _accuracies(own, measured)) for scope, own in by_scope.items()]
+    made += [(tables.DETECTION, scope, _detections(own, found)) for scope, own in by_scope.items()]
+    made += [(tables.SUCCESS, scope, entries) for scope, entries in _unevaluated_sets(found).items()]
+    samples = {scope.images: (f"{scope.count:,} images", {"sample": scope.images[:6]}) for _, scope, _ in made}
     named, order = told_apart(samples), list(samples)
-    comparisons = [_table(kind, scope, named[scope.images], own, found) for kind, scope, own in tables if own]
 
     def place(table: Comparison) -> tuple[object, ...]:
         budget = table.scope.budget
         size = (budget.norm != "linf", budget.eps) if budget else (False, -1.0)
-        return list(_CAPTIONS).index(table.kind), order.index(table.scope.images), size
+        return list(tables.CAPTIONS).index(table.kind), order.index(table.scope.images), size
 
-    return sorted(comparisons, key=place)
+    return sorted((_table(kind, scope, named[scope.images], own, found) for kind, scope, own in made if own), key=place)
 
 
 def _table(kind: str, scope: Scope, sample: str, entries: Sequence[_Entry], found: Collection) -> Comparison:
-    for entry in entries:
-        entry.figures = {name: value for name, value in entry.figures.items() if getattr(value, "total", 1)}
+    def alike_by(entry: _Entry) -> Hashable:
+        """Seeds are put together only where they met the same attacks."""
+        return (
+            found.family(entry.model),
+            entry.detector and found.detector_family(entry.detector),
+            *sorted(entry.figures),
+        )
+
     rows = []
-    # Seeds are put together only where they met the same attacks.
-    groups = _grouped(entries, lambda entry: (found.family(entry.model), entry.detector, frozenset(entry.figures)))
-    for (family, detector, _), alike in groups.items():
-        cells = {name: Cell([entry.figures[name] for entry in alike]) for name in alike[0].figures}
-        marks = "".join(mark for mark in _MARKS if any(mark in entry.marks for entry in alike))
+    for alike in _grouped(entries, alike_by).values():
+        figures = {name: [entry.figures[name] for entry in alike] for name in alike[0].figures}
+        # A seed on which no attack succeeded has no share of successes that were caught.
+        counted = {name: [value for value in own if getattr(value, "total", 1)] for name, own in figures.items()}
         doubts = list(dict.fromkeys(doubt for entry in alike for doubt in entry.doubts))
-        split = sum(key[:2] == (family, detector) for key in groups) > 1 and len(alike) == 1
-        rows.append(Row(found.member(alike[0].model) if split else family, detector, len(alike), cells, marks, doubts))
-    last = (WORST, FOOLED, SLIPPED, KNOWING, OF_SAMPLE)
-    columns = list(dict.fromkeys(name for entry in entries for name in entry.figures))
-    return Comparison(kind, scope, sample, sorted(columns, key=lambda n: last.index(n) if n in last else -1), rows)
+        marks = tables.WEAK * any(entry.is_weak for entry in alike) + tables.UNRELIABLE * bool(doubts)
+        name = (found.family if alike[1:] else found.member)(alike[0].model)
+        detector = found.detectors_name([entry.detector for entry in alike if entry.detector])
+        cells = {name: Cell(own) for name, own in counted.items() if own}
+        rows.append(Row(name, detector, frozenset(entry.model for entry in alike), cells, marks, doubts))
+    columns = list(dict.fromkeys(name for row in rows for name in row.cells))
+    columns.sort(key=lambda name: tables.LAST_COLUMNS.index(name) if name in tables.LAST_COLUMNS else -1)
+    return Comparison(kind, scope, sample, columns, rows)
 
 
-def _accuracies(measured: Sequence[Measurement]) -> list[_Entry]:
+def _accuracies(measured: Sequence[Measurement], everything: Sequence[Measurement]) -> list[_Entry]:
     """A model that was evaluated more than once has the lowest of each figure."""
     headings, entries = _headings(attack for each in measured for attack in each.attacks.values()), []
     for model, own in _grouped(measured, lambda each: each.model).items():
-        rates = {CLEAN: own[-1].result.clean_accuracy}
-        for each in own:
-            for label, column in each.result.columns.items():
-                rate, heading = each.result.accuracy(column), headings[each.attacks[label]]
-                rates[heading] = min(rate, rates.get(heading, rate), key=lambda rate: rate.count)
-        if own[0].budget:
-            rates[WORST] = Rate.of(torch.stack([each.robust for each in own]).all(0))
-        thorough = [each for each in own if each.is_thorough]
-        doubts = min((each.doubts for each in thorough or own), key=len)
-        marks = WEAK * (bool(own[0].budget) and not thorough) + UNRELIABLE * bool(doubts)
-        entries.append(_Entry(model, dict(rates), "", marks, doubts))
+        result, scope = own[-1].whole, own[-1].scope
+        rates = [(headings[attack], each.whole.accuracy(column)) for each in own for attack, column in each.columns]
+        figures: dict[str, Rate | float] = {tables.CLEAN: result.clean_accuracy, **_lowest(rates)}
+        balanced = {tables.BALANCED_CLEAN: result.balanced(result.correct)}
+        if budget := scope.budget:
+            # An example within this budget counts, whichever evaluation of these images found it.
+            others = [each for each in everything if (each.model, each.scope.images) == (model, scope.images)]
+            usable = [each.whole for each in others if each in own or each.whole.budget.quantize >= budget.quantize]
+            robust = torch.stack([each.robust(budget) for each in usable]).all(0)
+            figures[tables.WORST], balanced[tables.BALANCED_WORST] = Rate.of(robust), result.balanced(robust)
+        entries.append(_judged(_Entry(model, figures | (balanced if are_unequal(result.labels) else {})), own))
     return entries
 
 
 def _detections(measured: Sequence[Measurement], found: Collection) -> list[_Entry]:
+    """All the evaluations of one detector count as one."""
     headings, entries = _headings(attack for each in measured for attack in each.attacks.values()), {}
-    # Of several evaluations of one detector, the one that did most stands.
-    for each in sorted(measured, key=lambda each: (bool(each.guarded and each.guarded.adaptive), len(each.attacks))):
-        if guarded := each.guarded:
-            figures: dict[str, Rate | float] = {FALSE_ALARMS: guarded.figures.fpr, PROMISED: guarded.fpr_bound}
-            figures |= {f"{headings[each.attacks[k]]} caught": own.tpr for k, own in guarded.figures.attacks.items()}
-            figures |= {FOOLED: guarded.figures.fooled, SLIPPED: guarded.figures.undetected} if each.attacks else {}
-            figures |= {KNOWING: guarded.adaptive[1]} if guarded.adaptive else {}
-            figures |= {OF_SAMPLE: guarded.adaptive[0]} if guarded.adaptive and each.attacks else {}
-            entries[guarded.detector] = _Entry(each.model, figures, "", UNRELIABLE * bool(each.doubts), each.doubts)
-    for alike in _grouped(entries, lambda digest: entries[digest].model).values():
-        facts = {d: {"at most": f"{entries[d].figures[PROMISED]:.1%}", "artifact": d[:6]} for d in alike}
-        for digest, name in told_apart({d: (found.detector(d), facts[d]) for d in alike}).items():
-            entries[digest].detector = name
+    for detector in found.of_kind("detector"):
+        own = [each for each in measured if each.artifact.inputs.get("detector") == [detector.digest]]
+        own = [each for each in own if each.whole.scores is not None]
+        if not own or not (report := in_report(own[0].whole.keys, detector.keys("calibration/keys"))).any():
+            continue
+        columns = [(headings[attack], column) for each in own for attack, column in each.columns]
+        together = replace(own[0].whole, columns={str(n): column for n, (_, column) in enumerate(columns)})
+        done = performance(together, thresholds := read_thresholds(detector), report)
+        figures: dict[str, Rate | float] = {tables.FALSE_ALARMS: done.fpr, tables.PROMISED: thresholds.fpr_bound}
+        figures[tables.ACCEPTED] = done.accepted
+        figures |= _lowest((f"{columns[int(n)][0]} caught", attack.tpr) for n, attack in done.attacks.items())
+        figures |= {tables.FOOLED: done.fooled, tables.SLIPPED: done.undetected} if columns else {}
+        if samples := [rates for each in own if (rates := each.adaptive)]:
+            figures[tables.KNOWING], fooled = max(samples, key=lambda rates: (rates[0].total, rates[0].count))
+            figures |= {tables.OF_SAMPLE: fooled} if columns else {}
+        entry = _judged(_Entry(own[0].model, figures, detector), own)
+        entry.doubts += [_HIDDEN] * any(each.hid_from_adaptive for each in own)
+        # The same detector calibrated again is no further seed of the model.
+        entries[entry.model, found.detector_family(detector)] = entry
     return list(entries.values())
+
+
+def _judged(entry: _Entry, measured: Sequence[Measurement]) -> _Entry:
+    """A thorough attack that went well settles the doubts of a simple one."""
+    thorough = [each for each in measured if each.is_thorough]
+    doubts = min((each.doubts for each in thorough or measured), key=len)
+    return replace(entry, is_weak=bool(measured[0].budget) and not thorough, doubts=doubts)
+
+
+def _lowest(rates: Iterable[tuple[str, Rate]]) -> dict[str, Rate]:
+    by_name = _grouped(rates, lambda pair: pair[0])
+    return {name: min((rate for _, rate in own), key=lambda rate: rate.value or 0) for name, own in by_name.items()}
 
 
 def _unevaluated_sets(found: Collection) -> dict[Scope, list[_Entry]]:
@@ -208,7 +145,7 @@ def _unevaluated_sets(found: Collection) -> dict[Scope, list[_Entry]]:
     return {scope: list(entries.values()) for scope, entries in tables.items()}
 
 
-def _headings(attacks: Iterable[tuple[str, str]]) -> Mapping[tuple[str, str], str]:
+def _headings(attacks: Iterable[AttackKey]) -> Mapping[AttackKey, str]:
     """Attacks of one name and other settings get columns of their own."""
     return told_apart({(name, facts): (name, json.loads(facts)) for name, facts in attacks})
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from traso.cli.report.comparisons import Comparison
+from traso.cli.report.tables import Comparison
 from traso.cli.terminal import Table, plain
 from traso.cli.text_files import csv_text
 

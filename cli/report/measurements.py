@@ -1,4 +1,4 @@
-"""What the artifacts measured, one model at one budget on one set of images at a time."""
+"""What the evaluations measured, for one model at one budget on one set of images at a time."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -9,17 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from traso.attacks.findings import FINDINGS
 from traso.attacks.methods import METHODS
 from traso.budget import Budget
 from traso.cli.report.collection import Collection
 from traso.detect.fitting import family_of
-from traso.detect.performance import Performance, in_report, performance
-from traso.evaluation.result import Evaluation
+from traso.evaluation.result import Column, Evaluation
 from traso.rates import Rate
 from traso.store.artifact import Artifact
-from traso.store.detector import read_thresholds
 from traso.store.digest import to_json
 from traso.store.evaluation import read_evaluation
+
+AttackKey = tuple[str, str]  # its name, and its settings as JSON
+_TRANSFER = " from "
 
 
 @dataclass(frozen=True)
@@ -32,26 +34,16 @@ class Scope:
 
     @classmethod
     def of(cls, keys: Tensor, labels: Tensor, budget: Budget | None) -> "Scope":
-        rows = torch.stack([keys, labels])[:, _in_order(keys, labels)]
+        rows = torch.stack([keys, labels])[:, _order_of(keys, labels)]
         return cls(hashlib.sha256(rows.numpy().tobytes()).hexdigest(), len(keys), budget)
 
 
-@dataclass(frozen=True)
-class Guarded:
-    detector: str  # its digest
-    fpr_bound: float
-    figures: Performance
-    adaptive: tuple[Rate, Rate] | None  # on its sample: fooled with no detector, and by the attack that knows it
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Measurement:
     artifact: Artifact
-    result: Evaluation  # with the attacks at this budget, and the unbounded ones
-    robust: Tensor  # in an order that is the same for all of one scope
+    whole: Evaluation  # its images in an order that is the same for all of one scope
     budget: Budget | None
-    attacks: Mapping[str, tuple[str, str]]  # for each column, the attack's name and its settings as JSON
-    guarded: Guarded | None
+    attacks: Mapping[str, AttackKey]  # the columns at this budget, and the unbounded ones
 
     @property
     def model(self) -> str:
@@ -59,7 +51,11 @@ class Measurement:
 
     @cached_property
     def scope(self) -> Scope:
-        return Scope.of(self.result.keys, self.result.labels, self.budget)
+        return Scope.of(self.whole.keys, self.whole.labels, self.budget)
+
+    @property
+    def columns(self) -> list[tuple[AttackKey, Column]]:
+        return [(attack, self.whole.columns[label]) for label, attack in self.attacks.items()]
 
     @property
     def is_thorough(self) -> bool:
@@ -67,69 +63,71 @@ class Measurement:
 
     @property
     def doubts(self) -> list[str]:
-        found = [finding.text for finding in self.result.findings.values() if finding.unreliable]
-        hidden = not found and not self.artifact.results["reliable"]
-        return found + ["The model hides its gradients from the attack that knows the detector."] * hidden
+        """About the model's own figures."""
+        found = [own.text for key, own in self.whole.findings.items() if own.unreliable and key != "not_attacked"]
+        attacked = any(column.budget.bounded and _TRANSFER not in name for (name, _), column in self.columns)
+        return found + [FINDINGS["not_attacked"].text] * (bool(self.budget) and not attacked)
+
+    @property
+    def hid_from_adaptive(self) -> bool:
+        return self.whole.reliable and not self.artifact.results["reliable"]
+
+    @property
+    def adaptive(self) -> tuple[Rate, Rate] | None:
+        """On its sample: what gets past the detector, and what the other attacks fool without one."""
+        sample = self.artifact.group("adaptive/")
+        if not sample or self.budget not in (None, self.whole.budget):
+            return None
+        fooled = ~self.whole.robust(self.whole.budget)[torch.isin(self.whole.source_index, sample["source_index"])]
+        return Rate.of(sample["undetected"]), Rate.of(fooled)
 
 
 def measurements(found: Collection) -> list[Measurement]:
     return [each for artifact in found.of_kind("evaluation") for each in _of_evaluation(artifact, found)]
 
 
-def attack_of(described: Mapping[str, Any]) -> tuple[str, str]:
+def attack_of(described: Mapping[str, Any]) -> AttackKey:
     settings = described.get("settings")
     facts = {**(settings if isinstance(settings, dict) else {}), "target": described.get("target")}
     return described["name"], to_json(facts | {"file": str(described.get("source") or "")[:6]})
 
 
 def _of_evaluation(artifact: Artifact, found: Collection) -> Iterator[Measurement]:
-    whole = read_evaluation(artifact)
-    order, attacks = _in_order(whole.keys, whole.labels), _attacks(artifact, whole, found)
-    if not whole.columns:
-        yield Measurement(artifact, whole, whole.correct[order], None, {}, _guarded(artifact, whole, found))
-        return
-    budgets = [column.budget for column in whole.columns.values() if column.budget.bounded]
-    for budget in dict.fromkeys([*whole.budgets, *budgets]):
-        columns = {k: c for k, c in whole.columns.items() if c.budget == budget or not c.budget.bounded}
-        result = replace(whole, columns=columns, budgets=[budget])
-        guarded = _guarded(artifact, result, found)
-        # The attack that knows the detector ran at the last budget alone.
-        guarded = guarded if not guarded or budget == whole.budget else replace(guarded, adaptive=None)
-        own = {label: attacks[label] for label in columns}
-        yield Measurement(artifact, result, whole.robust(budget)[order], budget, own, guarded)
+    whole = _in_order(read_evaluation(artifact))
+    attacks, tried = _attacks(artifact, whole, found), [c.budget for c in whole.columns.values() if c.budget.bounded]
+    # A budget at which nothing ran has no figure.
+    for budget in dict.fromkeys(tried or whole.budgets) if whole.columns else [None]:
+        own = [label for label, column in whole.columns.items() if column.budget == budget or not column.budget.bounded]
+        yield Measurement(artifact, whole, budget, {label: attacks[label] for label in own})
 
 
-def _attacks(artifact: Artifact, result: Evaluation, found: Collection) -> dict[str, tuple[str, str]]:
+def _attacks(artifact: Artifact, result: Evaluation, found: Collection) -> dict[str, AttackKey]:
     """The attacks that it ran come first, and then its sets."""
     sets = {stored.digest: stored for stored in found.of_kind("adversarial")}
     described = [attack_of(attack) for attack in artifact.settings["attacks"]]
     attacks = dict(zip(result.columns, described, strict=False))
-    for label, digest in zip(
-        list(result.columns)[len(described) :], artifact.inputs.get("adversarial", []), strict=False
-    ):
-        if stored := sets.get(digest):
-            name, facts = attack_of(stored.settings["attack"])
-            source = stored.inputs["model"][0]
-            attacks[label] = (
-                name if source == artifact.inputs["model"][0] else f"{name} from {found.member(source)}",
-                facts,
-            )
-    return {label: attacks.get(label, (label.partition("/")[0], "{}")) for label in result.columns}
+    given = zip(list(result.columns)[len(described) :], artifact.inputs.get("adversarial", []), strict=False)
+    for label, digest in given:
+        stored, name = sets.get(digest), label.partition("/")[0].removeprefix("transfer-")
+        name, facts = attack_of(stored.settings["attack"]) if stored else (name, "{}")
+        source = found.member(stored.inputs["model"][0]) if stored else "another model"
+        attacks[label] = (name + (_TRANSFER + source) * label.startswith("transfer-"), facts)
+    return {label: attacks.get(label, (label, "{}")) for label in result.columns}
 
 
-def _guarded(artifact: Artifact, result: Evaluation, found: Collection) -> Guarded | None:
-    if not (detector := found.input_of(artifact, "detector")) or result.scores is None:
-        return None
-    thresholds, report = read_thresholds(detector), in_report(result.keys, detector.keys("calibration/keys"))
-    adaptive = None
-    if sample := artifact.group("adaptive/"):
-        fooled = ~result.robust(result.budget)[torch.isin(result.source_index, sample["source_index"])]
-        adaptive = Rate.of(fooled), Rate.of(sample["undetected"])
-    if not report.any():
-        return None
-    return Guarded(detector.digest, thresholds.fpr_bound, performance(result, thresholds, report), adaptive)
+def _in_order(result: Evaluation) -> Evaluation:
+    order = _order_of(result.keys, result.labels)
+
+    def arranged(part: Any) -> Any:
+        return replace(part, **{name: own[order] for name, own in vars(part).items() if torch.is_tensor(own)})
+
+    columns = {
+        label: replace(arranged(column), distances={norm: own[order] for norm, own in column.distances.items()})
+        for label, column in result.columns.items()
+    }
+    return replace(arranged(result), columns=columns)
 
 
-def _in_order(keys: Tensor, labels: Tensor) -> Tensor:
+def _order_of(keys: Tensor, labels: Tensor) -> Tensor:
     by_label = labels.argsort(stable=True)
     return by_label[keys[by_label].argsort(stable=True)]

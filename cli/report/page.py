@@ -17,13 +17,13 @@ from traso.cli.figures import robustness
 from traso.cli.figures.of_artifacts import features_of, figures_of
 from traso.cli.figures.style import styled
 from traso.cli.naming import summary_of
-from traso.cli.report import comparisons
+from traso.cli.report import tables as names
 from traso.cli.report.collection import Collection
-from traso.cli.report.comparisons import Comparison
 from traso.cli.report.formats import FORMATS
 from traso.cli.report.gallery import gallery_of
 from traso.cli.report.reproduction import commands_for
 from traso.cli.report.summary import summarise
+from traso.cli.report.tables import Comparison
 from traso.cli.terminal import plain
 from traso.rates import Rate
 from traso.store.artifact import Artifact, name_of
@@ -86,7 +86,7 @@ def _figure_jobs(
         draw = partial(features_of, artifact) if name == "features" else lambda: figures(number).get(name)
         return section, heading, _CAPTIONS[name], draw
 
-    accuracies = [table for table in tables if table.kind == comparisons.ACCURACY and table.scope.budget]
+    accuracies = [table for table in tables if table.kind == names.ACCURACY and table.scope.budget]
     yield from _across_models(accuracies)
     evaluations = sorted(found.of_kind("evaluation"), key=_fullness)
     for evaluation in _one_of_each(evaluations, partial(_family, found)):
@@ -108,23 +108,25 @@ def _figure_jobs(
 
 
 def _across_models(tables: Sequence[Comparison]) -> Iterator[tuple[str, str, str, Callable[[], Figure | None]]]:
-    bars = "Bars and bands are 95% intervals, or the standard deviation over seeds."
+    bars = "Bars and bands are 95% intervals, or the standard deviation over seeds. † and ‡ are as in the tables."
     # For each set of images, at the budget where most was measured.
     fullest = sorted(tables, key=lambda table: sum(len(row.cells) for row in table.rows))
     for table in list({table.sample: table for table in fullest if len(table.rows) > 1}.values())[-_MOST:]:
         points = {
-            row.model: tuple(row.cells[key].estimate for key in (comparisons.CLEAN, comparisons.WORST))
-            for row in table.rows
+            row.marked: tuple(row.cells[key].estimate for key in (names.CLEAN, names.WORST)) for row in table.rows
         }
         draw = partial(robustness.draw_trade_off, points, str(table.scope.budget))  # type: ignore[arg-type]
         yield "robustness", f"Clean against robust accuracy, on {table.sample}", bars, draw
     curves: dict[tuple[str, str, bool], dict[str, dict[float, robustness.Estimate]]] = {}
+    marked = {row.model: row.marked for table in tables for row in table.rows if row.marks}
     for table in tables:
         budget = table.scope.budget
         assert budget
         for row in table.rows:
-            line = curves.setdefault((table.sample, budget.norm, budget.quantize), {}).setdefault(row.model, {})
-            line |= {0.0: row.cells[comparisons.CLEAN].estimate, budget.eps: row.cells[comparisons.WORST].estimate}
+            line = curves.setdefault((table.sample, budget.norm, budget.quantize), {}).setdefault(
+                marked.get(row.model, row.model), {}
+            )
+            line |= {0.0: row.cells[names.CLEAN].estimate, budget.eps: row.cells[names.WORST].estimate}
     for (sample, norm, _), lines in curves.items():
         if any(len(line) > 2 for line in lines.values()):
             yield (

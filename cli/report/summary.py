@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from traso.cli.report import comparisons as names
-from traso.cli.report.comparisons import Cell, Comparison, Row
+from traso.cli.report import tables as names
+from traso.cli.report.tables import Cell, Comparison, Row
 
 _MOST_CARDS = 4
 
@@ -25,37 +25,56 @@ class Card:
 
 
 def summarise(tables: Sequence[Comparison]) -> tuple[list[Card], int]:
-    """The most robust models first, each at the largest budget that it met. Also the number left out."""
-    best: dict[str, tuple[Comparison, Row]] = {}
+    """The most robust models first, each where it was best measured. Also the number left out."""
 
-    def weight(table: Comparison, row: Row) -> tuple[object, ...]:
-        budget = table.scope.budget
-        guarded = any(names.KNOWING in each.cells for each in _guards(tables, table, row))
-        return bool(budget), names.WEAK not in row.marks, guarded, table.scope.count, budget.eps if budget else 0
-
-    for table in (table for table in tables if table.kind == names.ACCURACY):
-        for row in table.rows:
-            best[row.model] = max(best.get(row.model, (table, row)), (table, row), key=lambda pair: weight(*pair))
+    def fullness(pair: tuple[Comparison, Row]) -> tuple[object, ...]:
+        (table, row), budget = pair, pair[0].scope.budget
+        guarded = any(own.scope == table.scope for own, _ in _guards(tables, row))
+        size = (budget.norm == "linf", budget.eps) if budget else (False, 0)
+        return bool(budget), names.WEAK not in row.marks, row.seeds, guarded, table.scope.count, size
 
     def place(pair: tuple[Comparison, Row]) -> tuple[int, float]:
         return tables.index(pair[0]), -pair[1].cells.get(names.WORST, pair[1].cells[names.CLEAN]).mean
 
-    cards = [_card(table, row, _guards(tables, table, row)) for table, row in sorted(best.values(), key=place)]
+    chosen: list[tuple[Comparison, Row]] = []
+    for pair in sorted(_rows(tables, names.ACCURACY), key=fullness, reverse=True):
+        if not any(pair[1].models & row.models for _, row in chosen):
+            chosen.append(pair)
+    cards = [_card(table, row, _guards(tables, row)) for table, row in sorted(chosen, key=place)]
     return cards[:_MOST_CARDS], max(0, len(cards) - _MOST_CARDS)
 
 
-def _guards(tables: Sequence[Comparison], table: Comparison, row: Row) -> list[Row]:
-    beside = [other for other in tables if other.kind == names.DETECTION and other.scope == table.scope]
-    return [each for other in beside for each in other.rows if each.model.partition(", seed ")[0] == row.model]
+def _rows(tables: Sequence[Comparison], kind: str) -> list[tuple[Comparison, Row]]:
+    return [(table, row) for table in tables if table.kind == kind for row in table.rows]
 
 
-def _card(table: Comparison, row: Row, guards: Sequence[Row]) -> Card:
-    guard = min(
-        guards, key=lambda own: own.cells[names.SLIPPED].mean if names.SLIPPED in own.cells else 2, default=None
-    )
-    seeds = f", {row.seeds} seeds" * (row.seeds > 1)
-    answers = [_how_robust(table, row), _how_sure(row), _with_detector(guard, len(guards)), _knowing(guard)]
-    return Card(row.model, ", ".join(map(str, filter(None, [table.scope.budget, table.sample]))) + seeds, answers)
+def _guards(tables: Sequence[Comparison], row: Row) -> list[tuple[Comparison, Row]]:
+    return [pair for pair in _rows(tables, names.DETECTION) if pair[1].models & row.models]
+
+
+def _card(table: Comparison, row: Row, guards: Sequence[tuple[Comparison, Row]]) -> Card:
+    def fullness(pair: tuple[Comparison, Row]) -> tuple[object, ...]:
+        """Never its result: nothing is chosen on the images that it is reported on."""
+        return (
+            names.KNOWING in pair[1].cells,
+            pair[0].scope == table.scope,
+            names.WEAK not in pair[1].marks,
+            pair[1].seeds,
+        )
+
+    # The newest of equals.
+    where, guard = max(reversed(guards), key=fullness) if guards else (table, None)
+    about = [guard.detector] if guard else []
+    count = len({own.detector for _, own in guards})
+    about += [f"one of {count} here"] * (count > 1)
+    about += [guard.model] if guard and guard.models != row.models else []
+    about += [_scope(where)] * (where.scope != table.scope)
+    answers = [_how_robust(table, row), _how_sure(row), _with_detector(guard, "; ".join(about)), _knowing(guard)]
+    return Card(row.model, _scope(table) + f", {row.seeds} seeds" * (row.seeds > 1), answers)
+
+
+def _scope(table: Comparison) -> str:
+    return ", ".join(map(str, filter(None, [table.scope.budget, table.sample])))
 
 
 def _how_robust(table: Comparison, row: Row) -> Answer:
@@ -63,7 +82,9 @@ def _how_robust(table: Comparison, row: Row) -> Answer:
     if names.WORST not in row.cells:
         return Answer("How robust?", "Not measured", f"No attack was run. {clean} of the clean images are right.", True)
     text = f"of the images stay right under all the attacks run within {table.scope.budget}; {clean} with no attack."
-    return Answer("How robust?", _percent(row.cells[names.WORST]), text)
+    if names.BALANCED_WORST in row.cells:
+        text += f" With every class counted alike, {_percent(row.cells[names.BALANCED_WORST])} stay right."
+    return Answer("How robust?", _percent(row.cells[names.WORST]), text, bool(row.doubts))
 
 
 def _how_sure(row: Row) -> Answer:
@@ -83,17 +104,19 @@ def _how_sure(row: Row) -> Answer:
     return Answer("How sure?", figure, text + bound)
 
 
-def _with_detector(guard: Row | None, count: int) -> Answer:
+def _with_detector(guard: Row | None, which: str) -> Answer:
     question = "What does the detector add?"
     if guard is None:
         return Answer(question, "Not measured", "This model was evaluated here with no detector.")
-    cells, which = guard.cells, guard.detector + (f"; the best of {count} here" if count > 1 else "")
+    cells = guard.cells
     alarms, promised = (_percent(cells[key]) for key in (names.FALSE_ALARMS, names.PROMISED))
     cost = f"It flags {alarms} of the clean images, and is guaranteed to flag {promised} at most in the long run."
     if names.SLIPPED not in cells:
         return Answer(question, "Not measured", f"No attack met the detector ({which}). {cost}")
     text = f"of right answers are made wrong and go unflagged, without and with the detector ({which}). {cost}"
-    return Answer(question, f"{_percent(cells[names.FOOLED])} → {_percent(cells[names.SLIPPED])}", text)
+    text += " Only simple attacks met it." * (names.WEAK in guard.marks)
+    figure = f"{_percent(cells[names.FOOLED])} → {_percent(cells[names.SLIPPED])}"
+    return Answer(question, figure, text, bool(guard.marks))
 
 
 def _knowing(guard: Row | None) -> Answer:
@@ -105,7 +128,8 @@ def _knowing(guard: Row | None) -> Answer:
     sample = f" That is of {cell.rate.total} images, so {_span(cell)}." if cell.rate else ""
     if names.OF_SAMPLE in guard.cells:
         sample += f" With no detector, {_percent(guard.cells[names.OF_SAMPLE])} of that sample are fooled."
-    return Answer(question, _percent(cell), f"get through when the attack is aimed at the detector too.{sample}")
+    text = " ".join([f"get through when the attack is aimed at the detector too.{sample}", *guard.doubts])
+    return Answer(question, _percent(cell), text, bool(guard.doubts))
 
 
 def _percent(cell: Cell) -> str:

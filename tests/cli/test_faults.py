@@ -40,7 +40,7 @@ def arrays(tmp_path):
         ("alembic.operations.Operations.create_table", 3, []),
         ("traso.store.tracking.Tracker.log_parameters", 0, ["KILLED"]),
         ("traso.store.writer.Writer.append", 1, ["KILLED"]),
-        ("pathlib.Path.replace", 2, ["KILLED"]),
+        ("pathlib.Path.replace", 3, ["KILLED"]),
         ("traso.store.tracking.Tracker.end", 0, ["FINISHED"]),
     ],
 )

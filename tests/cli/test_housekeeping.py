@@ -62,6 +62,24 @@ def test_sync_keeps_a_job_s_experiment_and_takes_released_artifacts(cli):
     assert query(cli.store, f"select experiments.name, value from {joined} where key = 'job'") == [("it's 100%", "7")]
 
 
+def test_sync_waits_for_a_job_at_work_and_gives_a_failed_one_its_status(cli, chain, tmp_path):
+    code = "from traso.cli.app import run\ndef bad(task):\n    assert run(['sync', '--store', 'store']) == 0"
+    (tmp_path / "mine.py").write_text(code)
+    assert cli("attack", "--method", "fgsm,mine.py:bad", "--limit", 9, after=chain["train"]).refused("must return")
+    attacks = "select status from runs where name like 'attack%'"
+    assert query(cli.store, attacks) == []
+    cli("sync")
+    assert query(cli.store, attacks) == [("FAILED",)]
+
+
+def test_a_job_on_another_machine_is_left_alone_until_it_falls_silent(cli, store):
+    (work := store.root / "work" / ("f" * 32)).mkdir(parents=True)
+    work.with_suffix(".lock").touch()
+    for age, stays in ((0, True), (3600, False)):
+        os.utime(work.with_suffix(".lock"), (time.time() - age,) * 2)
+        assert (cli("list").status, work.exists()) == (0, stays)
+
+
 def test_prune_is_a_dry_run_until_it_is_told(cli, store):
     before = kinds(store)
     planned = cli("prune", "--older-than", "30d").record

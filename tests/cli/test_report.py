@@ -156,3 +156,34 @@ def test_a_report_replaces_only_a_report_and_can_leave_the_images_out(cli, chain
     for options, pictures in (((), 24), (("--no-gallery",), 0)):
         cli("report", chain["attack"].output, *options)
         assert Page("report.html").pictures == pictures
+
+
+def test_a_weaker_evaluation_never_hides_a_stronger_one(cli, chain):
+    strong = cli("evaluate", "--attack", "pgd-20", "--adaptive-limit", 5, after=chain["calibrate"]).metrics
+    weak = ("--attack", "pgd-1,pgd-2", "--step-size", 0.001, "--adaptive-limit", 1)
+    cli("evaluate", *weak, after=chain["calibrate"])
+    cli("evaluate", *weak[:4], "--eps", 0.2, after=chain["train"])
+    cli("evaluate", "--attack", "none", "--eps", "0.01,0.1", after=chain["attack"])
+    cli("report", *Store(cli.store).paths(), chain["calibrate"].output, "--out", "r.csv")
+    found = {(row["budget"], row["figure"]): row for row in figures_in("r.csv")}
+    assert {budget for budget, _ in found} == {"L∞ 0.1", "L∞ 0.2"}
+    assert float(found["L∞ 0.2", "Worst case"]["mean"]) <= strong["robust_accuracy"]
+    assert float(found["L∞ 0.1", "Fooled and unflagged"]["mean"]) >= strong["undetected_rate"]
+    assert (found["L∞ 0.1", "If the attacker knows it"]["total"], found["L∞ 0.1", "False alarms"]["marks"]) == (
+        "5",
+        "†",
+    )
+
+
+def test_only_detectors_that_were_asked_for_alike_are_seeds_and_an_experiment_has_its_repeats(cli):
+    for seed, rates, experiment in ((0, (0.05, 0.4), "one"), (1, (0.05,), "one"), (1, (0.05,), "two")):
+        recipe = ("--method", "standard", "--epochs", 2, "--batch-size", 32, "--seed", seed, "--experiment", experiment)
+        trained = cli("train", "--data", "digits", *recipe)
+        for rate in rates:
+            guarded = cli("calibrate", "--transform", "flip", "--fpr", rate, after=trained)
+            cli("evaluate", "--attack", "fgsm", "--adaptive-limit", 0, after=guarded)
+    for experiment, expected in (("one", [("2", True), ("1", False)]), ("two", [("1", True)])):
+        cli("report", "--experiment", experiment, "--out", "r.csv", "--out", f"{experiment}.html")
+        bounds = [row for row in figures_in("r.csv") if row["figure"] == "Guaranteed at most"]
+        assert [(row["seeds"], float(row["mean"]) <= 0.05) for row in bounds] == expected
+    assert re.search(r"2 seeds.*\(fpr 0.05\); one of 2 here", Page("one.html").text, re.DOTALL)

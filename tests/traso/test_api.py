@@ -91,7 +91,7 @@ def test_each_step_gives_what_its_command_gives(cli, chain, data, digits):
     swept = cli("sweep", "--transform", "flip", "--examples", 5, after=chain["train"]).metrics
     assert traso.sweep(model, *data, "flip", examples=5)["flip:horizontal"].mean_auc() == swept["auc/flip:horizontal"]
     search = traso.optimize_strategy(model, *data, population=4, generations=1, probe_size=16)
-    assert search.best_fitness >= search.fitness.max() - search.noise
+    assert traso.train(model, *data, epochs=1, strategy=search).history[0]["strategy/eps"] == search.best.eps
 
 
 @pytest.mark.parametrize("method", ["dual", "fused", "mahalanobis"])
@@ -112,6 +112,7 @@ def test_a_guard_s_verdicts_are_those_of_detect(cli, chain, digits_test, tmp_pat
 def test_a_guard_keeps_its_promise_in_a_server_s_ways(guard, data):
     expected = guard(data[0])
     assert 0 < expected.flagged.double().mean() <= guard.fpr_bound <= 0.1
+    assert torch.equal(guard(DataLoader(TensorDataset(*data), 50)).flagged, expected.flagged)
     with torch.inference_mode(), torch.autocast("cpu"):
         assert torch.equal(copy.deepcopy(guard).train()(data[0].clone()).flagged, expected.flagged)
     with ThreadPoolExecutor(4) as pool:

@@ -58,6 +58,7 @@ def test_a_lightning_checkpoint_with_its_settings(tmp_path, attribute_dict, capl
     ("saved", "key"),
     [
         ({"state_dict": under("net.") | under("ema.module.", OTHER)}, "ema"),
+        ({"state_dict": under("model.", OTHER) | {"mean": torch.ones(3)}}, "model"),
         ({"student": STATE, "teacher": OTHER}, "teacher"),
         ({"state_dict": under("backbone.", OTHER) | {"head.weight": torch.ones(2, 4)}}, "state_dict.backbone"),
     ],

@@ -79,13 +79,27 @@ def test_a_table_as_spreadsheets_save_it(folder, saved):
         ("file,label\nnowhere.png,cat\n", "--images"),
         ("file,label\n", "lists no images"),
         ("", "empty"),
+        ("file,label,split\na.png,cat,dev\n", "split in row 2"),
+        ("file,label\na.png,cat,,\n007.png,#N/A\n", "Row 3 .* no label"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_an_ambiguous_table_names_the_cause(folder, text, words):
     (folder / "labels.csv").write_text(text)
     with pytest.raises(InputError, match=words):
         read_dataset(str(folder / "labels.csv"))
+
+
+@pytest.mark.parametrize(("heading", "marks"), [("data set", ("train", "Test")), ("is_valid", ("False", "True"))])
+def test_training_rows_stay_training_rows_under_any_heading(folder, heading, marks):
+    (folder / "t.csv").write_text(f"class id,file,label,{heading}\n0,a.png,cat,{marks[0]}\n0,007.png,cat,{marks[1]}\n")
+    splits = read_dataset(str(folder / "t.csv")).splits
+    assert {name: split.keys.tolist() for name, split in splits.items()} == {"train": KEYS[:1], "test": KEYS[4:5]}
+
+
+def test_ids_and_sizes_are_no_labels(folder):
+    (folder / "t.csv").write_text(table('{n}|"{name}"|7', "id|filename|width"))
+    assert content(read_dataset(str(folder / "t.csv"))) == (KEYS, [-1] * 6)
 
 
 def test_hints_settle_a_table(folder):
@@ -116,6 +130,8 @@ def test_an_array_alone_has_no_labels_until_they_are_named(tmp_path):
     np.save(tmp_path / "truth.npy", INDICES)
     assert read_dataset(str(tmp_path / "some.npy")).classes == ()
     assert content(read_dataset(str(tmp_path / "some.npy"), hints=Hints(tmp_path / "truth.npy")))[1] == INDICES.tolist()
+    np.save(tmp_path / "label.npy", INDICES)
+    assert content(read_dataset(str(tmp_path / "some.npy")))[1] == INDICES.tolist()
     np.savez(tmp_path / "odd.npz", x=PIXELS, truth=INDICES)
     with pytest.raises(InputError, match="Expected x and y"):
         read_dataset(str(tmp_path / "odd.npz"))

@@ -1,5 +1,6 @@
 """Data sets in `.npz`, `.npy` and IDX files. An array's name says what it holds."""
 
+import logging
 import re
 import zipfile
 from collections.abc import Iterable
@@ -13,8 +14,9 @@ from traso.data.ondisk import ArrayOnDisk, npy_header, read_array_file, unpacked
 from traso.data.pixels import Array, Stack
 from traso.errors import InputError, blame_input
 
-_ROLES = dict.fromkeys(("x", "images", "imgs", "data"), "images")
-_ROLES |= dict.fromkeys(("y", "labels", "targets", "target"), "labels")
+log = logging.getLogger(__name__)
+_ROLES = dict.fromkeys(("x", "images", "image", "imgs", "data"), "images")
+_ROLES |= dict.fromkeys(("y", "labels", "label", "targets", "target"), "labels")
 _SPLITS = SPLIT_NAMES | {"t10k": "test"}
 # What np.savez calls arrays that were given without names.
 _BY_POSITION = {"arr_0": "x", "arr_1": "y"}
@@ -55,13 +57,17 @@ def read_array_files(path: Path, labels: Path | None = None, progress: Progress 
     if path.is_dir():
         pairs = _paired([(name, (role, split)) for name, (role, split, _) in meanings.items() if role], path)
         chosen = {split: (files[x], files[y] if y else None) for split, (x, y) in pairs.items()}
-        if not chosen:
+        if not chosen or (len(files) > len(chosen) and not any(y for _, y in chosen.values())):
             raise InputError(f"Cannot tell which files in {path} hold the images. Give one, with --labels FILE.")
     else:
         wanted = ("labels", *_meaning(_ENDING.sub("", path.name))[1:])
         beside = [file for name, file in files.items() if meanings[name] == wanted]
+        # One file of labels may serve many of images, as in CIFAR-10-C.
+        beside = beside or [file for name, file in files.items() if meanings[name] == (*wanted[:2], [])]
         if len(beside) > 1 and not labels:
             raise InputError(f"{beside[0].name} or {beside[1].name} could be the labels. Say which, with --labels.")
+        if not (labels or beside) and len(files) > 1:
+            log.warning("%s has no labels. If another file holds them, name it with import-data --labels.", path.name)
         chosen = {"test": (path, labels or next(iter(beside), None))}
     splits: dict[str, tuple[Stack, Array | None]] = {
         split: (read_array_file(x), read_array_file(y)[:] if y else None) for split, (x, y) in chosen.items()

@@ -31,7 +31,11 @@ class Listing:
     @property
     def classes(self) -> list[str]:
         names = {name for entries in self.splits.values() for _, name in entries} - {""}
-        return sorted(names, key=lambda n: (int(n), n)) if all(name.isdecimal() for name in names) else sorted(names)
+        return (
+            sorted(names, key=lambda n: (int(n), n))
+            if all(name.isdecimal() and len(name) < 99 for name in names)
+            else sorted(names)
+        )
 
 
 def read_listing(listing: Listing, progress: Progress = no_progress, *, skip: bool = False) -> Dataset:

@@ -36,6 +36,10 @@ def list_folder(root: Path) -> Listing:
             f"{root} has a class folder {min(unseen)!r} that its training split lacks. "
             "Every split needs the same class folders; move any images without labels elsewhere."
         )
+    if len(names) > 1 and all(name.lower().startswith(("train", "test", "val")) for name in names):
+        raise InputError(f"{', '.join(sorted(names))} in {root} look like splits and no classes. Give one of them.")
+    if names == {""} and (table := next(root.glob("*.csv"), None)):
+        log.warning("The images in %s have no labels. If %s holds them, give that file.", root, table.name)
     return Listing(root, splits)
 
 

@@ -29,12 +29,17 @@ def as_images(source: Source, labels: Tensor | Array | None = None) -> Images:
     def contents() -> Iterator[bytes]:
         for batch in data.DataLoader(source, _BATCH) if isinstance(source, data.Dataset) else source:
             images, own = _parts(batch)
+            if images.ndim != 4:
+                raise InputError(
+                    f"Expected batches of shape (N, C, H, W), got {images.shape}. Put single images in a DataLoader, "
+                    "and give grey ones a channel."
+                )
             if not kinds:
                 Pixels(images)
             kind = (images.shape[1:], images.dtype)
             kinds[kind] = kinds.get(kind, 0) + len(images)
-            if len(kinds) > 1 or images.ndim != 4:
-                raise InputError(f"Expected batches of one shape, (N, C, H, W), and one type; got {list(kinds)}.")
+            if len(kinds) > 1:
+                raise InputError(f"Expected batches of one shape and one type; got {list(kinds)}.")
             found.extend(own)
             yield images.tobytes()
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import logging
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -11,15 +12,20 @@ from pathlib import Path
 from traso.data.dataset import SPLIT_NAMES
 from traso.data.files import Listing, as_text
 from traso.data.folders import is_image_name, subfolders
-from traso.errors import InputError, blame_input, check_choice
+from traso.errors import InputError, blame_input, check_choice, look_up
 from traso.texts import read_text
 
+log = logging.getLogger(__name__)
 # For each column, the headings that mean it, without spaces or signs. The first one that is there wins.
 _HEADINGS = {
     "file": ("filepath", "imagepath", "imgpath", "path", "file", "filename", "imagename", "image", "img", "imageid"),
     "label": ("label", "labels", "class", "classname", "category", "target", "y"),
-    "split": ("split", "subset", "set", "partition"),
+    "split": ("split", "subset", "partition", "isvalid"),
 }
+_NO_LABELS = ("id", "index", "width", "height", "size", "url")
+_MISSING = ("", "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "#REF!", "#VALUE!")
+# fastai marks its validation images with a truth value.
+_IS_VALID = dict.fromkeys(("true", "1"), "validation") | dict.fromkeys(("false", "0"), "train")
 _ROWS_TRIED = 20
 Row = tuple[int, list[str]]  # its number in a spreadsheet, and its cells
 
@@ -31,16 +37,17 @@ def list_table(path: Path, images: Path | None = None, label_column: str | None 
         raise InputError(f"{path} lists no images.")
     columns = _columns(path, header, rows, label_column)
     locate = _locator()
+    split_names = _IS_VALID if header and _plain(header[columns.get("split", 0)]) == "isvalid" else SPLIT_NAMES
     root = images or _find_root(path, [cells[columns["file"]] for _, cells in rows[:_ROWS_TRIED]], locate)
     splits: dict[str, dict[str, str]] = {}
     for number, cells in rows:
         own = {role: cells[column] for role, column in columns.items()}
-        if empty := [role for role, cell in own.items() if not cell]:
+        if empty := [role for role, cell in own.items() if cell in _MISSING]:
             raise InputError(f"Row {number} of {path} has no {empty[0]}. Fill it in, or delete the row.")
         name = locate(root, own["file"]) or own["file"]
         # A spreadsheet turns a column of whole numbers into "3.0" or "3,0".
         label = re.sub(r"^(\d+)[.,]0+$", r"\1", as_text(own.get("label", "")))
-        split = SPLIT_NAMES[check_choice(own.get("split", "test").lower(), SPLIT_NAMES, f"split in row {number}:")]
+        split = look_up(own.get("split", "test").lower(), split_names, f"split in row {number}:")
         if (earlier := splits.setdefault(split, {}).setdefault(name, label)) != label:
             raise InputError(f"{path} gives {name} two labels, {earlier!r} and {label!r}. Keep one.")
     return Listing(root, {split: list(entries.items()) for split, entries in splits.items()})
@@ -59,7 +66,7 @@ def _read_rows(path: Path) -> list[Row]:
     width = len(rows[0][1])
     if long := [number for number, cells in rows if any(cells[width:])]:
         raise InputError(f"Row {long[0]} of {path} has more cells than the first. Put names with commas in quotes.")
-    return [(number, cells + [""] * (width - len(cells))) for number, cells in rows]
+    return [(number, (cells + [""] * width)[:width]) for number, cells in rows]
 
 
 def _has_header(rows: Sequence[Row]) -> bool:
@@ -70,24 +77,28 @@ def _has_header(rows: Sequence[Row]) -> bool:
 
 
 def _columns(path: Path, header: list[str], rows: Sequence[Row], label_column: str | None) -> dict[str, int]:
-    headings, first = [_plain(heading) for heading in header], rows[0][1]
+    headings, first = [_plain(heading) for heading in header] or ["?"] * len(rows[0][1]), rows[0][1]
+    values = [{cells[column].lower() for _, cells in rows} for column in range(len(first))]
     found = {
         role: headings.index(known[0])
         for role, names in _HEADINGS.items()
         if (known := [name for name in names if name in headings])
     }
-    if "split" in found and first[found["split"]].lower() not in SPLIT_NAMES:
-        del found["split"]
     if label_column:
         found["label"] = header.index(check_choice(label_column, header, "column"))
     # Neither an empty column, nor the row numbers that pandas writes without a heading.
-    used = [n for n in range(len(first)) if any(cells[n] for _, cells in rows) and (not header or header[n])]
-    rest = [column for column in used if column not in found.values()]
+    rest = [n for n in range(len(first)) if any(values[n]) and headings[n] and n not in found.values()]
     if "file" not in found and rest:
-        found["file"] = max(rest, key=lambda column: (is_image_name(first[column]), headings[column:][:1] == ["id"]))
+        found["file"] = max(rest, key=lambda column: (is_image_name(first[column]), headings[column] == "id"))
         rest.remove(found["file"])
-    if "label" not in found and len(rest) == 1:
+    # Under whatever heading, since its training images must never be taken for test images.
+    if "split" not in found and (splits := [n for n in rest if values[n] <= SPLIT_NAMES.keys()]):
+        found["split"] = rest.pop(rest.index(splits[0]))
+    rest = [column for column in rest if headings[column] not in _NO_LABELS]
+    if "label" not in found and len(rest) == 1 and (not header or len(values[rest[0]]) < len(rows) or len(rows) < 10):
         found["label"] = rest[0]
+        if header:
+            log.warning("The labels are taken from the column %r of %s.", header[rest[0]], path.name)
     if "file" not in found or ("label" not in found and rest):
         raise InputError(
             f"Cannot tell which columns of {path} ({', '.join((header or first)[:12])}) hold the files and the labels. "

@@ -31,6 +31,10 @@ class Evaluation:
     budgets: list[Budget]  # smallest first; the last gives the headline
     findings: dict[str, Finding]
 
+    def __repr__(self) -> str:
+        robust = f", robust at {self.budget} {self.robust_accuracy}" * bool(self.columns)
+        return f"Evaluation(clean {self.clean_accuracy}{robust}{', UNRELIABLE' * (not self.reliable)})"
+
     @property
     def budget(self) -> Budget:
         return self.budgets[-1]

@@ -2,16 +2,19 @@
 
 import inspect
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import nn
 
 from traso.errors import InputError, blame_input, check_choice, look_up
 from traso.models.builtin import ARCHITECTURES
 from traso.models.classifier import Classifier, ModelCard
 from traso.models.heads import replace_head
+from traso.models.outputs import Logits
 from traso.models.weights import State, load_weights, renamed_for
 from traso.seeds import seeded
 from traso.usercode import SourceFile, names_file, read_reference
@@ -19,7 +22,7 @@ from traso.usercode import SourceFile, names_file, read_reference
 log = logging.getLogger(__name__)
 # torchvision's published weights change these attributes, so a rebuilt network must be told of them.
 _SET_BY_WEIGHTS = ("transform_input", "aux_logits", "image_size")
-_ARGUMENTS = ("num_classes", "in_chans", *_SET_BY_WEIGHTS)
+_ARGUMENTS = ("num_classes", "in_chans", "height", "width", *_SET_BY_WEIGHTS)
 
 
 def describe(spec: str) -> tuple[ModelCard, SourceFile | None]:
@@ -45,12 +48,11 @@ def build(card: ModelCard, source: SourceFile | None = None, *, pretrained: bool
             accepted = inspect.signature(factory).parameters
             network = factory(**{key: value for key, value in arguments.items() if key in accepted})
         elif library == "timm":
-            network = _timm(name).create_model(name, pretrained=pretrained, **arguments, **_timm_size(name, card))
+            size = {"img_size": (arguments.pop("height"), arguments.pop("width"))} if "height" in arguments else {}
+            network = _timm(name).create_model(name, pretrained=pretrained, **arguments, **size)
         elif library == "torchvision":
             if arguments.pop("in_chans", 3) != 3:
                 raise InputError("torchvision's models take three channels. Use a built-in or timm model.")
-            if name.startswith("vit_") and card.input_size and not pretrained:
-                arguments["image_size"] = card.input_size[1]
             network = _torchvision(name).get_model(name, weights="DEFAULT" if pretrained else None, **arguments)
         else:
             network = look_up(card.architecture, ARCHITECTURES, "model")(**arguments)
@@ -61,9 +63,31 @@ def build(card: ModelCard, source: SourceFile | None = None, *, pretrained: bool
     return network
 
 
+def for_its_size(card: ModelCard, weights: State | None = None) -> ModelCard:
+    """A transformer's position embeddings are made for one size of image, which its library must be told."""
+    library, _, name = card.architecture.partition(":")
+    config = _timm(name).get_pretrained_cfg(name) if library == "timm" else None
+    if not card.input_size or not (
+        getattr(config, "fixed_input_size", False) or card.architecture.startswith("torchvision:vit")
+    ):
+        return card
+    if card.input_size[1:] == (describe(card.architecture)[0].input_size or card.input_size)[1:]:
+        return card
+    with suppress(InputError):
+        # Some take any size as they are.
+        Logits(native := build(replace(card, arguments={})).eval(), torch.zeros(2, 3, *card.input_size[1:]))
+        saved = renamed_for(native, weights or {})
+        if all(saved.get(key, own).shape == own.shape for key, own in native.named_parameters() if "pos_emb" in key):
+            return card
+    _, height, width = card.input_size
+    return replace(
+        card, arguments=card.arguments | ({"height": height, "width": width} if config else {"image_size": height})
+    )
+
+
 def assemble(card: ModelCard, source: SourceFile | None, weights: State | None, seed: int = 0) -> Classifier:
     """A user's model: with the weights given, else the published ones, else those that it is built with."""
-    published = card.architecture.startswith(("timm:", "torchvision:"))
+    card, published = for_its_size(card, weights), card.architecture.startswith(("timm:", "torchvision:"))
     if weights is None and card.architecture in ARCHITECTURES:
         log.warning("%s has random weights, since no --weights were given.", card.architecture)
         sizes = {"num_classes": len(card.classes), "in_chans": card.input_size[0] if card.input_size else 0}
@@ -135,13 +159,6 @@ def _timm(name: str) -> ModuleType:
     if "/" in name or ":" in name:
         raise InputError(f"Expected a timm name such as resnet18.a1_in1k, got {name!r}.")
     return timm
-
-
-def _timm_size(name: str, card: ModelCard) -> dict[str, Any]:
-    """A transformer's position embeddings are made for one size of image."""
-    config = _timm(name).get_pretrained_cfg(name)
-    other = config and config.fixed_input_size and card.input_size and card.input_size[1:] != config.input_size[1:]
-    return {"img_size": card.input_size[1:]} if other and card.input_size else {}
 
 
 def _timm_facts(name: str) -> dict[str, Any]:

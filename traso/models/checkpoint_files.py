@@ -38,7 +38,7 @@ _OBJECTS = """
 def read_weights(path: Path, key: str | None = None) -> State:
     """A state dict or a safetensors file. `key` names a nested dict, or a prefix of the weights' names."""
     saved = _load(path)
-    for part in key.split(".") if key else ():
+    for part in ([key] if key in _by_first_name(saved) else key.split(".")) if key else ():
         inner = _unnested(saved, path) if isinstance(saved, Mapping) and part not in saved else saved
         parts = _by_first_name(inner)
         saved = parts[check_choice(part, parts, f"key of {path.name}:")]

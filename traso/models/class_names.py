@@ -20,7 +20,8 @@ def read_class_names(path: Path) -> tuple[str, ...]:
             names = [by_place[place] for place in range(len(names))]
         if not isinstance(names, list):
             raise ValueError("it is no list")
-        names = [name.strip() for name in names if name.strip()]
+        # Keras keeps each class as its WordNet id and its name.
+        names = [name for entry in names if (name := (entry[-1] if isinstance(entry, list) else entry).strip())]
     if len(names) < 2:
         raise InputError(f"{path} names {len(names)} class(es). Put each of the model's outputs on a line of its own.")
     return tuple(names)

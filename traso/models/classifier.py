@@ -53,7 +53,8 @@ class ModelCard:
         if not (resize or crop):
             return self
         known = self.input_size[1:] if self.input_size else ()
-        height, width = (*(sides := crop or (known if sized else resize)), *sides)[:2]
+        keeps_crop = sized or (len(resize) == 1 and known and min(known) <= resize[0])
+        height, width = (*(sides := crop or (known if keeps_crop else resize)), *sides)[:2]
         card = self.told(input_size=(self.input_size[0] if self.input_size else 3, height, width))
         if not resize:
             return card

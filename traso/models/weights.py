@@ -11,6 +11,7 @@ from traso.errors import InputError
 log = logging.getLogger(__name__)
 State = dict[str, Tensor]
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
+_OF_TRAINING = re.compile(r"\w*(criterion|loss|metric|acc|f1|auc|auroc|(class|pos)_weight)", re.IGNORECASE)
 
 
 def renamed_for(network: nn.Module, state: State) -> State:
@@ -47,9 +48,9 @@ def _inner_part(state: State, names: set[str]) -> State:
         return state
     ((prefix, _),) = prefixes.most_common(1)
     rest = [key for key in state if not key.startswith(prefix)]
-    if layers := [key for key in rest if key.endswith("weight") and state[key].ndim > 1]:
+    if parts := [key for key in rest if not _OF_TRAINING.match(key)]:
         raise InputError(
-            f"The weights have layers outside {prefix[:-1]}, such as {layers[0]}. If those are a part of the model, "
+            f"The checkpoint has tensors outside {prefix[:-1]}, such as {parts[0]}. If those are a part of the model, "
             f"give a Python file that builds all of it. If not, add --weights-key {prefix[:-1]}."
         )
     if rest:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from traso.data.dataset import Dataset
 from traso.data.labels import are_names, match_classes
 from traso.errors import InputError
-from traso.models.building import build, describe
+from traso.models.building import build, describe, for_its_size
 from traso.models.classifier import Classifier, ModelCard
 from traso.models.heads import with_new_head
 from traso.models.outputs import Logits
@@ -39,6 +39,7 @@ def fresh_model(
     card = ModelCard(
         known.architecture, arguments, known.source, input_size=size, resize=resize, classes=dataset.classes
     )
+    card = for_its_size(card)
     model, sample = Classifier(build(card, source, seed=seed), card), two_images(card, dataset)
     # A user's factory may not take the number of classes.
     if Logits(model, sample).classes != len(dataset.classes):

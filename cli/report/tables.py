@@ -1,0 +1,111 @@
+"""A table of models side by side, for one budget and one set of images."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from traso.cli.report.measurements import Scope
+from traso.rates import Rate
+
+ACCURACY, DETECTION, SUCCESS = "Accuracy", "Detection", "Attack success"
+CLEAN, WORST = "Clean", "Worst case"
+BALANCED_CLEAN, BALANCED_WORST = "Clean, balanced", "Worst case, balanced"
+FALSE_ALARMS, PROMISED, ACCEPTED = "False alarms", "Guaranteed at most", "Right and accepted"
+FOOLED, SLIPPED = "Fooled, no detector", "Fooled and unflagged"
+KNOWING, OF_SAMPLE = "If the attacker knows it", "Its sample, no detector"
+LAST_COLUMNS = (WORST, BALANCED_CLEAN, BALANCED_WORST, FOOLED, SLIPPED, KNOWING, OF_SAMPLE)
+WEAK, UNRELIABLE = "†", "‡"
+MARKS = {
+    WEAK: "Neither the ensemble nor AutoAttack was run, so these figures may flatter.",
+    UNRELIABLE: "Unreliable: the attacks may have missed examples.",
+}
+CAPTIONS = {
+    ACCURACY: "Per cent of all the images that are right. The worst case is taken for each image over the attacks "
+    "within the budget; an unbounded attack counts there only where it stayed within it.",
+    DETECTION: "Per cent, on the half of the images that is kept for reporting. Caught is out of the successful "
+    "examples. Fooled is out of the images that were right, by the worst of these attacks, unbounded ones too. "
+    "The attack that knows the detector ran on a sample of those.",
+    SUCCESS: "Per cent of the images that were right, for adversarial sets that no evaluation here includes.",
+}
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A figure of each seed."""
+
+    values: Sequence[Rate | float]
+
+    @property
+    def shares(self) -> list[float]:
+        return [value if isinstance(value, float) else value.count / value.total for value in self.values]
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.shares)
+
+    @property
+    def deviation(self) -> float | None:
+        return statistics.stdev(self.shares) if len(self.values) > 1 else None
+
+    @property
+    def rate(self) -> Rate | None:
+        """The counts, where there is one seed."""
+        return self.values[0] if len(self.values) == 1 and isinstance(self.values[0], Rate) else None
+
+    @property
+    def estimate(self) -> tuple[float, float, float]:
+        """With the 95% interval of one seed, or a standard deviation of several to each side."""
+        spread = self.deviation or 0.0
+        return (self.mean, *self.rate.interval) if self.rate else (self.mean, self.mean - spread, self.mean + spread)
+
+    def __str__(self) -> str:
+        return f"{100 * self.mean:.1f}" + ("" if self.deviation is None else f" ± {100 * self.deviation:.1f}")
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str
+    detector: str
+    models: frozenset[str]  # their digests
+    cells: dict[str, Cell]
+    marks: str = ""
+    doubts: Sequence[str] = ()
+
+    @property
+    def seeds(self) -> int:
+        return len(self.models)
+
+    @property
+    def marked(self) -> str:
+        return f"{self.model} {self.marks}".strip()
+
+
+@dataclass(frozen=True)
+class Comparison:
+    kind: str
+    scope: Scope
+    sample: str  # the images, in words
+    columns: list[str]
+    rows: list[Row]
+
+    @property
+    def title(self) -> str:
+        budget = self.scope.budget
+        at = "" if budget is None else f" at {budget}" if budget.bounded else " with no budget"
+        return f"{self.kind}{at}, on {self.sample}"
+
+    @property
+    def caption(self) -> str:
+        marks = [f"{mark} {text}" for mark, text in MARKS.items() if any(mark in row.marks for row in self.rows)]
+        seeds = ["± is the standard deviation over seeds."] * any(row.seeds > 1 for row in self.rows)
+        return " ".join([CAPTIONS[self.kind], *seeds, *marks])
+
+    def grid(self) -> list[list[str]]:
+        """The header, and then the rows."""
+        grid = [["Model", "Detector", "Seeds", *self.columns]]
+        for row in self.rows:
+            cells = [str(row.cells.get(column, "–")) for column in self.columns]
+            grid.append([row.marked, row.detector, str(row.seeds), *cells])
+        unused = {1} if self.kind != DETECTION else set()
+        unused |= {2} if all(row.seeds == 1 for row in self.rows) else set()
+        return [[cell for place, cell in enumerate(line) if place not in unused] for line in grid]
