@@ -98,7 +98,6 @@ def main(
     if plain and robust:
         parts["attacks"] = partial(attacks.main, plain, robust, cifar10)
         parts["ensemble"] = partial(ensemble.main, robust, folder, cifar10, cifar100, fashion_mnist)
-    # Last, since these change the allocator's setting as the command line does, which the peers would then share.
     parts["training-step"] = partial(training_step.main, cifar10)
     if plain and robust:
         parts["files"] = partial(commands.share_of_files, plain, cifar10)

@@ -35,7 +35,7 @@ from traso.evaluation.run import evaluate
 from traso.models.pairing import images_for
 from traso.rates import Rate
 from traso.runtime import Runtime, RuntimeOptions
-from traso.runtime.allocator import keep_freed_memory
+from traso.runtime.allocator import keeping_freed_memory
 from traso.store.artifact import Artifact
 from traso.store.model import read_model
 
@@ -78,6 +78,7 @@ def subjects(report: Fitting, count: int, everything: bool) -> Iterator[tuple[st
         yield "Harmless", noisy | {"JPEG 75": jpeg((clean.cpu() * 255).round().byte(), 75).to(clean) / 255}
 
 
+@keeping_freed_memory()
 def main(
     model: Path,
     data: str = "cifar10",
@@ -90,7 +91,6 @@ def main(
     max_passes: int = 10,
     everything: Annotated[bool, typer.Option(help="Also small budgets, --quantize and harmless noise.")] = True,
 ) -> None:
-    keep_freed_memory()
     classifier = read_model(Artifact.open(model))
     images = images_for(classifier, read_dataset(data))
     runtime, held = Runtime(classifier, images, RuntimeOptions(device)), detector_part(images, "calibration")

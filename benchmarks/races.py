@@ -23,6 +23,7 @@ from traso.detect.fitting import Fitting
 from traso.detect.scorers.methods import METHODS, Method
 from traso.evaluation.run import evaluate
 from traso.runtime import Runtime, RuntimeOptions
+from traso.runtime.allocator import keeping_freed_memory
 from traso.search.strategy import Strategy
 from traso.training.learner import Learner
 from traso.training.methods import make_recipe
@@ -59,14 +60,19 @@ def races(case: Case) -> Iterator[tuple[str, str, Callable[[], Result]]]:
 
 @cache
 def matrix_rate(dtype: torch.dtype) -> float:
-    """Operations a second, in large matrix products."""
-    matrix = torch.randn(2048, 2048).to(dtype)
-    return 2 * 2048**3 / timed(lambda: matrix @ matrix, repeats=6)[1]
+    """Operations a second, in large matrix products, by the faster of two libraries."""
+    matrix, maps = torch.randn(2048, 2048).to(dtype), torch.randn(1, 2048, 2048, 1).to(dtype)
+    maps = maps.contiguous(memory_format=torch.channels_last)
+    products = (lambda: matrix @ matrix, lambda: torch.conv2d(maps, matrix[:, :, None, None]))
+    return 2 * 2048**3 / min(timed(product, repeats=6)[1] for product in products)
 
 
 def _attack(case: Case, name: str) -> Result:
-    """Both sides also give their verdicts, before and after."""
+    """Both sides also give their verdicts, before and after. Sets are made against the model's own answers, since
+    a peer may skip an image that is wrong, where a stored set does not."""
     (images, labels), theirs, eps = case.tensors(case.count), for_peer(case.model), case.budget.eps
+    with torch.no_grad():
+        labels = labels if name.endswith("accuracy") else torch.cat([theirs(x).argmax(1) for x in images.split(64)])
     data, (attack,) = Images.of(images, labels), plan_attacks([name.split()[0]], [case.budget])
     runtime = Runtime(case.model, data, CPU)
     peers: dict[str, Callable[[], Any]] = {
@@ -78,21 +84,23 @@ def _attack(case: Case, name: str) -> Result:
     }
     counted, peer_attack = _counting(theirs), peers[name.partition("-")[0]]()
 
-    def peer() -> int:
-        return int(
-            (
-                is_right(theirs, images, labels) & ~is_right(theirs, in_batches(peer_attack, images, labels), labels)
-            ).sum()
-        )
+    def summary(examples: Tensor, broken: Tensor) -> str:
+        distance = (examples - images).flatten(1).norm(dim=1)[broken].nanmedian()
+        return f"{broken.sum()} broken" + ("" if attack.budget.bounded else f", L2 {distance:.3g}")
 
-    def ours() -> int:
+    def peer() -> str:
+        examples = in_batches(peer_attack, images, labels)
+        return summary(examples, is_right(theirs, images, labels) & ~is_right(theirs, examples, labels))
+
+    def ours() -> str:
         if name.endswith("accuracy"):
             result = evaluate(runtime, data, [attack], [case.budget])
-            return result.clean_accuracy.count - result.robust_accuracy.count
-        return sum(int(block["success"].sum()) for block in generate(runtime, data, attack))
+            return f"{result.clean_accuracy.count - result.robust_accuracy.count} broken"
+        blocks = list(generate(runtime, data, attack))
+        return summary(*(torch.cat([block[key] for block in blocks]) for key in ("images", "success")))
 
     library = "Foolbox" if name == "deepfool" else "torchattacks"
-    return _race(case, library, case.count, (peer, counted), (ours, _counters(runtime)), "{} broken")
+    return _race(case, library, case.count, (peer, counted), (ours, _counters(runtime)), "{}")
 
 
 def _training(case: Case, name: str) -> Result:
@@ -140,7 +148,7 @@ def _race(
         for counter in (peer[1], *(counter for counter, _, _ in ours[1])):
             counter.clear()
         results = []
-        for times, work in zip(seconds, (peer[0], ours[0]), strict=True):
+        for times, work in zip(seconds, (peer[0], keeping_freed_memory()(ours[0])), strict=True):
             torch.manual_seed(0)
             result, took = timed(work)
             results.append(form.format(result))

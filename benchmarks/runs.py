@@ -15,7 +15,7 @@ from traso.data.dataset import Dataset
 from traso.evaluation.run import evaluate
 from traso.models.pairing import images_for
 from traso.runtime import Runtime, RuntimeOptions
-from traso.runtime.allocator import keep_freed_memory
+from traso.runtime.allocator import keeping_freed_memory
 from traso.training.fresh import fresh_model
 from traso.training.recipe import Recipe
 from traso.training.rift import start_training
@@ -49,8 +49,8 @@ class Run:
             path.write_text(json.dumps(asdict(result)))
         return Result(**json.loads(path.read_text()))
 
+    @keeping_freed_memory()
     def _train_and_judge(self, dataset: Dataset, options: RuntimeOptions, progress: Progress, weights: Path) -> Result:
-        keep_freed_memory()
         started, budgets = time.perf_counter(), [self.recipe.budget]
         model, _ = fresh_model(self.architecture, dataset, None, self.seed)
         images, validation = training_images(model, dataset)

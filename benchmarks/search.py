@@ -18,7 +18,7 @@ from traso.budget import Budget
 from traso.data.images import Images
 from traso.data.sources import read_dataset
 from traso.runtime import Runtime, RuntimeOptions
-from traso.runtime.allocator import keep_freed_memory
+from traso.runtime.allocator import keeping_freed_memory
 from traso.search.fitness import Fitness
 from traso.search.optimize import optimize_strategy
 from traso.search.rules import PAPER, SINGLE, Rules, SearchSize
@@ -40,6 +40,7 @@ def printed_fitness(model: nn.Module, images: Tensor, labels: Tensor, strategy: 
         return -2 * sum(float(F.cross_entropy(stepped(pixels), labels)) for pixels in (attacked, images))
 
 
+@keeping_freed_memory()
 def search(model: nn.Module, probe: Images, rules: Rules, options: RuntimeOptions, seed: int) -> Search:
     runtime = Runtime(model, probe, options)
     fitness = Fitness(runtime, runtime.trainable(), probe, Budget(), _LR, rules, seed)
@@ -47,7 +48,6 @@ def search(model: nn.Module, probe: Images, rules: Rules, options: RuntimeOption
 
 
 def main(model: Path, data: str = "cifar10", device: str = "cpu", precision: str = "auto", seed: int = 0) -> None:
-    keep_freed_memory()
     classifier, options = read_model(Artifact.open(model)), RuntimeOptions(device, precision)
     probe = training_images(classifier, read_dataset(data))[0].sample(SearchSize().probe_size, seed)
     ours = {

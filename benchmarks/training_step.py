@@ -3,6 +3,8 @@
 python -m benchmarks.training_step --data SOURCE [--device cuda]
 """
 
+from functools import partial
+
 import typer
 from torch import nn
 
@@ -11,7 +13,7 @@ from benchmarks.plain import Step, plain_step
 from traso.data.images import Images
 from traso.data.sources import read_dataset
 from traso.runtime import Runtime, RuntimeOptions
-from traso.runtime.allocator import keep_freed_memory
+from traso.runtime.allocator import keeping_freed_memory
 from traso.search.strategy import Strategy
 from traso.training.fresh import fresh_model
 from traso.training.learner import Learner
@@ -26,7 +28,7 @@ def own_step(model: nn.Module, images: Images, options: RuntimeOptions) -> Step:
     runtime = Runtime(model, images, options)
     learner = Learner(runtime, RECIPE, steps=1)
     runtime.expect(0, RECIPE.batch_size)
-    return lambda pixels, labels: learner.step(0, pixels, labels, Strategy.standard(RECIPE.budget))
+    return keeping_freed_memory()(partial(learner.step, 0, strategy=Strategy.standard(RECIPE.budget)))
 
 
 def main(data: str = "cifar10", arch: str = "resnet18", device: str = "cpu", steps: int = 4) -> None:
@@ -42,8 +44,6 @@ def main(data: str = "cifar10", arch: str = "resnet18", device: str = "cpu", ste
         return timed(lambda: float([step(*batch) for batch in batches][-1]))[1] / steps
 
     peer = seconds(plain_step(for_peer(model).to(device), RECIPE, Strategy.standard(RECIPE.budget), device))
-    # As the command line does. A plain loop does not.
-    keep_freed_memory()
     print_header(f"A PGD-AT step, {arch}, {device}", "torchattacks", "traso", "Faster")
     for name, options in (
         ("a short run", RuntimeOptions(device)),

@@ -92,13 +92,12 @@ def _run(asked: Invocation, body: Callable[["Step"], Outcome | None], shared: bo
     # Before the pipe is read, so that it happens while the step before is still at work.
     with importing():
         from traso.cli.step import Step
-        from traso.runtime.allocator import keep_freed_memory
+        from traso.runtime.allocator import keeping_freed_memory
         from traso.runtime.devices import choose_device
         from traso.runtime.team import Team, launched_team
 
-    keep_freed_memory()
     values = asked.values
-    with launched_team(choose_device(values.get("device", "cpu"))) as team:
+    with keeping_freed_memory(), launched_team(choose_device(values.get("device", "cpu"))) as team:
         if not (shared or team.leads):
             return
         team = team if shared else Team()

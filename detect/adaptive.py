@@ -155,7 +155,7 @@ class _Search:
         gradient = torch.empty_like(images)
         # A detector's passes are all held for one backward pass, so its batches are smaller.
         size = max(1, self._runtime.batch_size // 4)
-        with torch.set_grad_enabled(wanted), true_float32():
+        with torch.set_grad_enabled(wanted), true_float32(images.device):
             for rows in (slice(start, start + size) for start in range(0, len(images), size)):
                 batch = images[rows].detach().requires_grad_(wanted)
                 gradient[rows] = input_gradient(

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from traso.api import Names, Sizes, budgets_for, labelled, listed, one_budget
+from traso.api import Names, Sizes, budgets_for, labelled, listed, one_budget, step
 from traso.attacks.methods import plan_attacks
 from traso.callbacks import Progress, no_progress
 from traso.data.loaders import Source, as_images
@@ -21,7 +20,7 @@ from traso.detect.scorers.scorer import is_two_sided
 from traso.runtime import Runtime, RuntimeOptions
 
 
-@torch.inference_mode(False)
+@step
 def calibrate(
     model: nn.Module,
     images: Source,
@@ -48,7 +47,7 @@ def calibrate(
     return Guard(model, calibration.calibrate(runtime, fitted, held, progress=progress).detector(fpr, criterion))
 
 
-@torch.inference_mode(False)
+@step
 def evaluate_guard(
     guard: Guard,
     images: Source,
@@ -71,7 +70,7 @@ def evaluate_guard(
     return evaluate_guarded(runtime, guard.detector, data, planned, budgets, (), adaptive_limit, **how)
 
 
-@torch.inference_mode(False)
+@step
 def sweep(
     model: nn.Module,
     images: Source,

@@ -22,6 +22,7 @@ from traso.errors import InputError, check_choice
 from traso.models.classifier import Classifier
 from traso.models.pairing import unread_images
 from traso.runtime import Runtime, RuntimeOptions
+from traso.runtime.allocator import keeping_freed_memory
 from traso.runtime.copying import copy_model
 from traso.seeds import generator
 
@@ -64,7 +65,7 @@ class Guard(nn.Module):
 
     def forward(self, images: Source | File | Sequence[File]) -> Answers:
         errors: dict[int, str] = {}
-        with _ONE_AT_A_TIME, torch.inference_mode(False):
+        with _ONE_AT_A_TIME, keeping_freed_memory(), torch.inference_mode(False):
             if isinstance(images, File | Sequence):
                 found = self._of_files([images] if isinstance(images, File) else images, errors)
             elif isinstance(images, Tensor | np.ndarray):

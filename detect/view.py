@@ -70,7 +70,7 @@ def measure(
         View(runtime, images[rows], layers, None if logits is None else logits[rows])
         for rows in runtime.batches(len(images))
     )
-    with true_float32():
+    with true_float32(images.device):
         return torch.cat([function(view) for view in views])
 
 

@@ -1,8 +1,8 @@
 """The steps, on any `nn.Module` that takes raw pixels in [0, 1]. The module is left as it is."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from traso.evaluation.reliability import warn_if_near_chance
 from traso.evaluation.result import Evaluation
 from traso.models.classifier import Classifier, ModelCard
 from traso.runtime import Runtime, RuntimeOptions
+from traso.runtime.allocator import keeping_freed_memory
 from traso.runtime.copying import copy_model
 from traso.search.optimize import search_once
 from traso.search.rules import SearchSize, single_search_rules
@@ -30,6 +31,8 @@ from traso.training.recipe import Recipe
 from traso.training.rift import start_training
 from traso.training.validation import split_validation, validation_sample
 
+P = ParamSpec("P")
+T = TypeVar("T")
 Names = str | Sequence[str]
 Sizes = float | str | Sequence[float | str] | None
 
@@ -40,6 +43,11 @@ class Trained:
     history: list[dict[str, float]]
     checkpoints: Checkpoints
     searches: list[Search]
+
+
+def step(function: Callable[P, T]) -> Callable[P, T]:
+    """The caller may be in inference mode, where no gradient can be taken."""
+    return keeping_freed_memory()(torch.inference_mode(False)(function))
 
 
 def classifier(
@@ -60,7 +68,7 @@ def classifier(
     return Classifier(copy_model(network), replace(card, classes=tuple(classes)))
 
 
-@torch.inference_mode(False)
+@step
 def attack(
     model: nn.Module,
     images: Source,
@@ -83,7 +91,7 @@ def attack(
     return {key: torch.cat([block[key] for block in blocks]) for key in blocks[0]}
 
 
-@torch.inference_mode(False)
+@step
 def evaluate(
     model: nn.Module,
     images: Source,
@@ -106,7 +114,7 @@ def evaluate(
     return run.evaluate(runtime, data, planned, budgets, seed=seed, progress=progress)
 
 
-@torch.inference_mode(False)
+@step
 def train(
     model: nn.Module,
     images: Source,
@@ -147,7 +155,7 @@ def train(
     return Trained(trained, training.history, training.checkpoints, training.searches)
 
 
-@torch.inference_mode(False)
+@step
 def optimize_strategy(
     model: nn.Module,
     images: Source,

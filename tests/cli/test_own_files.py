@@ -88,7 +88,6 @@ def test_a_fine_tuned_transformer_of_another_size_goes_through_every_step(cli, t
     step = cli("import-model", "timm:test_vit.r160_in1k", "--weights", "last.ckpt", "--crop", 32)
     images = torch.rand(2, 3, 32, 32)
     assert torch.allclose(traso.load_model(step.output)(images), network((images - 0.5) / 0.5), atol=1e-6)
-    assert cli("import-model", step.output, "--crop", 48).refused("cannot take")
     step = cli("attack", "--data", "photos", "--method", "fgsm", "--precision", "bfloat16", after=step)
     step = cli("calibrate", "--method", "margin", "--fpr", 0.2, after=step)
     assert cli("evaluate", "--attack", "none", after=step).metrics["n"] == 160

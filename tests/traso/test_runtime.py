@@ -110,7 +110,7 @@ def test_costs_and_passes_are_counted():
 
 def test_tf32_is_off_for_verdicts_and_then_as_it_was():
     before = torch.backends.cudnn.conv.fp32_precision
-    with true_float32():
+    with true_float32(torch.device("cuda")):
         assert torch.backends.cudnn.conv.fp32_precision == "ieee"
     assert torch.backends.cudnn.conv.fp32_precision == before == "tf32"
 

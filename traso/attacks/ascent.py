@@ -33,6 +33,17 @@ class Climb:
     def value(self, loss: Loss, logits: Tensor, rows: slice = slice(None)) -> Tensor:
         return loss(logits, self.task.labels[rows], None if self.aims is None else self.aims[rows])
 
+    def slope(self, loss: Loss, twin: nn.Module) -> tuple[Tensor, Tensor]:
+        """The loss at the point, and its gradient."""
+        values: list[Tensor] = []
+
+        def kept(logits: Tensor, rows: slice) -> Tensor:
+            values.append((value := self.value(loss, logits, rows)).detach())
+            return value
+
+        self.logits, gradient = self.task.runtime.gradient(self.point, kept, twin)
+        return torch.cat(values) if values else self.best_value, gradient
+
 
 # The next point, from the climb, the loss and gradient at its point, and the step's number.
 StepRule = Callable[[Climb, Tensor, Tensor, int], Tensor]
@@ -70,17 +81,17 @@ def ascend(
     climb = Climb(task, places, task.targets if aims is None else aims, start, start, values.clone())
     for step in range(steps + keep_best):
         if step < steps:
-            logits, gradient = runtime.gradient(climb.point, lambda z, rows: climb.value(loss, z, rows), twin)
+            value, gradient = climb.slope(loss, twin)
         else:
-            logits = runtime.logits(climb.point, twin)
-        climb.logits, value = logits, climb.value(loss, logits)
+            climb.logits = runtime.logits(climb.point, twin)
+            value = climb.value(loss, climb.logits)
         if keep_best:
             better = value > climb.best_value
             climb.best = torch.where(per_image(better), climb.point, climb.best)
             values[climb.rows] = climb.best_value = torch.where(better, value, climb.best_value)
         won = places[:0]
         if task.stop_early or keep_best:
-            won = _confirm(climb, (climb.task.lead(logits) > 0) & ~broken[climb.rows], owners)
+            won = _confirm(climb, (climb.task.lead(climb.logits) > 0) & ~broken[climb.rows], owners)
             images[climb.rows[won]], broken[climb.rows[won]] = climb.point[won], True
         if step < steps:
             climb.point = rule(climb, value, gradient, step)

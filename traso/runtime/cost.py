@@ -10,6 +10,8 @@ from torch import Tensor, nn
 _BATCH_VALUES = {"cpu": 1 << 20, "cuda": 1 << 26, "mps": 1 << 24}
 # A weight that is used fewer times than this for each image costs much to lay out.
 _HEAVY = 100
+# Images from which on the fixed cost of a layer no longer matters.
+_ENOUGH = 64
 _MAX_BATCH = {"cpu": 512, "cuda": 2048, "mps": 512}
 # Multiply-adds in one forward pass over a block, which is the work that a kill can lose.
 _BLOCK_WORK = {"cpu": 4e10, "cuda": 4e12, "mps": 4e11}
@@ -22,6 +24,7 @@ class Cost:
 
     multiply_adds: int
     largest_activation: int
+    mean_activation: int
     pixels: int
     weights: int
 
@@ -30,7 +33,10 @@ class Cost:
         # A small batch loses more to the fixed cost of each layer than it gains from the cache. That cost grows with
         # the weights, which oneDNN lays out anew at each call.
         heavy = device.type == "cpu" and self.weights * _HEAVY > self.multiply_adds
-        return _power_of_two(fitting * (1 if fitting >= 32 else 4 if heavy else 2), 4, _MAX_BATCH[device.type])
+        fitting *= 1 if fitting >= 32 else 4 if heavy else 2
+        # In a model of many thin layers, such as a DenseNet, the largest says little about the rest.
+        thin = min(2 * _BATCH_VALUES["cpu"] / self.mean_activation, _ENOUGH) if device.type == "cpu" else 0
+        return _power_of_two(max(fitting, thin), 4, _MAX_BATCH[device.type])
 
     def block_size(self, device: torch.device) -> int:
         """How many images are in work at once: enough to keep batches full as broken ones leave."""
@@ -50,7 +56,8 @@ def measure_cost(model: nn.Module, sample: Tensor) -> Cost:
     with nn.modules.module.register_module_forward_hook(count), torch.no_grad():
         model(sample.clone())
     weights = sum(weight.numel() for weight in model.parameters())
-    return Cost(sum(work) // len(sample), max(sizes) // len(sample), sample[0].numel(), weights)
+    each = [amount // len(sample) for amount in (sum(work), max(sizes), sum(sizes) // len(sizes))]
+    return Cost(each[0], each[1], max(1, each[2]), sample[0].numel(), weights)
 
 
 def _power_of_two(value: float, least: int, most: int) -> int:

@@ -44,10 +44,12 @@ def has_native_bfloat16(device: torch.device) -> bool:
 
 
 @contextmanager
-def true_float32() -> Iterator[None]:
+def true_float32(device: torch.device) -> Iterator[None]:
     """cuDNN uses TF32 by default, and a user's program may have lowered the precision of the others."""
     backends: Any = torch.backends
-    switches = (backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.conv, backends.mkldnn.matmul)
+    switches = [backends.cudnn.conv, backends.cuda.matmul] if device.type == "cuda" else []
+    # Left as they are, these compute in float32, and most passes are spared the change.
+    switches += [own for own in (backends.mkldnn.conv, backends.mkldnn.matmul) if own.fp32_precision != "none"]
     before = [switch.fp32_precision for switch in switches]
     for switch in switches:
         switch.fp32_precision = "ieee"

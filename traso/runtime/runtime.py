@@ -19,6 +19,7 @@ from traso.runtime.cost import measure_cost
 from traso.runtime.devices import RuntimeOptions, choose_device, has_native_bfloat16
 from traso.runtime.folding import find_folds
 from traso.runtime.graphs import Recorder
+from traso.runtime.kernels import has_kernels
 from traso.runtime.passes import GpuPasses, Passes
 from traso.runtime.twin import Tuning, Twin
 
@@ -101,6 +102,8 @@ class Runtime:
     def gradient(self, images: Tensor, loss: RowLoss, twin: nn.Module | None = None) -> tuple[Tensor, Tensor]:
         """The logits, and each image's gradient of its own loss; from the fast twin, unless another is named."""
         passes = self._passes(self.fast if twin is None else twin)
+        if images.is_cpu and 0 < len(images) <= self.batch_size:
+            return passes.gradient(images, partial(_loss_of, loss, slice(None)))
         logits, gradient = images.new_empty(len(images), self.classes), torch.empty_like(images)
         for rows in self.batches(len(images)):
             logits[rows], gradient[rows] = passes.gradient(images[rows], partial(_loss_of, loss, rows))
@@ -154,7 +157,8 @@ class Runtime:
             )
         found = find_folds(self._plain.model)
         folds = {f"model.{norm}": conv and f"model.{conv}" for norm, conv in found.items()}
-        for tuning in (Tuning(True, folds=folds), Tuning(folds=folds), Tuning(True)):
+        fastest = [Tuning(True, folds=folds, kernels=True)] * has_kernels(self.device)
+        for tuning in (*fastest, Tuning(True, folds=folds), Tuning(folds=folds), Tuning(True)):
             twin = Twin(self._plain, tuning, self.passes)
             if response.is_matched_by(twin, bfloat16=False):
                 return twin, response

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from traso.runtime.copying import copy_model
 from traso.runtime.devices import true_float32
 from traso.runtime.folding import Folds, folded_state, remove_norms
+from traso.runtime.kernels import plain_attention, use_kernels
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Tuning:
     channels_last: bool = False
     bfloat16: bool = False
     folds: Folds = field(default_factory=dict)
+    kernels: bool = False
 
     def arrange(self, model: nn.Module) -> None:
         for tensor in model.parameters():
@@ -29,7 +31,10 @@ class Tuning:
         # The flat view makes the gradient contiguous again, as attack libraries expect it.
         # The copy keeps the images from a model that normalises in place.
         images = images.reshape(-1).view(images.shape).clone(memory_format=layout)
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bfloat16):
+        if not (self.bfloat16 or torch.is_autocast_enabled(images.device.type)):
+            return model(images)
+        attention = plain_attention() if self.kernels and self.bfloat16 else nullcontext()
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bfloat16), attention:
             return model(images)
 
     def __str__(self) -> str:
@@ -58,10 +63,12 @@ class Twin(nn.Module):
         state = folded_state(model, self.tuning.folds)
         for name, tensor in (*self.model.named_parameters(), *self.model.named_buffers()):
             tensor.copy_(state[name])
+        if self.tuning.kernels:
+            use_kernels(self.model)
 
     def forward(self, images: Tensor) -> Tensor:
         model = self.compiled.get(len(images), self.model) if images.requires_grad else self.model
-        with nullcontext() if self.tuning.bfloat16 else true_float32():
+        with nullcontext() if self.tuning.bfloat16 else true_float32(images.device):
             logits = self.tuning.run(model, images)
         self.passes["forward"] += len(images)
         if logits.requires_grad:

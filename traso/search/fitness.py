@@ -113,7 +113,7 @@ class Fitness:
         stepped.zero_grad()
         with torch.no_grad():
             torch._foreach_copy_([*stepped.parameters()], [*model.parameters()])
-        with seeded(self._seed, "dropout"), true_float32():
+        with seeded(self._seed, "dropout"), true_float32(self._runtime.device):
             for images, labels in zip(examples.tensor_split(parts), self._task.labels.tensor_split(parts), strict=True):
                 (F.cross_entropy(tuning.run(stepped, images), labels, reduction="sum") / len(examples)).backward()
         with torch.no_grad():

@@ -63,13 +63,20 @@ def counting_steps(task: Task, strategy: Strategy, done: Tensor) -> Examples:
 def friendly(task: Task, strategy: Strategy, done: Tensor) -> Examples:
     """Stop an image once it has been wrong for τ steps. τ is 0, then 1 and 2, from the authors' 50 and 90 of 120."""
     patience = torch.zeros_like(task.labels) + (done >= 50 / 120) + (done >= 90 / 120)
+    found = task.random_start()
 
     def rule(climb: Climb, value: Tensor, gradient: Tensor, number: int) -> Tensor:
-        patience.sub_((climb.logits.argmax(1) != task.labels).long())
+        patience[climb.rows] -= (climb.logits.argmax(1) != climb.task.labels).long()
         ahead = climb.point.add(NORMS[task.budget.norm].direction(gradient), alpha=strategy.step_size)
-        return torch.where(per_image(patience < 0), climb.point, _jittered(task, ahead))
+        going = patience[climb.rows] >= 0
+        found[climb.rows] = climb.point = torch.where(per_image(going), _jittered(climb.task, ahead), climb.point)
+        # A GPU would lose more by waiting for the count than it gains from a smaller batch.
+        if going.is_cpu:
+            climb.keep(going)
+        return climb.point
 
-    return Examples(ascend(task, task.random_start(), rule, strategy.steps).images)
+    ascend(task, found.clone(), rule, strategy.steps)
+    return Examples(found)
 
 
 def noisy_step(task: Task, strategy: Strategy, done: Tensor) -> Examples:

@@ -1,0 +1,45 @@
+import copy
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from traso.runtime.kernels import has_kernels, use_kernels
+
+pytestmark = pytest.mark.skipif(not has_kernels(torch.device("cpu")), reason="needs an x86 processor")
+
+
+def outputs_and_gradients(layer, x):
+    x = x.clone().requires_grad_()
+    output = layer(x).relu_()
+    slope = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
+    return output, torch.autograd.grad(output, x, slope)[0]
+
+
+def assert_same_as_torch_s(layer, x):
+    use_kernels(fast := copy.deepcopy(layer.requires_grad_(False)))
+    assert type(fast) is not type(layer)
+    for _ in range(2):
+        torch.testing.assert_close(
+            outputs_and_gradients(fast, x), outputs_and_gradients(layer, x), atol=1e-4, rtol=1e-4
+        )
+        # As in training, where the weights are loaded again at every step.
+        fast.weight.copy_(layer.weight.neg_())
+        use_kernels(fast)
+
+
+@given(*(st.integers(*each) for each in ((1, 4), (1, 8), (1, 5), (0, 7), (9, 30), (9, 30))))
+def test_a_first_convolution_of_any_shape(channels, size, stride, padding, height, width):
+    torch.manual_seed(0)
+    assert_same_as_torch_s(
+        nn.Conv2d(channels, 5, size, stride, padding % size), torch.rand(110, channels, height, width)
+    )
+
+
+@pytest.mark.parametrize("shape", [(1, 256), (7, 256), (2, 9, 256), (2, 3, 3, 256), (256,)])
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_linear_layer_on_any_shape(shape, bias):
+    torch.manual_seed(0)
+    assert_same_as_torch_s(nn.Linear(256, 130, bias), torch.rand(shape[::-1]).permute(*range(len(shape))[::-1]))

@@ -1,0 +1,127 @@
+"""Faster ways for a CPU to compute the layers of a frozen model. Each gives what the layer gives, up to rounding."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+# Below so many weights, a call from Python costs more than it saves.
+_LEAST_WEIGHTS = 1 << 15
+_IMAGE_CHANNELS, _VECTOR = 4, 12
+# Pixels in a batch, below which the same holds.
+_LEAST_PIXELS = 1 << 13
+
+
+def has_kernels(device: torch.device) -> bool:
+    x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return device.type == "cpu" and x86 and torch.backends.mkldnn.is_available()
+
+
+def use_kernels(model: nn.Module) -> None:
+    """Each layer keeps its name, its hooks and its weights. Call this again whenever those have changed."""
+    for layer in model.modules():
+        if not isinstance(getattr(layer, "weight", None), nn.Parameter):
+            continue
+        if type(layer) in (nn.Linear, _PackedLinear) and layer.weight.numel() >= _LEAST_WEIGHTS:  # type: ignore[operator]
+            layer.__class__ = _PackedLinear
+        elif type(layer) in (nn.Conv2d, _Stem) and _is_stem(layer):
+            layer.__class__ = _Stem
+        else:
+            continue
+        vars(layer)["prepared"] = {}
+
+
+@contextmanager
+def plain_attention() -> Iterator[None]:
+    """In bfloat16, two matrix products and a softmax are several times as fast as the CPU's fused attention."""
+    before = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+    # Despite its name, this is also what keeps a CPU from computing them in float32.
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(before)
+
+
+class _PackedLinear(nn.Linear):
+    """By oneDNN, on weights that are laid out once. On AMD's processors, torch's float32 product has half the speed."""
+
+    prepared: dict[bool, Tensor]
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() or x.is_nested or not x.numel():
+            return super().forward(x)
+        return _Product.apply(x.to(self.weight.dtype), self, False)
+
+    def product(self, x: Tensor, backwards: bool) -> Tensor:
+        if backwards not in self.prepared:
+            weight = self.weight.T.contiguous() if backwards else self.weight
+            self.prepared[backwards] = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _VECTOR**2)
+        bias = None if backwards else self.bias
+        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), self.prepared[backwards], bias, "none", [], "")
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, layer: _PackedLinear, backwards: bool) -> Tensor:
+        context.layer, context.backwards = layer, backwards
+        # Not a view, so that the model may change it in place.
+        return layer.product(x, backwards).detach()
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None, None]:
+        return context.layer.product(slope, not context.backwards), None, None
+
+
+class _Stem(nn.Conv2d):
+    """The gradient of an image has one channel or three, which leaves most of each vector register empty.
+
+    So it is computed a block of pixels at a time, by a convolution that has a channel for each pixel of the block.
+    """
+
+    prepared: dict[str, Tensor]
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() or not x.requires_grad or x.ndim != 4 or x.numel() < _LEAST_PIXELS:
+            return super().forward(x)
+        return _ThroughBlocks.apply(x.to(self.weight.dtype), self)
+
+    def image_gradient(self, slope: Tensor, height: int, width: int) -> Tensor:
+        size, stride, padding = self.kernel_size[0], self.stride[0], int(self.padding[0])
+        block = next(n * stride for n in (1, 2, 4) if self.in_channels * (n * stride) ** 2 >= _VECTOR)
+        # How many outputs before a block's own still see it, and how many see it in all.
+        lead = (size - 1 - padding) // stride
+        span = lead + (block - 1 + padding) // stride + 1
+        if not self.prepared:
+            pixels = torch.eye(self.in_channels * block**2, dtype=slope.dtype).view(-1, self.in_channels, block, block)
+            before = padding + lead * stride
+            responses = F.conv2d(F.pad(pixels, (before, size) * 2), self.weight, None, stride)[:, :, :span, :span]
+            self.prepared["responses"] = responses.contiguous(memory_format=torch.channels_last)
+        needed = [(-(-side // block) - 1) * (block // stride) + span for side in (height, width)]
+        margin = max(0, *(own - lead - has for own, has in zip(needed, slope.shape[2:], strict=True)))
+        # The convolution's own padding is the same on both sides, so any more than `lead` is in whole blocks.
+        extra = -(-max(0, margin - lead) * stride // block)
+        blocks = F.conv2d(slope, self.prepared["responses"], None, block // stride, lead + extra * block // stride)
+        return F.pixel_shuffle(blocks[:, :, extra:, extra:].contiguous(), block)[:, :, :height, :width]
+
+
+class _ThroughBlocks(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, layer: _Stem) -> Tensor:
+        context.layer, context.size = layer, x.shape[2:]
+        return nn.Conv2d.forward(layer, x)
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None]:
+        return context.layer.image_gradient(slope, *context.size), None
+
+
+def _is_stem(layer: Any) -> bool:
+    square = all(len(set(pair)) == 1 for pair in (layer.kernel_size, layer.stride, layer.padding))
+    plain = (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
+    return layer.in_channels <= _IMAGE_CHANNELS and square and plain and layer.padding[0] < layer.kernel_size[0]
