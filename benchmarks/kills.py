@@ -53,10 +53,13 @@ class Trial:
         return self.folder / "traso-store"
 
     def start(self, command: str) -> subprocess.Popen[bytes]:
-        """Returns once the step has its workspace, since a kill during the imports before that shows nothing."""
+        """Returns once the imports are over, since a kill during those shows nothing. The first command is also
+        killed while it makes the database."""
+        name = command.split()[0]
+        sign = "*" if name == "list" else "work/*" if name in ("import-data", "sync", "prune") else "work/*/*.run"
         words, quiet = [sys.executable, "-m", "traso", *shlex.split(command)], subprocess.DEVNULL
         process = subprocess.Popen(words, cwd=self.folder, stdout=quiet, stderr=quiet)
-        while process.poll() is None and not any(self.store.glob("work/*")) and command != "list":
+        while process.poll() is None and not any(self.store.glob(sign)):
             time.sleep(0.002)
         return process
 
@@ -93,7 +96,7 @@ def main(tries: int = 100, seed: int = 0) -> None:
     draw, failures = random.Random(seed), 0
     print_header("Command", "Kills", "Runs marked KILLED", "Problems")
     with tempfile.TemporaryDirectory() as scratch:
-        before, after, trial = (Trial(Path(scratch, name)) for name in ("before", "after", "trial"))
+        before, after = (Trial(Path(scratch, name)) for name in ("before", "after"))
         after.folder.mkdir()
         for number, command in enumerate(COMMANDS):
             shutil.rmtree(after.folder / "exported", ignore_errors=True)
@@ -108,12 +111,13 @@ def main(tries: int = 100, seed: int = 0) -> None:
             process.kill()
             seconds, kills, marked, problems = time.monotonic() - started, 0, 0, []
             while kills < len(range(number, tries, len(COMMANDS))):
-                shutil.rmtree(trial.folder, ignore_errors=True)
-                shutil.copytree(before.folder, trial.folder)
+                # Each in a new place, since MLflow keeps its connection to a database's path.
+                trial = Trial(shutil.copytree(before.folder, Path(tempfile.mkdtemp(dir=scratch), "trial")))
                 process = trial.start(command)
-                time.sleep(draw.uniform(0, seconds))
+                time.sleep(delay := draw.uniform(0, seconds))
                 process.kill()
                 if process.wait() == 0:
+                    seconds = delay
                     continue
                 kills, problems = kills + 1, problems + trial.problems()
                 marked += (trial.statuses() - before.statuses())["KILLED"]
@@ -126,7 +130,7 @@ def main(tries: int = 100, seed: int = 0) -> None:
 def _after_repeating(command: str, trial: Trial, unbroken: Trial) -> list[str]:
     with chdir(trial.folder):
         if not (command.startswith("export") and Path("exported").exists()):
-            run_command(*shlex.split(command))
+            run_command(*shlex.split(command), *["--quiet"] * (command.split()[0] not in ("sync", "prune", "list")))
     same = trial.results() == unbroken.results() and not trial.statuses()["RUNNING"]
     return [] if same else ["repeating it gave another result"]
 

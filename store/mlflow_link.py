@@ -88,7 +88,9 @@ def cannot_track(error: BaseException, store_root: Path) -> InputError:
 
 
 def reason(error: BaseException) -> str:
-    return re.sub(r"//[^/\s]*@", "//", first_line(error)).partition(" with exception")[0].rstrip(".")
+    # SQLAlchemy puts advice for programmers before the database's own words.
+    line = found[1] if (found := re.search(r"\(sqlite3\.\w+\) (.*)", str(error))) else first_line(error)
+    return re.sub(r"//[^/\s]*@", "//", line).partition(" with exception")[0].rstrip(".")
 
 
 def _follow_move(database: Path, location: str) -> None:

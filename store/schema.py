@@ -65,7 +65,7 @@ class _Card(BaseModel):
     input_size: Shape | None
     resize: Count | None
     interpolation: str
-    squash: bool
+    squash: bool = False
     classes: Annotated[list[str], Field(max_length=MAX_CLASSES)]
     budget: _Budget | None
     head: str | None = None

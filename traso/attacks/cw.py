@@ -23,7 +23,8 @@ def cw(
 ) -> Tensor:
     """Minimise ‖δ‖² + c · hinge with Adam. `search` rounds bisect c for each image.
 
-    With `abort_early`, a broken image stops once its cost has risen over a tenth of the steps.
+    With `abort_early`, a broken image stops once its cost has risen over a tenth of the steps, and so has that of
+    all together, which is the authors' test. By its own cost alone it would often stop a swing too soon.
     Returns the nearest example that wins by `confidence`, or the clean image where none was found.
     """
     best, nearest = task.images.clone(), task.images.new_full((len(task),), torch.inf)
@@ -72,7 +73,7 @@ def _minimise(
 
         if step % max(steps // _REVIEWS, 1) == 0 and abort:
             cost = distance.square() + c[rows] * shortfall
-            going = ~won[rows] | (cost < _RISE * last_cost[rows])
+            going = ~won[rows] | (cost < _RISE * last_cost[rows]) | (cost.nansum() < last_cost[rows].nansum())
             last_cost[rows] = cost
             task, rows, free, mean, variance = (task[going], rows[going], free[going], mean[going], variance[going])
             if not len(rows):

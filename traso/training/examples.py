@@ -12,6 +12,7 @@ from traso.attacks.pgd import fixed_step, pgd
 from traso.attacks.task import Task
 from traso.search.strategy import Strategy
 
+# The authors', at 8/255. A budget near its own size would be lost in it, so there it shrinks.
 _JITTER = 0.001
 
 
@@ -91,4 +92,4 @@ def noisy_step(task: Task, strategy: Strategy, done: Tensor) -> Examples:
 
 def _jittered(task: Task, images: Tensor) -> Tensor:
     noise = torch.randn(images.shape, generator=task.generator, device=task.generator.device)
-    return task.project(images.add(noise.to(images.device), alpha=_JITTER))
+    return task.project(images.add(noise.to(images.device), alpha=min(_JITTER, task.budget.eps / 30)))
