@@ -3,7 +3,7 @@
 import json
 import logging
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -49,8 +49,9 @@ def export_weights(step: "Step", out: Path, form: str) -> Outcome:
         else:
             with draft.open("wb") as file:
                 torch.save(weights, file)
-    if (card.mean, card.std) != (ModelCard.mean, ModelCard.std):
-        log.warning("These weights expect pixels in [0, 1], less %s, divided by %s.", facts["mean"], facts["std"])
+    if card.resize or (card.mean, card.std) != (ModelCard.mean, ModelCard.std):
+        steps = [f"{key} {facts[key]}" for key in ("resize", "input size", "mean", "std") if key in facts]
+        log.warning("These weights expect pixels in [0, 1], with %s.", "; ".join(steps))
     return Outcome({"tensors": len(weights)}, [Table("Weights", ["", ""], list(facts.items()))])
 
 
@@ -124,15 +125,17 @@ def _write_pngs(step: "Step", folder: Path, stored: AdversarialSet, before: Arra
         for row, pixels in zip(source.index.tolist(), as_bytes(examples.numpy(force=True)), strict=True):
             to_image(pixels).save(folder / _file_name(row))
     after = {key: torch.cat([part[key] for part in parts]) for key in _VERDICTS}
-    write_text(folder / "labels.csv", csv_text(_listing(after, step.inputs.model.card.classes)))
+    names = getattr(step.inputs.dataset.splits["test"].images, "names", ())
+    write_text(folder / "labels.csv", csv_text(_listing(after, step.inputs.model.card.classes, names)))
     return after
 
 
-def _listing(verdicts: Arrays, classes: tuple[str, ...]) -> Iterator[list[object]]:
-    yield ["file", "label", "class", "prediction", "success", "distance"]
+def _listing(verdicts: Arrays, classes: Sequence[str], names: Sequence[str]) -> Iterator[list[object]]:
+    yield ["file", "label", "class", "prediction", "success", "distance", "source"]
     columns: list[Tensor] = [verdicts[key] for key in ("source_index", "labels", "predictions", "success", "distance")]
     for row, label, prediction, success, distance in zip(*(column.tolist() for column in columns), strict=True):
-        yield [_file_name(row), label, classes[label] if classes else "", prediction, int(success), distance]
+        known, source = classes[label] if classes else "", names[row] if names else ""
+        yield [_file_name(row), label, known, prediction, int(success), distance, source]
 
 
 def _file_name(row: int) -> str:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 K = TypeVar("K", bound=Hashable)
 _SHOWN = {
-    "dataset": ("n/train", "n/test", "size"),
+    "dataset": ("from", "n/train", "n/test", "size"),
     "model": ("architecture", "method", "checkpoint", "seed"),
     "strategy": ("eps", "step_size", "steps"),
     "adversarial": ("name", "norm", "eps", "n", "success_rate"),
@@ -38,6 +38,9 @@ def summary_of(artifact: "Artifact") -> str:
     for nested in ("model", "recipe", "attack", "budget"):
         facts |= inner if isinstance(inner := artifact.settings.get(nested), dict) else {}
     facts |= artifact.results
+    facts["from"] = next(
+        (Path(source).name for source in artifact.provenance.get("arguments", [])[1:2] if source[:1] != "-"), None
+    )
     return ", ".join(f"{key} {_short(key, facts[key])}" for key in _SHOWN[artifact.kind] if facts.get(key) is not None)
 
 

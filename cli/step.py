@@ -86,9 +86,13 @@ class Step:
             self.tracker.log_parameters(self._parameters)
 
     def call(self, detail: str) -> None:
-        """Name the run by its command, this, and its model."""
-        models = [model_name(artifact) for artifact in self.inputs.used if artifact.kind == "model"]
-        self._title = " ".join([self.asked.command, detail, *(f"on {name}" for name in models[:1] if len(models) == 1)])
+        """Name the run by its command, its model and this. MLflow's table shows only the start."""
+        models = [
+            " ".join(model_name(artifact).split(", ")[::-1])
+            for artifact in self.inputs.used
+            if artifact.kind == "model"
+        ]
+        self._title = " ".join([self.asked.command, *(f"{name}:" for name in models if len(models) == 1), detail])
         self.tracker.rename(self._title)
 
     def reserve(self, result: int, meanwhile: int = 0) -> None:

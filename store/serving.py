@@ -1,8 +1,10 @@
 """A model with its detector as an MLflow model, which answers for encoded image files."""
 
+import base64
 import math
 import re
 import shutil
+import warnings
 from collections.abc import Mapping
 from importlib.metadata import requires, version
 from pathlib import Path
@@ -42,15 +44,17 @@ def save_for_serving(folder: Path, model: Artifact, detector: Artifact, scratch:
     from mlflow.types import ColSpec, Schema
 
     answers = Schema([ColSpec(kind, name, required=name != "distance") for name, kind in _ANSWERS.items()])
-    pyfunc.save_model(
-        str(folder),
-        loader_module=__name__,
-        data_path=str(data),
-        # traso is on no package index, where its name would find someone else's package.
-        code_paths=[str(Path(traso.__file__).parent)],
-        signature=ModelSignature(Schema([ColSpec("binary", "image")]), answers),
-        pip_requirements=_requirements(stored_model.read_card(model).architecture),
-    )
+    # It asks for an example input, which would have to be one of the user's images.
+    with warnings.catch_warnings(action="ignore"):
+        pyfunc.save_model(
+            str(folder),
+            loader_module=__name__,
+            data_path=str(data),
+            # traso is on no package index, where its name would find someone else's package.
+            code_paths=[str(Path(traso.__file__).parent)],
+            signature=ModelSignature(Schema([ColSpec("binary", "image")]), answers),
+            pip_requirements=_requirements(stored_model.read_card(model).architecture),
+        )
     return guard
 
 
@@ -62,7 +66,7 @@ class _Served:
         import pandas as pd
 
         # Bytes and nothing else, since the guard would take a text for the path of a file on the server.
-        files = [bytes(file) if isinstance(file, bytes | bytearray) else b"" for file in table["image"]]
+        files = [base64.b64decode(file) if isinstance(file, str) else bytes(file or b"") for file in table["image"]]
         if not files:
             return pd.DataFrame(columns=list(_ANSWERS))
         found, classes = self._guard(files), self._guard.classes

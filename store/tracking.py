@@ -18,6 +18,8 @@ EXPERIMENT = "traso"
 STEP_TAG, OUTPUTS_TAG = "traso.step", "traso.outputs"
 # A server that hangs costs seconds a call, so it is left alone for a while.
 _SECONDS_OF_REST = 600
+# Or MLflow's interface would show its pages for language models.
+_OF_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 Metrics = Mapping[str, float | None]
 
 
@@ -40,7 +42,7 @@ class Tracker:
                 found = self.client.get_experiment_by_name(name)
             if not found:
                 try:
-                    self.client.create_experiment(name, mlflow_link.files_location(self._root))
+                    self.client.create_experiment(name, mlflow_link.files_location(self._root), _OF_TRAINING)
                 except Exception as error:
                     # Another job has just made it.
                     if getattr(error, "error_code", "") != "RESOURCE_ALREADY_EXISTS":

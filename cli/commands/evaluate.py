@@ -85,7 +85,7 @@ def evaluate(
         adaptive_limit = 0
     images = run.shared_images(images, sets)
     images = (_listed(images, indices) if indices else images).sample(step.limit, step.seed)
-    step.call(f"at {budgets[-1]}" + (f" with {detector.fitted.method.name}" if detector else ""))
+    step.call(f"{budgets[-1]}" + (f" with {detector.fitted.method.name}" if detector else ""))
     runtime = step.runtime(images)
     with step.journal(runtime, fingerprint(attacks), repr(budgets), images.index.tolist(), adaptive_limit) as journal:
         how: dict[str, Any] = {"seed": step.seed, "progress": step.progress, "journal": journal}

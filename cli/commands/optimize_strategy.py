@@ -44,7 +44,7 @@ def optimize_strategy(
     (budget,) = step.inputs.budgets([] if eps is None else [eps], norm)
     images = training_images(step.inputs.model, step.inputs.dataset)[0].sample(step.limit, step.seed)
     probe = images.sample(probe_size, step.seed)
-    step.call(f"at {budget}")
+    step.call(str(budget))
     search = search_once(step.runtime(probe), probe, budget, lr, rules, size, step.seed, step.progress)
     if not step.team.leads:
         return None

@@ -48,7 +48,7 @@ def sweep(
     if plot:
         check_writable(plot)
     images, sets = step.inputs.test_images().sample(step.limit, step.seed), step.inputs.sets()
-    step.call(f"of {len(transforms)} transformations")
+    step.call(f"{len(transforms)} transformations")
     found = sweeping.sweep(step.runtime(images), transforms, images, sets, examples, step.seed, step.progress)
     families = list(found[transforms[0]].families)
     with step.output("sweep") as writer:

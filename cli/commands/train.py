@@ -173,6 +173,8 @@ def train(
         return None
 
     best = training.checkpoints[checkpoint]
+    if best.scores["val/balanced_clean_accuracy"] <= 0.02 + 1 / len(validation.labels.unique()):
+        log.warning("The trained model is no better than chance. Try a lower --lr or --eps, or more --epochs.")
     with step.output("model") as writer:
         write_model(writer, replace(model.card, budget=budget), best.weights, torch.cat(seen).unique())
         write_training(writer, training, checkpoint)

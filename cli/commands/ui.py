@@ -31,10 +31,16 @@ def ui(
     with keeping_house(store) as (found, tracker, _):
         if not (database := found.root / "mlflow.db").exists():
             raise InputError(f"{found.root} has no runs. `traso sync` makes them from its artifacts.")
-        experiment = tracker.connect()
-    terminal.say(f"Starting MLflow at http://{_HOST}:{port}/#/experiments/{experiment}/runs")
+        tracker.connect()
+        newest = max(tracker.all_runs(), key=lambda run: run.info.start_time, default=None)
+    page = f"experiments/{newest.info.experiment_id}/runs?workflowType=machine_learning" if newest else "experiments"
+    terminal.say(f"Starting MLflow at http://{_HOST}:{port}/#/{page}")
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", _HOST, "--port", str(port), "--workers", "1"]
     command += ["--backend-store-uri", mlflow_link.database_uri(database), "--no-serve-artifacts"]
     command += ["--default-artifact-root", str(mlflow_link.files_location(found.root))]
     # Its job runners are for language models, and would be several more processes.
-    os.execve(sys.executable, command, os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"})
+    os.execve(
+        sys.executable,
+        command,
+        os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "PYTHONWARNINGS": "ignore"},
+    )

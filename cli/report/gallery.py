@@ -34,6 +34,7 @@ class Example:
 @dataclass(frozen=True)
 class Gallery:
     title: str
+    truth: str  # what the labels are
     detector: str | None
     examples: list[Example]
 
@@ -63,7 +64,8 @@ def gallery_of(stored: Artifact, found: Collection) -> Gallery | None:
         pictures, verdict = list(map(_png, (original, change, example))), verdicts.get(int(index[row]))
         shown.append(Example(pictures, name(labels[row]), name(predictions[row]), bool(success[row]), verdict))
     attack, budget = stored.settings["attack"]["name"], decode_budget(stored.settings["budget"])
-    return Gallery(f"{attack}, {budget}, on {found.member(model.digest)}", detector, shown)
+    truth = "True class" if dataset.settings["classes"] else "Answer before"
+    return Gallery(f"{attack}, {budget}, on {found.member(model.digest)}", truth, detector, shown)
 
 
 def _verdicts(stored: Artifact, found: Collection) -> tuple[str | None, dict[int, str]]:

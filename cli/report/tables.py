@@ -25,7 +25,8 @@ CAPTIONS = {
     DETECTION: "Per cent, on the half of the images that is kept for reporting. Caught is out of the successful "
     "examples. Fooled is out of the images that were right, by the worst of these attacks, unbounded ones too. "
     "The attack that knows the detector ran on a sample of those.",
-    SUCCESS: "Per cent of the images that were right, for adversarial sets that no evaluation here includes.",
+    SUCCESS: "Per cent of the images that were right, or of all where there are no labels, for adversarial sets "
+    "that no evaluation here includes.",
 }
 
 
@@ -92,7 +93,7 @@ class Comparison:
     def title(self) -> str:
         budget = self.scope.budget
         at = "" if budget is None else f" at {budget}" if budget.bounded else " with no budget"
-        return f"{self.kind}{at}, on {self.sample}"
+        return f"{self.kind}{at}, on {'the report part of ' * (self.kind == DETECTION)}{self.sample}"
 
     @property
     def caption(self) -> str:

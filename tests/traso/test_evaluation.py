@@ -37,7 +37,7 @@ def scored(labels, attacks, budgets=None):
 def test_images_that_were_wrong_count_against_accuracy_and_not_for_success():
     result = scored([1] * 8 + [0] * 2, [flipping("a", [0, 1, 2, 3, 4, 5, 9])])
     assert (result.clean_accuracy, result.robust_accuracy) == (Rate(8, 10), Rate(2, 10))
-    assert result.success_rate(result.columns["a"]) == Rate(6, 8)
+    assert Rate.of(result.broken_by(result.columns["a"])[result.correct]) == Rate(6, 8)
     metrics = result.metrics()
     assert (metrics["balanced_clean_accuracy"], metrics["balanced_robust_accuracy"]) == (0.5, 0.125)
     assert metrics["worst_class_clean_accuracy"] == 0

@@ -16,7 +16,7 @@ from traso.budget import Budget
 from traso.runtime import Runtime
 
 # Short enough for any network to be nearly linear along it, and long enough to clear float32's rounding.
-_PROBE_STEP = 0.25 / 255
+_PROBE_STEP, _PROBE_VALUES = 0.25 / 255, 3 * 32 * 32
 _PLAUSIBLE_RATIO = (0.2, 5.0)
 
 
@@ -27,7 +27,9 @@ def gradients_predict(task: Task) -> bool:
     # Off the grid of 8-bit values, on which a defence's steps may all lie.
     point = replace(task, budget=Budget(1 / 255)).random_start()
     gradient = runtime.gradient(point, lambda z, rows: margin(z, task.labels[rows], rivals[rows]), runtime.exact)[1]
-    ahead, behind = ((point + sign * _PROBE_STEP * gradient.sign()).clamp(0, 1) for sign in (1, -1))
+    # In a larger image, the same step in every pixel would be a longer one.
+    step = _PROBE_STEP * min(1, _PROBE_VALUES / point[0].numel())
+    ahead, behind = ((point + sign * step * gradient.sign()).clamp(0, 1) for sign in (1, -1))
     actual = margin(runtime.logits(ahead) - runtime.logits(behind), task.labels, rivals)
     ratio = actual / (gradient * (ahead - behind)).sum((1, 2, 3))
     return bool(((ratio > _PLAUSIBLE_RATIO[0]) & (ratio < _PLAUSIBLE_RATIO[1])).float().mean() >= 0.75)

@@ -61,9 +61,6 @@ class Evaluation:
     def accuracy(self, column: Column) -> Rate:
         return Rate.of(self.correct & ~self.broken_by(column))
 
-    def success_rate(self, column: Column) -> Rate:
-        return Rate.of(self.broken_by(column)[self.correct])
-
     def median_distance(self, column: Column) -> float | None:
         distances = column.distances[column.budget.norm][self.broken_by(column)]
         return float(distances.median()) if len(distances) else None

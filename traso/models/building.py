@@ -4,8 +4,6 @@ import inspect
 import logging
 from contextlib import suppress
 from dataclasses import replace
-from types import ModuleType
-from typing import Any
 
 import torch
 from torch import nn
@@ -14,6 +12,7 @@ from traso.errors import InputError, blame_input, check_choice, look_up
 from traso.models.builtin import ARCHITECTURES
 from traso.models.classifier import Classifier, ModelCard
 from traso.models.heads import replace_head
+from traso.models.libraries import timm_facts, timm_with, torchvision_facts, torchvision_with
 from traso.models.outputs import Logits
 from traso.models.weights import State, load_weights, renamed_for
 from traso.seeds import seeded
@@ -32,9 +31,13 @@ def describe(spec: str) -> tuple[ModelCard, SourceFile | None]:
         return ModelCard(f"{source.path.name}:{factory}", source=source.digest), source
     library, _, name = spec.partition(":")
     if library == "timm":
-        return ModelCard(spec, **_timm_facts(name)), None
+        return ModelCard(spec, **timm_facts(name)), None
     if library == "torchvision":
-        return ModelCard(spec, **_torchvision_facts(name)), None
+        return ModelCard(spec, **torchvision_facts(name)), None
+    if "." in spec or ":" in spec:
+        raise InputError(
+            f"Unknown model {spec!r}. Give FILE.py:FACTORY, timm:NAME, torchvision:NAME or a built-in name."
+        )
     return ModelCard(check_choice(spec, ARCHITECTURES, "model")), None
 
 
@@ -46,14 +49,17 @@ def build(card: ModelCard, source: SourceFile | None = None, *, pretrained: bool
         if source is not None:
             factory = source.load(name)
             accepted = inspect.signature(factory).parameters
-            network = factory(**{key: value for key, value in arguments.items() if key in accepted})
+            given = {key: value for key, value in arguments.items() if key in accepted}
+            with blame_input(f"Cannot call {card.architecture}", "Name a function that makes the model by itself."):
+                inspect.signature(factory).bind(**given)
+            network = factory(**given)
         elif library == "timm":
             size = {"img_size": (arguments.pop("height"), arguments.pop("width"))} if "height" in arguments else {}
-            network = _timm(name).create_model(name, pretrained=pretrained, **arguments, **size)
+            network = timm_with(name).create_model(name, pretrained=pretrained, **arguments, **size)
         elif library == "torchvision":
             if arguments.pop("in_chans", 3) != 3:
                 raise InputError("torchvision's models take three channels. Use a built-in or timm model.")
-            network = _torchvision(name).get_model(name, weights="DEFAULT" if pretrained else None, **arguments)
+            network = torchvision_with(name).get_model(name, weights="DEFAULT" if pretrained else None, **arguments)
         else:
             network = look_up(card.architecture, ARCHITECTURES, "model")(**arguments)
         if not isinstance(network, nn.Module):
@@ -66,7 +72,7 @@ def build(card: ModelCard, source: SourceFile | None = None, *, pretrained: bool
 def for_its_size(card: ModelCard, weights: State | None = None) -> ModelCard:
     """A transformer's position embeddings are made for one size of image, which its library must be told."""
     library, _, name = card.architecture.partition(":")
-    config = _timm(name).get_pretrained_cfg(name) if library == "timm" else None
+    config = timm_with(name).get_pretrained_cfg(name) if library == "timm" else None
     if not card.input_size or not (
         getattr(config, "fixed_input_size", False) or card.architecture.startswith("torchvision:vit")
     ):
@@ -148,54 +154,3 @@ def _sizes_in(weights: State, network: nn.Module) -> dict[str, int]:
         elif tensor.ndim == saved.ndim == 4 and tensor.shape[1] == 3:
             sizes["in_chans"] = saved.shape[1]
     return sizes
-
-
-def _timm(name: str) -> ModuleType:
-    with blame_input("timm:NAME needs the timm library", "Install timm."):
-        import timm
-
-    # Also keeps out "hf-hub:" and "local-dir:" names, which would fetch or read a configuration.
-    check_choice(name.partition(".")[0], timm.list_models(), "timm model")
-    if "/" in name or ":" in name:
-        raise InputError(f"Expected a timm name such as resnet18.a1_in1k, got {name!r}.")
-    return timm
-
-
-def _timm_facts(name: str) -> dict[str, Any]:
-    timm = _timm(name)
-    with blame_input(f"timm does not know {name}"):
-        config = timm.get_pretrained_cfg(name)
-    if config is None:
-        return {}
-    subset = timm.data.infer_imagenet_subset(config.to_dict())
-    return {
-        "mean": tuple(config.mean),
-        "std": tuple(config.std),
-        "input_size": tuple(config.input_size),
-        "resize": int(min(config.input_size[1:]) / config.crop_pct),
-        "interpolation": config.interpolation,
-        "squash": check_choice(config.crop_mode, ("center", "squash"), "timm crop mode") == "squash",
-        "classes": tuple(timm.data.ImageNetInfo(subset).label_descriptions()) if subset else (),
-    }
-
-
-def _torchvision(name: str) -> ModuleType:
-    from torchvision import models
-
-    check_choice(name, models.list_models(models), "torchvision classifier")
-    return models
-
-
-def _torchvision_facts(name: str) -> dict[str, Any]:
-    weights = _torchvision(name).get_model_weights(name).DEFAULT
-    steps = weights.transforms()
-    return {
-        # Their published weights, and so all that is fine-tuned from them, expect this.
-        "arguments": {"transform_input": 1} if name in ("googlenet", "inception_v3") else {},
-        "mean": tuple(steps.mean),
-        "std": tuple(steps.std),
-        "input_size": (3, steps.crop_size[0], steps.crop_size[0]),
-        "resize": steps.resize_size[0],
-        "interpolation": steps.interpolation.value,
-        "classes": tuple(weights.meta["categories"]),
-    }
