@@ -1,6 +1,6 @@
 """`kill -9` at random moments in every command, and what is left afterwards.
 
-python -m benchmarks.kills [--tries 100]
+python -m benchmarks.kills [--tries 100] [--only COMMAND]
 """
 
 import random
@@ -56,7 +56,7 @@ class Trial:
         """Returns once the imports are over, since a kill during those shows nothing. The first command is also
         killed while it makes the database."""
         name = command.split()[0]
-        sign = "*" if name == "list" else "work/*" if name in ("import-data", "sync", "prune") else "work/*/*.run"
+        sign = "*" if name in ("list", "prune") else "work/*" if name == "import-data" else "work/*/*.run"
         words, quiet = [sys.executable, "-m", "traso", *shlex.split(command)], subprocess.DEVNULL
         process = subprocess.Popen(words, cwd=self.folder, stdout=quiet, stderr=quiet)
         while process.poll() is None and not any(self.store.glob(sign)):
@@ -92,7 +92,7 @@ class Trial:
         return found | {"exported": len([path for path in self.folder.glob("exported/*/*") if path.suffix != ".pyc"])}
 
 
-def main(tries: int = 100, seed: int = 0) -> None:
+def main(tries: int = 100, seed: int = 0, only: str | None = None) -> None:
     draw, failures = random.Random(seed), 0
     print_header("Command", "Kills", "Runs marked KILLED", "Problems")
     with tempfile.TemporaryDirectory() as scratch:
@@ -110,7 +110,7 @@ def main(tries: int = 100, seed: int = 0) -> None:
                 assert process.wait(5 if command == "demo" else None) == 0, command
             process.kill()
             seconds, kills, marked, problems = time.monotonic() - started, 0, 0, []
-            while kills < len(range(number, tries, len(COMMANDS))):
+            while kills < (tries * command.startswith(only) if only else len(range(number, tries, len(COMMANDS)))):
                 # Each in a new place, since MLflow keeps its connection to a database's path.
                 trial = Trial(shutil.copytree(before.folder, Path(tempfile.mkdtemp(dir=scratch), "trial")))
                 process = trial.start(command)

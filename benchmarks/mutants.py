@@ -36,7 +36,7 @@ MUTANTS = {
     "traso/training/examples.py": (
         _TRAINING,
         ("(log_p - logits.log_softmax(1))", "(logits.log_softmax(1) - log_p)"),
-        ("patience < 0", "patience < -99"),
+        ("patience[climb.rows] >= 0", "patience[climb.rows] >= -99"),
         ("widened(2).random_start()", "widened(1).random_start()"),
     ),
     "traso/attacks/losses.py": (

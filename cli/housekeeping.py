@@ -1,7 +1,7 @@
 """For the commands that work on a store and are no steps."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from traso.errors import InputError
@@ -10,19 +10,21 @@ from traso.store.tracking import Tracker
 from traso.store.workspace import Workspace
 
 
-def tidy_store(store: Store) -> None:
-    """A store that cannot be written to can still be looked at."""
-    if any(store.root.glob("work/*")):
-        with suppress(InputError, OSError), keeping_house(store.root):
-            pass
+def tidy_store(store: Store) -> int:
+    """Returns the number of steps that are running. It needs no room, and passes over what it may not change."""
+    workspace = Workspace(store.root)
+    return workspace.tidy(Tracker(store.root, workspace.draft).settle)
+
+
+def existing_store(root: Path) -> Store:
+    if not (store := Store(root)).root.is_dir():
+        raise InputError(f"There is no store at {store.root}. Name one with --store.")
+    return store
 
 
 @contextmanager
-def keeping_house(root: Path) -> Iterator[tuple[Store, Tracker, int]]:
-    """The store, tidied; a tracker that has not connected yet; and the number of steps that are running."""
-    store = Store(root)
-    if not store.root.is_dir():
-        raise InputError(f"There is no store at {store.root}. Name one with --store.")
+def tracking(root: Path) -> Iterator[tuple[Store, Tracker, Workspace]]:
+    """The store, tidied, and a tracker that has not connected yet."""
+    tidy_store(store := existing_store(root))
     with Workspace(store.root) as workspace:
-        tracker = Tracker(store.root, workspace.draft)
-        yield store, tracker, workspace.tidy(tracker.settle)
+        yield store, Tracker(store.root, workspace.draft), workspace

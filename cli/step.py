@@ -195,7 +195,7 @@ class Step:
         check_space((self.store.root, 0))
         if tracked:
             with importing():
-                self.workspace.open_run(self.tracker.connect(self.asked.experiment))
+                self.workspace.open_run(self.tracker.connect(self.asked.experiment), self.workspace.id, "KILLED")
             self.workspace.tidy(self.tracker.settle)
         # A step that resumes must first find out which run it is.
         if not self.asked.values.get("resume"):

@@ -137,12 +137,14 @@ class Tracker:
 
     def settle(self, experiment: str, step: str, status: str) -> bool:
         """End the run of a step that could not do so itself, with those under it. Returns whether that is done."""
+        if not mlflow_link.server() and not (self._root / "mlflow.db").exists():
+            return True
         with suppress(Exception), mlflow_link.first_contact():
             self.client = self.client or mlflow_link.open_client(self._root, self._draft)
             for run in self.runs([experiment], STEP_TAG, step):
                 for each in (*self.runs([experiment], "mlflow.parentRunId", run.info.run_id), run):
                     if each.info.status == "RUNNING":
-                        self.client.set_terminated(each.info.run_id, status)
+                        self.client.set_terminated(each.info.run_id, status if each is run else "KILLED")
             return True
         return False
 

@@ -79,8 +79,11 @@ class Workspace:
         finally:
             remove(draft)
 
-    def open_run(self, experiment: str) -> None:
-        (self._folder / "KILLED.run").write_text(f"{mlflow_link.destination()} {experiment}", encoding="utf-8")
+    def open_run(self, experiment: str, step: str, status: str) -> None:
+        """Before the run is made. `status` is the one that it gets if this process is killed."""
+        (self._folder / f"{status}.run").write_text(
+            f"{mlflow_link.destination()} {experiment} {step}", encoding="utf-8"
+        )
 
     def close_run(self, status: str, end: Callable[[str], bool]) -> None:
         for marker in list(self._folder.glob("*.run")):
@@ -101,9 +104,9 @@ class Workspace:
                     raise Timeout(name)
                 with (lock := _lock_for(folder)).acquire(blocking=False):
                     for marker in folder.glob("*.run") if settle else ():
-                        where, _, experiment = marker.read_text(encoding="utf-8", errors="replace").partition(" ")
-                        here = where == mlflow_link.destination()
-                        if not experiment or (settle and here and settle(experiment, name, marker.stem)):
+                        run = re.fullmatch(r"(\w+) (\S+) (\w+)", marker.read_text(encoding="utf-8", errors="replace"))
+                        here = run and run[1] == mlflow_link.destination()
+                        if not run or (settle and here and settle(run[2], run[3], marker.stem)):
                             marker.unlink()
                     _clear(folder, lock)
             except Timeout:

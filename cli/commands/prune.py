@@ -39,14 +39,15 @@ def prune(
 
     Example: traso prune --older-than 30d --keep evaluation --delete
     """
-    from traso.cli.housekeeping import keeping_house
+    from traso.cli.housekeeping import existing_store, tidy_store
     from traso.store.endings import endings
     from traso.store.pruning import plan_pruning, size_of
     from traso.store.schema import KINDS
     from traso.store.workspace import remove
 
     before = time.time() - options.seconds(older_than)
-    with terminal.reporting(quiet=True), keeping_house(store) as (found, _, running):
+    running = tidy_store(found := existing_store(store))
+    with terminal.reporting(quiet=True):
         if running and delete:
             raise InputError(f"{running} step(s) are at work in this store, and may need what is old. Wait for them.")
         wanted = {name if name in KINDS else found.get(name).digest for name in options.words(keep)}

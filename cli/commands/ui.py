@@ -21,14 +21,14 @@ def ui(
 
     Example: traso ui --port 5050
     """
-    from traso.cli.housekeeping import keeping_house
+    from traso.cli.housekeeping import tracking
     from traso.store import mlflow_link
 
     if os.environ.pop("MLFLOW_TRACKING_URI", None):
         terminal.say("MLFLOW_TRACKING_URI is set, and the runs that went there are not among these.")
     with blame_input(f"Cannot listen on port {port}", "Give another --port."), socket.create_server((_HOST, port)):
         pass
-    with keeping_house(store) as (found, tracker, _):
+    with tracking(store) as (found, tracker, _):
         if not (database := found.root / "mlflow.db").exists():
             raise InputError(f"{found.root} has no runs. `traso sync` makes them from its artifacts.")
         tracker.connect()
@@ -42,5 +42,6 @@ def ui(
     os.execve(
         sys.executable,
         command,
-        os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "PYTHONWARNINGS": "ignore"},
+        os.environ
+        | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "PYTHONWARNINGS": "ignore", "MLFLOW_LOGGING_LEVEL": "ERROR"},
     )

@@ -116,6 +116,7 @@ def test_a_read_only_store_can_be_read_and_says_what_to_do(cli, chain, monkeypat
     # Permissions do not hold for root.
     monkeypatch.setattr("os.mkdir", refuse)
     assert cli("import-data", "digits").refused("Read-only", "--store")
+    assert cli("prune", "--older-than", "0s").metrics["n"] > 0
     assert cli("inspect", cli("list").record["entries"][0]["name"]).status == 0
 
 
