@@ -3,14 +3,14 @@
 python -m benchmarks FOLDER --fashion-mnist SOURCE --cifar10 SOURCE --imagenet DIR [--plain M.h5 --robust M.h5]
 
 FOLDER keeps the models and each race's result, so a run that is stopped goes on. `--only` takes parts of the run, and
-`--again` a pattern of races to repeat.
+`--case` and `--again` patterns of the cases to race and of the races to repeat.
 """
 
 import json
 import re
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -47,7 +47,7 @@ def all_races(every: Sequence[Case], folder: Path, again: str | None) -> None:
     found: dict[tuple[str, str], dict[str, Result]] = {}
     for case in every:
         for kind, name, race in races(case):
-            path = folder / "races" / f"{case.name} {name}.json"
+            path = folder / ("races-same-allocator" if case.same_allocator else "races") / f"{case.name} {name}.json"
             if not path.exists() or (again and re.search(again, f"{case.name} {kind} {name}")):
                 result = race()
                 path.parent.mkdir(exist_ok=True)
@@ -84,11 +84,14 @@ def main(
     resnet32: Path | None = None,
     only: str | None = None,
     again: str | None = None,
+    case: str = "",
+    same_allocator: bool = False,
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     every = cases(folder, fashion_mnist, cifar10, imagenet)
+    raced = [replace(each, same_allocator=same_allocator) for each in every if re.search(case, each.name)]
     parts: dict[str, Callable[[], object]] = {
-        "races": partial(all_races, every, folder, again),
+        "races": partial(all_races, raced, folder, again),
         "start-up": partial(commands.start_up, every[1]),
         "steps": lambda: [commands.steps(every[1], 10_000), commands.steps(every[3], 100)],
         "scale": partial(scale.main, cifar10),

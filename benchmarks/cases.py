@@ -32,6 +32,7 @@ class Case:
     budget: Budget
     folder: Path
     trained_on: int = 0  # images of one clean epoch, for a model that has no published weights
+    same_allocator: bool = False  # whether the peer too gets traso's setting of the memory allocator
 
     @cached_property
     def artifact(self) -> Path:

@@ -89,7 +89,15 @@ MUTANTS = {
 }
 
 
+def _first_failure(copy: Path, tests: str) -> str | None:
+    command = [sys.executable, "-B", "-m", "pytest", "-xq", "--tb=no", *tests.split()]
+    done = subprocess.run(command, cwd=copy, env=os.environ | {"PYTHONPATH": str(copy)}, capture_output=True, text=True)
+    found = re.search(r"^(?:FAILED|ERROR) \S+::(\w+)", done.stdout, re.MULTILINE)
+    return found[1] if found else None
+
+
 def main(only: str = "") -> None:
+    """Run it on a tree whose tests pass."""
     print_header("File", "Change", "Caught by")
     survivors = 0
     with tempfile.TemporaryDirectory() as folder:
@@ -101,12 +109,8 @@ def main(only: str = "") -> None:
             for old, new in (change for change in changes if re.search(only, f"{name} {change[0]}")):
                 assert old in original, old
                 (copy / name).write_text(original.replace(old, new), encoding="utf-8")
-                command = [sys.executable, "-B", "-m", "pytest", "-xq", "--tb=no", *tests.split()]
-                done = subprocess.run(
-                    command, cwd=copy, env=os.environ | {"PYTHONPATH": str(copy)}, capture_output=True, text=True
-                )
-                caught = re.search(r"^(?:FAILED|ERROR) \S+::(\w+)", done.stdout, re.MULTILINE)
-                print_row([name, f"`{old}` to `{new}`", caught[1] if caught else "**nothing**"])
+                caught = _first_failure(copy, tests)
+                print_row([name, f"`{old}` to `{new}`", caught or "**nothing**"])
                 survivors += not caught
             (copy / name).write_text(original, encoding="utf-8")
     raise typer.Exit(bool(survivors))

@@ -143,12 +143,13 @@ def _race(
 ) -> Result:
     """The sides take turns, and each has its best time. A long first round is the only one."""
     seconds: list[list[float]] = [[], []]
+    sides = [keeping_freed_memory()(peer[0]) if case.same_allocator else peer[0], keeping_freed_memory()(ours[0])]
     started = time.perf_counter()
     while not seconds[0] or (time.perf_counter() - started < _ENOUGH_SECONDS and len(seconds[0]) < _MOST_ROUNDS):
         for counter in (peer[1], *(counter for counter, _, _ in ours[1])):
             counter.clear()
         results = []
-        for times, work in zip(seconds, (peer[0], keeping_freed_memory()(ours[0])), strict=True):
+        for times, work in zip(seconds, sides, strict=True):
             torch.manual_seed(0)
             result, took = timed(work)
             results.append(form.format(result))
