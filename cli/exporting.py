@@ -27,6 +27,7 @@ from traso.evaluation.run import AdversarialSet
 from traso.models.classifier import ModelCard
 from traso.models.pairing import images_for
 from traso.rates import Rate
+from traso.runtime.collecting import Collected
 from traso.store.model import read_card, read_weights
 from traso.store.serving import save_for_serving
 
@@ -113,7 +114,7 @@ def _write_pngs(step: "Step", folder: Path, stored: AdversarialSet, before: Arra
     clean = images_for(step.inputs.model, step.inputs.dataset).at_rows(stored.images.index)
     if len(clean) < len(stored.images) or clean.shape != stored.images.shape:
         raise InputError(f"{stored.name} is not of this model's test images. Attack them again.")
-    runtime, budget, parts = step.runtime(clean), replace(stored.budget, quantize=True), []
+    runtime, budget, after = step.runtime(clean), replace(stored.budget, quantize=True), Collected(len(clean))
     (folder / "images").mkdir(parents=True)
     for source in _reporting(step, clean.blocks(runtime.block_size), len(clean)):
         block, rows = Block.of(runtime, source), torch.isin(stored.images.index, source.index)
@@ -121,10 +122,9 @@ def _write_pngs(step: "Step", folder: Path, stored: AdversarialSet, before: Arra
         examples = admit(stored.images[rows].read(runtime.device), block.images, budget)
         found = block.judge(examples, before["targets"][rows].to(runtime.device) if "targets" in before else None)
         found |= {"distance": found[budget.norm], "labels": block.labels, "source_index": source.index}
-        parts.append({key: found[key].cpu() for key in _VERDICTS})
+        after.add({key: found[key].cpu() for key in _VERDICTS})
         for row, pixels in zip(source.index.tolist(), as_bytes(examples.numpy(force=True)), strict=True):
             to_image(pixels).save(folder / _file_name(row))
-    after = {key: torch.cat([part[key] for part in parts]) for key in _VERDICTS}
     names = getattr(step.inputs.dataset.splits["test"].images, "names", ())
     write_text(folder / "labels.csv", csv_text(_listing(after, step.inputs.model.card.classes, names)))
     return after

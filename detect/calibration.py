@@ -21,6 +21,7 @@ from traso.detect.selection import CLEAN_IMAGES, EXAMPLES, LOWER_SHARES
 from traso.detect.thresholds import Thresholds, best_share, cuts_by_score
 from traso.errors import InputError, blame_input, check_choice
 from traso.runtime import Runtime
+from traso.runtime.collecting import Collected
 from traso.seeds import seeded
 
 CRITERIA = ("fpr", "score")
@@ -99,14 +100,14 @@ def calibrate(
     runtime: Runtime, fitted: Fitted, images: Images, *, from_outside: bool = False, progress: Progress = no_progress
 ) -> Calibration:
     """Score `distinct` clean images that nothing was fitted on."""
-    scores, done = [], 0
+    found, done = Collected(len(images)), 0
     for block in images.blocks(runtime.block_size):
-        scores.append(fitted.scores(runtime, block.read(runtime.device)))
+        found.add({"scores": fitted.scores(runtime, block.read(runtime.device))})
         progress("calibrating", done := done + len(block), len(images))
     if fitted.method.source:
-        _check_independence(runtime, fitted, images, torch.cat(scores))
+        _check_independence(runtime, fitted, images, found["scores"])
     seen = images.keys if from_outside else images.keys[:0]
-    return Calibration(fitted, images.index, torch.cat(scores), images.shape, seen)
+    return Calibration(fitted, images.index, found["scores"], images.shape, seen)
 
 
 def _check_independence(runtime: Runtime, fitted: Fitted, images: Images, scores: Tensor) -> None:

@@ -13,6 +13,7 @@ from traso.detect.view import View, measure
 from traso.errors import InputError
 from traso.models.outputs import predict
 from traso.runtime import Runtime
+from traso.runtime.collecting import Collected
 
 # These methods' scores say how fragile an image is. Any other's says only how suspect.
 _OF_FRAGILITY = ("dual", "single", "margin")
@@ -65,8 +66,8 @@ def judge(runtime: Runtime, detector: Detector, pixels: Tensor, source_index: Te
 
 def detect(runtime: Runtime, detector: Detector, images: Images, progress: Progress = no_progress) -> Verdicts:
     check_shape(detector, images)
-    parts, done = [], 0
+    found, done = Collected(len(images)), 0
     for block in images.blocks(runtime.block_size):
-        parts.append(judge(runtime, detector, block.read(runtime.device), block.index))
+        found.add(vars(judge(runtime, detector, block.read(runtime.device), block.index)))
         progress("detecting", done := done + len(block), len(images))
-    return Verdicts(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
+    return Verdicts(**found)

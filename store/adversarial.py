@@ -11,20 +11,22 @@ from traso.attacks.verify import Arrays
 from traso.data.images import Images
 from traso.evaluation.run import AdversarialSet
 from traso.rates import Rate
+from traso.runtime.collecting import Collected
 from traso.store.artifact import Artifact, RowsOnDisk
 from traso.store.budgets import decode_budget, encode_budget
 from traso.store.writer import Writer
 
 
-def write_adversarial(writer: Writer, attack: Attack, blocks: Iterable[Arrays]) -> tuple[Rate, float | None]:
+def write_adversarial(
+    writer: Writer, attack: Attack, blocks: Iterable[Arrays], count: int
+) -> tuple[Rate, float | None]:
     """Returns the success rate, and the median distance of the successes."""
-    distances, attempts, count = [], 0, 0
+    found = Collected(count)
     for block in blocks:
         for name, rows in block.items():
             writer.append(name, rows)
-        distances.append(block["distance"][block["success"]])
-        attempts, count = attempts + int(block["attempted"].sum()), count + len(block["success"])
-    successes = torch.cat(distances)
+        found.add({key: block[key] for key in ("distance", "success", "attempted")})
+    successes, attempts = found["distance"][found["success"]], int(found["attempted"].sum())
     rate, median = Rate(len(successes), attempts), float(successes.median()) if len(successes) else None
     writer.settings |= {"attack": attack.describe(), "budget": encode_budget(attack.budget)}
     writer.results |= {"n": count, "success_rate": rate.value, "median_distance": median}

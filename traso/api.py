@@ -21,6 +21,7 @@ from traso.evaluation.result import Evaluation
 from traso.models.classifier import Classifier, ModelCard
 from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.allocator import keeping_freed_memory
+from traso.runtime.collecting import Collected
 from traso.runtime.copying import copy_model
 from traso.search.optimize import search_once
 from traso.search.rules import SearchSize, single_search_rules
@@ -87,8 +88,9 @@ def attack(
     """The arrays of an adversarial set, on the CPU: `images`, `predictions`, `success`, `distance` and more."""
     (planned,) = plan_attacks([method], [one_budget(model, eps, norm, quantize=quantize)], settings, target)
     data = as_images(images, labels)
-    blocks = list(generate(Runtime(model, data, options), data, planned, seed=seed, progress=progress))
-    return {key: torch.cat([block[key] for block in blocks]) for key in blocks[0]}
+    return dict(
+        Collected(len(data), generate(Runtime(model, data, options), data, planned, seed=seed, progress=progress))
+    )
 
 
 @step

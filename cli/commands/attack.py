@@ -83,7 +83,7 @@ def attack(
                 deque(blocks, 0)
                 continue
             with step.output("adversarial", label=label if len(attacks) > 1 else "") as writer:
-                success, distance = write_adversarial(writer, one, blocks)
+                success, distance = write_adversarial(writer, one, blocks, len(images))
             metrics[f"success_rate/{label}"] = success.value
             rows.append([one.name, one.budget, success, distance])
             if detector:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
-import torch
 from torch import Tensor
 
 from traso.attacks.methods import Attack, column_names
@@ -18,6 +17,7 @@ from traso.errors import InputError
 from traso.evaluation.reliability import assess
 from traso.evaluation.result import Column, Evaluation
 from traso.runtime import Runtime
+from traso.runtime.collecting import Collected
 
 # A detector's score for each image, from the images and their logits.
 Scorer = Callable[[Tensor, Tensor], Tensor]
@@ -77,7 +77,7 @@ def evaluate(
     # Where broken images leave, about a third take every step.
     runtime.expect(len(images) * sum(map(expected_gradients, attacks)) / (1 if scorer else 3))
     findings: Counter[str] = Counter()
-    parts: dict[str | None, list[Arrays]] = {label: [] for label in (None, *labels)}
+    parts = {label: Collected(len(images)) for label in (None, *labels)}
     pieces = runtime.blocks(images)
     done, total = 0, sum(map(len, pieces[runtime.team.rank :: runtime.team.size])) * len(parts)
 
@@ -95,14 +95,13 @@ def evaluate(
     for verdicts in runtime.team.share(verdicts_on, pieces):
         for blocks, arrays in zip(parts.values(), verdicts, strict=True):
             findings.update(take_findings(arrays))
-            blocks.append(arrays)
-    joined = {label: {key: torch.cat([b[key] for b in blocks]) for key in blocks[0]} for label, blocks in parts.items()}
+            blocks.add(arrays)
     columns = {
         label: Column(source.budget, own["predictions"], {norm: own[norm] for norm in NORMS}, own.get("scores"))
         for label, source in zip(labels, sources, strict=True)
-        for own in [joined[label]]
+        for own in [parts[label]]
     }
-    predictions, scores = joined[None]["predictions"], joined[None].get("scores")
+    predictions, scores = parts[None]["predictions"], parts[None].get("scores")
     result = Evaluation(images.index, images.keys, images.labels, predictions, scores, columns, list(budgets), {})
     attacked_at = [source.budget for source in sources if isinstance(source, Attack) or not source.transfer]
     return replace(result, findings=assess(runtime, images, result, attacks, attacked_at, findings))
