@@ -6,6 +6,7 @@ import re
 import shutil
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib.metadata import requires, version
 from pathlib import Path
 from typing import Any
@@ -65,8 +66,7 @@ class _Served:
     def predict(self, table: Any, params: Any = None) -> Any:
         import pandas as pd
 
-        # Bytes and nothing else, since the guard would take a text for the path of a file on the server.
-        files = [base64.b64decode(file) if isinstance(file, str) else bytes(file or b"") for file in table["image"]]
+        files = list(map(_content, table["image"]))
         if not files:
             return pd.DataFrame(columns=list(_ANSWERS))
         found, classes = self._guard(files), self._guard.classes
@@ -75,6 +75,13 @@ class _Served:
         # JSON has no NaN.
         columns["distance"] = pd.Series([d if math.isfinite(d) else None for d in columns["distance"]], dtype=object)
         return pd.DataFrame({name: columns[name] for name in _ANSWERS})
+
+
+def _content(file: Any) -> bytes:
+    """Bytes and nothing else, since the guard would take a text for the path of a file on the server."""
+    with suppress(ValueError, TypeError):
+        return base64.b64decode(file) if isinstance(file, str) else bytes(memoryview(file))
+    return b""
 
 
 def _load_pyfunc(path: str) -> _Served:

@@ -81,6 +81,8 @@ class Workspace:
 
     def open_run(self, experiment: str, step: str, status: str) -> None:
         """Before the run is made. `status` is the one that it gets if this process is killed."""
+        for earlier in list(self._folder.glob("*.run")):
+            earlier.unlink()
         (self._folder / f"{status}.run").write_text(
             f"{mlflow_link.destination()} {experiment} {step}", encoding="utf-8"
         )

@@ -97,7 +97,8 @@ def _accuracies(measured: Sequence[Measurement], everything: Sequence[Measuremen
 
 def _detections(measured: Sequence[Measurement], found: Collection) -> list[_Entry]:
     """All the evaluations of one detector count as one."""
-    headings, entries = _headings(attack for each in measured for attack in each.attacks.values()), {}
+    headings = _headings(attack for each in measured for attack in each.attacks.values())
+    entries: dict[tuple[str, str], _Entry] = {}
     for detector in found.of_kind("detector"):
         own = [each for each in measured if each.artifact.inputs.get("detector") == [detector.digest]]
         own = [each for each in own if each.whole.scores is not None]
@@ -116,7 +117,8 @@ def _detections(measured: Sequence[Measurement], found: Collection) -> list[_Ent
         entry = _judged(_Entry(own[0].model, figures, detector), own)
         entry.doubts += [_HIDDEN] * any(each.hid_from_adaptive for each in own)
         # The same detector calibrated again is no further seed of the model.
-        entries[entry.model, found.detector_family(detector)] = entry
+        key = entry.model, found.detector_family(detector)
+        entries[key] = max(entry, entries.get(key, entry), key=lambda e: (not e.is_weak, tables.KNOWING in e.figures))
     return list(entries.values())
 
 
@@ -129,7 +131,10 @@ def _judged(entry: _Entry, measured: Sequence[Measurement]) -> _Entry:
 
 def _lowest(rates: Iterable[tuple[str, Rate]]) -> dict[str, Rate]:
     by_name = _grouped(rates, lambda pair: pair[0])
-    return {name: min((rate for _, rate in own), key=lambda rate: rate.value or 0) for name, own in by_name.items()}
+    return {
+        name: min((rate for _, rate in own), key=lambda rate: (not rate.total, rate.value))
+        for name, own in by_name.items()
+    }
 
 
 def _unevaluated_sets(found: Collection) -> dict[Scope, list[_Entry]]:

@@ -43,3 +43,25 @@ def test_a_first_convolution_of_any_shape(channels, size, stride, padding, heigh
 def test_a_linear_layer_on_any_shape(shape, bias):
     torch.manual_seed(0)
     assert_same_as_torch_s(nn.Linear(256, 130, bias), torch.rand(shape[::-1]).permute(*range(len(shape))[::-1]))
+
+
+def test_layers_that_were_patched_by_hand_are_left_as_they_are():
+    strided, grey = nn.Conv2d(3, 4, 3, 2), nn.Conv2d(3, 4, 3)
+    strided.stride, grey.weight = 1, nn.Parameter(grey.weight.sum(1, keepdim=True))
+    use_kernels(nn.Sequential(strided, grey))
+    assert type(strided) is type(grey) is nn.Conv2d
+
+
+def test_second_derivatives_copies_and_torch_func_still_work():
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Conv2d(3, 4, 4, 4), nn.Flatten(), nn.Tanh(), nn.Linear(256, 200), nn.Tanh())
+    use_kernels(fast := copy.deepcopy(plain.requires_grad_(False)))
+    x = torch.rand(4, 3, 32, 32, requires_grad=True)
+
+    def derivatives(model):
+        (first,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        other = copy.deepcopy(model)
+        again = torch.func.grad(lambda images: other(images).sum())(x)
+        return again, torch.autograd.grad(first.square().sum(), x)[0]
+
+    torch.testing.assert_close(derivatives(fast), derivatives(plain), atol=1e-4, rtol=1e-4)

@@ -10,16 +10,21 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 _WORKING = {_TRIM_THRESHOLD: 1 << 30, _MMAP_THRESHOLD: 64 << 20}
 _USUAL = {_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20}
 _LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_users: list[None] = []
 
 
 @contextmanager
 def keeping_freed_memory() -> Iterator[None]:
     """Have glibc reuse a pass's memory for the next, where it would hand it back and fault it in again."""
+    _users.append(None)
+    # Older releases refuse the higher threshold, and are then left with the usual one.
+    _set(_USUAL)
     _set(_WORKING)
     try:
         yield
     finally:
-        _set(_USUAL)
+        _users.pop()
+        _set({} if _users else _USUAL)
 
 
 def _set(values: dict[int, int]) -> None:

@@ -12,8 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 # Below so many weights, a call from Python costs more than it saves.
 _LEAST_WEIGHTS = 1 << 15
 _IMAGE_CHANNELS, _VECTOR = 4, 12
-# Pixels in a batch, below which the same holds.
-_LEAST_PIXELS = 1 << 13
+# The same holds for a batch with fewer images and pixels than these. The runtime's check has enough images.
+_LEAST_IMAGES, _LEAST_PIXELS = 4, 1 << 13
 
 
 def has_kernels(device: torch.device) -> bool:
@@ -32,7 +32,7 @@ def use_kernels(model: nn.Module) -> None:
             layer.__class__ = _Stem
         else:
             continue
-        vars(layer)["prepared"] = {}
+        vars(layer)["prepared"] = _Prepared()
 
 
 @contextmanager
@@ -48,34 +48,45 @@ def plain_attention() -> Iterator[None]:
         torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(before)
 
 
+class _Prepared(dict[Any, Tensor]):
+    """Made again when it is needed, since oneDNN's tensors cannot be copied."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Prepared, ()
+
+
+def _is_transformed() -> bool:
+    """torch.compile and torch.func need torch's own operations."""
+    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+
+
 class _PackedLinear(nn.Linear):
     """By oneDNN, on weights that are laid out once. On AMD's processors, torch's float32 product has half the speed."""
 
-    prepared: dict[bool, Tensor]
+    prepared: _Prepared
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or x.is_nested or not x.numel():
+        if _is_transformed() or x.is_nested or not x.numel():
             return super().forward(x)
-        return _Product.apply(x.to(self.weight.dtype), self, False)
+        return _Product.apply(x.to(self.weight.dtype), self, False, self.bias)
 
-    def product(self, x: Tensor, backwards: bool) -> Tensor:
+    def product(self, x: Tensor, backwards: bool, bias: Tensor | None) -> Tensor:
         if backwards not in self.prepared:
             weight = self.weight.T.contiguous() if backwards else self.weight
             self.prepared[backwards] = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _VECTOR**2)
-        bias = None if backwards else self.bias
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), self.prepared[backwards], bias, "none", [], "")
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, layer: _PackedLinear, backwards: bool) -> Tensor:
+    def forward(context: Any, x: Tensor, layer: _PackedLinear, backwards: bool, bias: Tensor | None) -> Tensor:
         context.layer, context.backwards = layer, backwards
         # Not a view, so that the model may change it in place.
-        return layer.product(x, backwards).detach()
+        return layer.product(x, backwards, bias).detach()
 
     @staticmethod
-    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None, None]:
-        return context.layer.product(slope, not context.backwards), None, None
+    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Product.apply(slope, context.layer, not context.backwards, None), None, None, None
 
 
 class _Stem(nn.Conv2d):
@@ -84,10 +95,11 @@ class _Stem(nn.Conv2d):
     So it is computed a block of pixels at a time, by a convolution that has a channel for each pixel of the block.
     """
 
-    prepared: dict[str, Tensor]
+    prepared: _Prepared
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or not x.requires_grad or x.ndim != 4 or x.numel() < _LEAST_PIXELS:
+        is_small = x.ndim != 4 or (len(x) < _LEAST_IMAGES and x.numel() < _LEAST_PIXELS)
+        if is_small or _is_transformed() or not x.requires_grad:
             return super().forward(x)
         return _ThroughBlocks.apply(x.to(self.weight.dtype), self)
 
@@ -98,9 +110,7 @@ class _Stem(nn.Conv2d):
         lead = (size - 1 - padding) // stride
         span = lead + (block - 1 + padding) // stride + 1
         if not self.prepared:
-            pixels = torch.eye(self.in_channels * block**2, dtype=slope.dtype).view(-1, self.in_channels, block, block)
-            before = padding + lead * stride
-            responses = F.conv2d(F.pad(pixels, (before, size) * 2), self.weight, None, stride)[:, :, :span, :span]
+            responses = self._responses(block, padding + lead * stride)[:, :, :span, :span]
             self.prepared["responses"] = responses.contiguous(memory_format=torch.channels_last)
         needed = [(-(-side // block) - 1) * (block // stride) + span for side in (height, width)]
         margin = max(0, *(own - lead - has for own, has in zip(needed, slope.shape[2:], strict=True)))
@@ -108,6 +118,15 @@ class _Stem(nn.Conv2d):
         extra = -(-max(0, margin - lead) * stride // block)
         blocks = F.conv2d(slope, self.prepared["responses"], None, block // stride, lead + extra * block // stride)
         return F.pixel_shuffle(blocks[:, :, extra:, extra:].contiguous(), block)[:, :, :height, :width]
+
+    def _responses(self, block: int, before: int) -> Tensor:
+        """The outputs that each pixel of a block gives by itself."""
+        if (self.kernel_size[0], self.stride[0], before) == (block, block, 0):
+            return self.weight.flatten(1).T[:, :, None, None]
+        pixels = torch.eye(self.in_channels * block**2, dtype=self.weight.dtype).view(
+            -1, self.in_channels, block, block
+        )
+        return F.conv2d(F.pad(pixels, (before, self.kernel_size[0]) * 2), self.weight, None, self.stride)
 
 
 class _ThroughBlocks(torch.autograd.Function):
@@ -122,6 +141,10 @@ class _ThroughBlocks(torch.autograd.Function):
 
 
 def _is_stem(layer: Any) -> bool:
-    square = all(len(set(pair)) == 1 for pair in (layer.kernel_size, layer.stride, layer.padding))
+    # People set these by hand after the layer is made, to a number or without the weight's new shape.
+    pairs = (layer.kernel_size, layer.stride, layer.padding)
+    square = all(isinstance(pair, tuple) and len(set(pair)) == 1 for pair in pairs)
+    if not square or layer.weight.shape[1:] != (layer.in_channels, *layer.kernel_size):
+        return False
     plain = (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
-    return layer.in_channels <= _IMAGE_CHANNELS and square and plain and layer.padding[0] < layer.kernel_size[0]
+    return layer.in_channels <= _IMAGE_CHANNELS and plain and layer.padding[0] < layer.kernel_size[0]

@@ -68,9 +68,10 @@ class Runtime:
         pays = has_native_bfloat16(self.device) and self.cost.multiply_adds >= _BFLOAT16_PAYS
         if precision == "float32" or (precision == "auto" and not pays):
             return self.exact
-        twin = Twin(self._plain, replace(self.exact.tuning, bfloat16=True), self.passes)
-        if self._response.is_matched_by(twin, bfloat16=True):
-            return twin
+        for kernels in dict.fromkeys((self.exact.tuning.kernels, False)):
+            twin = Twin(self._plain, replace(self.exact.tuning, bfloat16=True, kernels=kernels), self.passes)
+            if self._response.is_matched_by(twin, bfloat16=True):
+                return twin
         log.info("bfloat16 does not match this model closely enough, so it runs in float32.")
         return self.exact
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -33,9 +33,12 @@ class Tuning:
         images = images.reshape(-1).view(images.shape).clone(memory_format=layout)
         if not (self.bfloat16 or torch.is_autocast_enabled(images.device.type)):
             return model(images)
-        attention = plain_attention() if self.kernels and self.bfloat16 else nullcontext()
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bfloat16), attention:
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bfloat16):
             return model(images)
+
+    def arithmetic(self, device: torch.device) -> AbstractContextManager[None]:
+        """In training it must also hold for the backward pass, where a model may compute its activations again."""
+        return true_float32(device) if not self.bfloat16 else plain_attention() if self.kernels else nullcontext()
 
     def __str__(self) -> str:
         parts = ["bfloat16" if self.bfloat16 else "float32"]
@@ -68,7 +71,7 @@ class Twin(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         model = self.compiled.get(len(images), self.model) if images.requires_grad else self.model
-        with nullcontext() if self.tuning.bfloat16 else true_float32(images.device):
+        with self.tuning.arithmetic(images.device):
             logits = self.tuning.run(model, images)
         self.passes["forward"] += len(images)
         if logits.requires_grad:

@@ -103,7 +103,9 @@ class Learner:
         group["lr"] = rate if group["fused"] else float(rate)
         self._optimizer.zero_grad()
         trial = partial(self._loss, batch)
-        with perturbed_weights(self.model, trial, awp, self._runtime.team) if awp else nullcontext():
+        tuning = self._runtime.fast.tuning
+        arithmetic = tuning.arithmetic(labels.device) if tuning.bfloat16 else nullcontext()
+        with arithmetic, perturbed_weights(self.model, trial, awp, self._runtime.team) if awp else nullcontext():
             loss = self._shared_loss(batch)
             loss.backward()
             self._optimizer.step()
