@@ -70,6 +70,10 @@ class Transform:
             raise InputError(f"{spec} changes nothing, so it can detect nothing. Try {name}:{kind.default:g}.")
         return cls(name, variant, float(strength))
 
+    def check_fits(self, height: int, width: int) -> None:
+        if self.kind == "translate" and self.strength >= (height if self.variant in ("down", "up") else width):
+            raise InputError(f"{self} leaves nothing of an image of {height}×{width} pixels. Try translate:1.")
+
     def __call__(self, images: Tensor) -> Tensor:
         kind = KINDS[self.kind]
         moved = kind.apply(images, self.variant, self.strength)

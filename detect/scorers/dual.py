@@ -21,6 +21,8 @@ class Dual:
             best = choose(fitting, candidates(), LOWER_SHARES if self.two_sided else (0.0,))
             self.finalists = [[str(choice.transform), choice.lower_share, choice.tpr] for choice in best]
             self.transform = str(best[0].transform)
+        else:
+            Transform.parse(self.transform).check_fits(*fitting.runtime.shape[1:])
 
     def score(self, view: View) -> Tensor:
         assert self.transform

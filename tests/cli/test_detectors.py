@@ -176,6 +176,7 @@ def test_a_sweep_gives_curves_whose_areas_are_its_figures(cli, chain):
         (["evaluate", "--attack", "adaptive"], "--detector"),
         (["evaluate", "--max-undetected-rate", "0.1"], "--detector"),
         (["sweep", "--transform", "translate:7..1"], "rising"),
+        (["calibrate", "--transform", "translate:right:8"], "leaves nothing of an image of 8×8"),
         (["sweep", "--plot", "roc.csv"], "--plot"),
     ],
 )

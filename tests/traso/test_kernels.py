@@ -1,4 +1,5 @@
 import copy
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -30,12 +31,13 @@ def assert_same_as_torch_s(layer, x):
         use_kernels(fast)
 
 
-@given(*(st.integers(*each) for each in ((1, 4), (1, 8), (1, 5), (0, 7), (9, 30), (9, 30))))
-def test_a_first_convolution_of_any_shape(channels, size, stride, padding, height, width):
+@pytest.mark.parametrize("least_work", [0, torch.inf], ids=["large", "tiny"])
+@given(*(st.integers(*each) for each in ((1, 5), (1, 8), (1, 5), (0, 7), (9, 30), (9, 30))))
+def test_a_convolution_of_any_shape(least_work, channels, size, stride, padding, height, width):
     torch.manual_seed(0)
-    assert_same_as_torch_s(
-        nn.Conv2d(channels, 5, size, stride, padding % size), torch.rand(110, channels, height, width)
-    )
+    layer = nn.Conv2d(channels, 5, size, stride, padding % size, bias=height % 2 == 0)
+    with patch("traso.runtime.kernels._LEAST_WORK", least_work):
+        assert_same_as_torch_s(layer.to(memory_format=torch.channels_last), torch.rand(5, channels, height, width))
 
 
 @pytest.mark.parametrize("shape", [(1, 256), (7, 256), (2, 9, 256), (2, 3, 3, 256), (256,)])
@@ -52,7 +54,9 @@ def test_layers_that_were_patched_by_hand_are_left_as_they_are():
     assert type(strided) is type(grey) is nn.Conv2d
 
 
-def test_second_derivatives_copies_and_torch_func_still_work():
+@pytest.mark.parametrize("least_work", [0, torch.inf], ids=["large", "tiny"])
+def test_second_derivatives_copies_and_torch_func_still_work(monkeypatch, least_work):
+    monkeypatch.setattr("traso.runtime.kernels._LEAST_WORK", least_work)
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Conv2d(3, 4, 4, 4), nn.Flatten(), nn.Tanh(), nn.Linear(256, 200), nn.Tanh())
     use_kernels(fast := copy.deepcopy(plain.requires_grad_(False)))

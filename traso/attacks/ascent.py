@@ -92,6 +92,7 @@ def ascend(
         won = places[:0]
         if task.stop_early or keep_best:
             won = _confirm(climb, (climb.task.lead(climb.logits) > 0) & ~broken[climb.rows], owners)
+        if len(won):
             images[climb.rows[won]], broken[climb.rows[won]] = climb.point[won], True
         if step < steps:
             climb.point = rule(climb, value, gradient, step)
@@ -120,14 +121,13 @@ def _confirm(climb: Climb, seem_won: Tensor, owners: Tensor) -> Tensor:
 def restart(task: Task, attempts: list[Callable[[Task, Tensor], Ascent]]) -> Tensor:
     """Make each attempt on the images that the ones before it left standing. It is also given their rows."""
     rows = torch.arange(len(task), device=task.images.device)
-    images = task.images.clone()
-    for number, attempt in enumerate(attempts, 1):
-        ascent = attempt(task[rows], rows)
-        images[rows] = ascent.images
-        if number == len(attempts):
-            break
+    ascent = attempts[0](task, rows)
+    images = ascent.images
+    for attempt in attempts[1:]:
         rows = rows[~ascent.broken]
         rows = rows[~task[rows].is_won_by(images[rows])]
         if not len(rows):
             break
+        ascent = attempt(task[rows], rows)
+        images[rows] = ascent.images
     return images

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -20,7 +21,7 @@ class Method:
     norms: tuple[str, ...] = tuple(STANDARD_EPS)
     settings: Mapping[str, Any] | None = None  # with their defaults; None: those of `run`
 
-    @property
+    @cached_property
     def defaults(self) -> Mapping[str, Any]:
         if self.settings is not None:
             return self.settings

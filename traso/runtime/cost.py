@@ -12,6 +12,8 @@ _BATCH_VALUES = {"cpu": 1 << 20, "cuda": 1 << 26, "mps": 1 << 24}
 _HEAVY = 100
 # Images from which on the fixed cost of a layer no longer matters.
 _ENOUGH = 64
+# Multiply-adds in a batch, below which a tiny model spends much of its time between layers.
+_BUSY = 2e8
 _MAX_BATCH = {"cpu": 512, "cuda": 2048, "mps": 512}
 # Multiply-adds in one forward pass over a block, which is the work that a kill can lose.
 _BLOCK_WORK = {"cpu": 4e10, "cuda": 4e12, "mps": 4e11}
@@ -36,7 +38,8 @@ class Cost:
         fitting *= 1 if fitting >= 32 else 4 if heavy else 2
         # In a model of many thin layers, such as a DenseNet, the largest says little about the rest.
         thin = min(2 * _BATCH_VALUES["cpu"] / self.mean_activation, _ENOUGH) if device.type == "cpu" else 0
-        return _power_of_two(max(fitting, thin), 4, _MAX_BATCH[device.type])
+        busy = min(_BUSY / max(1, self.multiply_adds), 4 * _BATCH_VALUES["cpu"] / self.largest_activation)
+        return _power_of_two(max(fitting, thin, busy), 4, _MAX_BATCH[device.type])
 
     def block_size(self, device: torch.device) -> int:
         """How many images are in work at once: enough to keep batches full as broken ones leave."""

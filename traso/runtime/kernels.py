@@ -12,8 +12,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 # Below so many weights, a call from Python costs more than it saves.
 _LEAST_WEIGHTS = 1 << 15
 _IMAGE_CHANNELS, _VECTOR = 4, 12
-# The same holds for a batch with fewer images and pixels than these. The runtime's check has enough images.
+# The same holds for a batch with fewer images and pixels than these.
 _LEAST_IMAGES, _LEAST_PIXELS = 4, 1 << 13
+# Multiply-adds in one call, below which setting oneDNN up takes longer than the convolution.
+_LEAST_WORK = 1e6
 
 
 def has_kernels(device: torch.device) -> bool:
@@ -28,8 +30,8 @@ def use_kernels(model: nn.Module) -> None:
             continue
         if type(layer) in (nn.Linear, _PackedLinear) and layer.weight.numel() >= _LEAST_WEIGHTS:  # type: ignore[operator]
             layer.__class__ = _PackedLinear
-        elif type(layer) in (nn.Conv2d, _Stem) and _is_stem(layer):
-            layer.__class__ = _Stem
+        elif type(layer) in (nn.Conv2d, _Convolution, _Stem) and _is_plain(layer):
+            layer.__class__ = _Stem if _is_stem(layer) else _Convolution
         else:
             continue
         vars(layer)["prepared"] = _Prepared()
@@ -89,18 +91,38 @@ class _Product(torch.autograd.Function):
         return _Product.apply(slope, context.layer, not context.backwards, None), None, None, None
 
 
-class _Stem(nn.Conv2d):
+class _Convolution(nn.Conv2d):
+    """A very small one is a single matrix product of torch's own."""
+
+    prepared: _Prepared
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight
+        is_tiny = 0 < x.numel() * weight.numel() < _LEAST_WORK * self.in_channels * self.stride[0] ** 2
+        if _is_transformed() or x.ndim != 4 or not (is_tiny and x.dtype == weight.dtype == torch.float32):
+            return self.by_onednn(x)
+        if "contiguous" not in self.prepared:
+            self.prepared["contiguous"] = weight.clone(memory_format=torch.contiguous_format)
+        output = torch._C._nn.thnn_conv2d(
+            x.contiguous(), self.prepared["contiguous"], self.kernel_size, self.bias, self.stride, self.padding
+        )
+        # As for a larger batch, so that a model which cannot take this layout fails the runtime's check.
+        return output.contiguous(memory_format=torch.channels_last)
+
+    def by_onednn(self, x: Tensor) -> Tensor:
+        return super().forward(x)
+
+
+class _Stem(_Convolution):
     """The gradient of an image has one channel or three, which leaves most of each vector register empty.
 
     So it is computed a block of pixels at a time, by a convolution that has a channel for each pixel of the block.
     """
 
-    prepared: _Prepared
-
-    def forward(self, x: Tensor) -> Tensor:
+    def by_onednn(self, x: Tensor) -> Tensor:
         is_small = x.ndim != 4 or (len(x) < _LEAST_IMAGES and x.numel() < _LEAST_PIXELS)
         if is_small or _is_transformed() or not x.requires_grad:
-            return super().forward(x)
+            return super().by_onednn(x)
         return _ThroughBlocks.apply(x.to(self.weight.dtype), self)
 
     def image_gradient(self, slope: Tensor, height: int, width: int) -> Tensor:
@@ -109,7 +131,7 @@ class _Stem(nn.Conv2d):
         # How many outputs before a block's own still see it, and how many see it in all.
         lead = (size - 1 - padding) // stride
         span = lead + (block - 1 + padding) // stride + 1
-        if not self.prepared:
+        if "responses" not in self.prepared:
             responses = self._responses(block, padding + lead * stride)[:, :, :span, :span]
             self.prepared["responses"] = responses.contiguous(memory_format=torch.channels_last)
         needed = [(-(-side // block) - 1) * (block // stride) + span for side in (height, width)]
@@ -140,11 +162,14 @@ class _ThroughBlocks(torch.autograd.Function):
         return context.layer.image_gradient(slope, *context.size), None
 
 
-def _is_stem(layer: Any) -> bool:
+def _is_plain(layer: Any) -> bool:
     # People set these by hand after the layer is made, to a number or without the weight's new shape.
     pairs = (layer.kernel_size, layer.stride, layer.padding)
     square = all(isinstance(pair, tuple) and len(set(pair)) == 1 for pair in pairs)
     if not square or layer.weight.shape[1:] != (layer.in_channels, *layer.kernel_size):
         return False
-    plain = (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
-    return layer.in_channels <= _IMAGE_CHANNELS and plain and layer.padding[0] < layer.kernel_size[0]
+    return (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
+
+
+def _is_stem(layer: Any) -> bool:
+    return layer.in_channels <= _IMAGE_CHANNELS and layer.padding[0] < layer.kernel_size[0]

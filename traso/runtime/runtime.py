@@ -50,7 +50,7 @@ class Runtime:
         self.passes: Counter[str] = Counter()
         sample = images[:_CHECKED_IMAGES].read(self.device)
         self._plain = Logits(copy_model(model).to(self.device, torch.float32).eval(), sample[:2]).eval()
-        self.classes, self.reading = self._plain.classes, self._plain.reading
+        self.shape, self.classes, self.reading = sample.shape[1:], self._plain.classes, self._plain.reading
         if self.reading:
             log.info(self.reading)
         if int(images.labels.max()) >= self.classes:

@@ -30,7 +30,7 @@ class Tuning:
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         # The flat view makes the gradient contiguous again, as attack libraries expect it.
         # The copy keeps the images from a model that normalises in place.
-        images = images.reshape(-1).view(images.shape).clone(memory_format=layout)
+        images = (images.reshape(-1).view(images.shape) if images.requires_grad else images).clone(memory_format=layout)
         if not (self.bfloat16 or torch.is_autocast_enabled(images.device.type)):
             return model(images)
         with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bfloat16):
