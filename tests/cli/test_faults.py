@@ -70,7 +70,8 @@ def test_the_check_of_random_kills_sees_damage(chain, tmp_path):
 
 
 def test_ctrl_c_says_so_and_marks_the_run(cli, monkeypatch):
-    monkeypatch.setattr("traso.store.writer.Writer.append", lambda *arguments: signal.raise_signal(signal.SIGINT))
+    # By way of the handler, since a background job ignores the signal itself.
+    monkeypatch.setattr("traso.store.writer.Writer.append", lambda *_: signal.default_int_handler(signal.SIGINT, None))
     result = cli("import-data", "digits", track=True)
     assert (result.status, result.stdout, result.stderr.startswith("Interrupted")) == (130, "", True)
     assert (query(cli.store, STATUSES), leftovers(cli.store), Store(cli.store).paths()) == ([("KILLED",)], [], [])

@@ -35,6 +35,15 @@ def test_the_digest_covers_the_content_and_nothing_else(tmp_path):
     assert len({first.digest, *(write(tmp_path / f"{n}.h5", **change).digest for n, change in enumerate(changes))}) == 5
 
 
+def test_a_large_array_is_checked_piece_by_piece_to_its_last_row(tmp_path, monkeypatch):
+    monkeypatch.setattr("traso.store.artifact._PIECE_BYTES", 90)
+    write(tmp_path / "a.h5")
+    with h5py.File(shutil.copy(tmp_path / "a.h5", tmp_path / "b.h5"), "r+") as file:
+        file["values"][-1, -1] = 0
+    with pytest.raises(InputError, match="digest"):
+        Artifact.open(tmp_path / "b.h5")
+
+
 @given(st.lists(st.integers(0, 19), min_size=1, max_size=30))
 def test_rows_come_in_the_order_asked(rows):
     with h5py.File.in_memory() as file:

@@ -3,11 +3,14 @@ import pickle
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch import nn
 
 from traso import InputError
 from traso.models.building import assemble, build, describe
 from traso.models.builtin import ARCHITECTURES
 from traso.models.checkpoint_files import read_weights
+from traso.models.classifier import Classifier, ModelCard
+from traso.models.heads import with_new_head
 
 
 @pytest.mark.parametrize(
@@ -86,3 +89,14 @@ def test_library_models_bring_their_preprocessing_and_take_their_classes_from_th
 def test_unknown_models_are_refused(spec):
     with pytest.raises(InputError):
         describe(spec)
+
+
+def test_a_new_head_may_be_a_convolution_but_not_a_part_of_the_outputs():
+    layers = [nn.Conv2d(3, 4, 3), nn.Conv2d(4, 10, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    model, images = Classifier(nn.Sequential(*layers), ModelCard("mine")), torch.rand(2, 3, 8, 8)
+    adapted = with_new_head(model, ("a", "b", "c"), images, seed=0)
+    assert (adapted(images).shape, adapted.card.head) == ((2, 3), "1")
+    assert torch.equal(adapted.network[0].weight, layers[0].weight)
+    model.network[2] = nn.AdaptiveAvgPool2d(2)
+    with pytest.raises(InputError, match="do not come from one last layer"):
+        with_new_head(model, ("a", "b", "c"), images, seed=0)
