@@ -37,11 +37,11 @@ def test_the_digest_covers_the_content_and_nothing_else(tmp_path):
 
 def test_a_large_array_is_checked_piece_by_piece_to_its_last_row(tmp_path, monkeypatch):
     monkeypatch.setattr("traso.store.artifact._PIECE_BYTES", 90)
-    write(tmp_path / "a.h5")
+    write(tmp_path / "a.h5").verify()
     with h5py.File(shutil.copy(tmp_path / "a.h5", tmp_path / "b.h5"), "r+") as file:
         file["values"][-1, -1] = 0
     with pytest.raises(InputError, match="digest"):
-        Artifact.open(tmp_path / "b.h5")
+        Artifact.open(tmp_path / "b.h5").verify()
 
 
 @given(st.lists(st.integers(0, 19), min_size=1, max_size=30))
