@@ -103,7 +103,7 @@ class _Convolution(nn.Conv2d):
             return self.by_onednn(x)
         if "contiguous" not in self.prepared:
             self.prepared["contiguous"] = weight.clone(memory_format=torch.contiguous_format)
-        output = torch._C._nn.thnn_conv2d(
+        output = torch._C._nn.thnn_conv2d(  # type: ignore[attr-defined]
             x.contiguous(), self.prepared["contiguous"], self.kernel_size, self.bias, self.stride, self.padding
         )
         # As for a larger batch, so that a model which cannot take this layout fails the runtime's check.
