@@ -79,6 +79,7 @@ def test_out_replaces_no_file_of_the_users(cli, model, tmp_path):
     shutil.copy(model[1], "model.h5")
     assert cli("attack", *model, "--out", "model.h5").refused("left alone")
     assert cli("train", "--model", "model.h5", "--out", "model.h5").refused("left alone")
+    assert cli("train", "--out", "piped.h5", after=cli("import-model", model[1], "--out", "piped.h5")).refused("input")
     assert cli("detect", "--csv", "model.h5").refused("left alone")
 
 

@@ -71,3 +71,11 @@ def test_images_keep_their_order_when_threads_decode_them(tmp_path, monkeypatch)
     monkeypatch.setattr("torch.get_num_threads", lambda: 5)
     images = images_for(two_class_model(), read_dataset(saved_in(tmp_path, ["0"] * 6 + ["1"] * 6)))
     assert torch.equal(images.read(), torch.from_numpy(PIXELS).permute(0, 3, 1, 2) / 255)
+
+
+def test_numbered_folders_with_two_orders_need_the_models_names(tmp_path):
+    dataset, model = read_dataset(saved_in(tmp_path, ["9", "10"])), two_class_model()
+    with pytest.raises(InputError, match="numeric order"):
+        images_for(model, dataset)
+    named = Classifier(ARCHITECTURES["small-cnn"](num_classes=2), ModelCard("small-cnn", classes=("10", "9")))
+    assert images_for(named, dataset).labels[dataset.splits["test"].labels == 0].tolist() == [1]

@@ -83,6 +83,11 @@ def _outputs_for(labels: Tensor, dataset: Dataset, model_classes: Sequence[str],
         and not are_names(model_classes)
         and matched == list(range(outputs))
     ):
+        if list(dataset.classes) != sorted(dataset.classes):
+            raise InputError(
+                "The classes are numbers but no indices, and the model has no class names. Its outputs could be in "
+                "numeric order (1, 2, …, 10), or in torchvision's (1, 10, 2, …). Name them with import-model --classes."
+            )
         log.warning(
             "The model has no class names, so its outputs are taken to be the folders in order (%s, …). "
             "If they are not, name them with import-model --classes.",
