@@ -1,4 +1,4 @@
-"""Each attack, training method and detector beside its peer. Both sides are set up and warm before the clock starts."""
+"""Each attack, training method and detector beside its peer. Both sides are set up before the clock starts."""
 
 import time
 from collections import Counter
@@ -141,11 +141,11 @@ Counters = list[tuple[Counter[str], torch.dtype, int]]
 def _race(
     case: Case, library: str, count: int, peer: tuple[Work, Counter[str]], ours: tuple[Work, Counters], form: str
 ) -> Result:
-    """The sides take turns, and each has its best time. A long first round is the only one."""
+    """The sides take turns, and each has its best time, of two rounds or more since the first warms it up."""
     seconds: list[list[float]] = [[], []]
     sides = [keeping_freed_memory()(peer[0]) if case.same_allocator else peer[0], keeping_freed_memory()(ours[0])]
     started = time.perf_counter()
-    while not seconds[0] or (time.perf_counter() - started < _ENOUGH_SECONDS and len(seconds[0]) < _MOST_ROUNDS):
+    while len(seconds[0]) < (_MOST_ROUNDS if time.perf_counter() - started < _ENOUGH_SECONDS else 2):
         for counter in (peer[1], *(counter for counter, _, _ in ours[1])):
             counter.clear()
         results = []

@@ -214,6 +214,7 @@ class Step:
     def _refuse_input(self, out: Path) -> None:
         values = (value for key, value in self.asked.values.items() if key != "out")
         named = [path for value in values for path in (value if isinstance(value, list) else [value])]
+        named += [artifact.path for artifact in self.inputs.piped]
         if out.exists() and out.resolve() in [Path(path).resolve() for path in named if isinstance(path, str | Path)]:
             raise InputError(f"{out} is an input of this step, so it is left alone. Give --out another name.")
 
