@@ -70,6 +70,14 @@ def test_a_stored_detector_gives_the_scores_that_it_was_calibrated_on(cli, model
     assert calibrated.metrics["fpr_bound"] <= 0.05
 
 
+def test_thresholds_come_from_the_calibration_part_and_fitting_from_the_fit_part(cli, model, digits):
+    keys = torch.from_numpy(digits.splits["test"].keys)
+    detector = Artifact.open(Path(cli("calibrate", *model, "--method", "mahalanobis").output))
+    held = keys[detector.tensor("calibration/source_index")]
+    assert set(held.tolist()) == set(keys[in_part(keys, "calibration")].tolist())
+    assert set(detector.keys("fit/keys").tolist()) == set(keys[in_part(keys, "fit")].tolist())
+
+
 def test_a_new_rate_runs_no_model_and_gives_what_a_fresh_run_would(cli, model, tmp_path, no_model_runs):
     fresh = cli("calibrate", *model, "--fpr", 0.1)
     cli.store = tmp_path / "other"
