@@ -72,7 +72,7 @@ def pairs(folder: Path, zoo: Path, robust: Path, sources: dict[str, str]) -> lis
         published("cifar_dverge3", "dverge", sources["cifar10"])(Budget(0.01), 40),
         trained(0, 500, held_out=False),
         Pair("robust", Budget(), 200, partial(load, robust, sources["cifar10"])),
-        of_timm("resnet18", "a1_in1k")(Budget(0.4 / 255), 10),
+        of_timm("resnet18", "a1_in1k")(Budget(0.25 / 255), 10),
         published("mnist_mmr_univ", "small28")(Budget(0.1), 500, held_out=True),
         published("mnist_kw_01", "small28")(Budget(1.5, "l2"), 500, held_out=True),
         published("mnist_colt_01", "colt28")(Budget(0.15), 500, held_out=True),
@@ -81,5 +81,5 @@ def pairs(folder: Path, zoo: Path, robust: Path, sources: dict[str, str]) -> lis
         ),
         trained(1, 500, held_out=True),
         trained(2, 150, held_out=True),
-        of_timm("vit_tiny_patch16_224", "augreg_in21k_ft_in1k")(Budget(0.4 / 255), 10, held_out=True),
+        of_timm("vit_tiny_patch16_224", "augreg_in21k_ft_in1k")(Budget(0.25 / 255), 10, held_out=True),
     ]

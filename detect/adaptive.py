@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from traso.attacks.ascent import Climb, StepRule, ascend
-from traso.attacks.bypass import Bypass
 from traso.attacks.ensemble import ensemble
 from traso.attacks.losses import likeliest_rivals, margin
 from traso.attacks.method import Method
@@ -88,8 +87,7 @@ class _Search:
         if stage.rival is not None:
             aims = likeliest_rivals(self._clean_logits[places], task.labels, stage.rival + 1)[:, -1]
         ideals = self._ideals(aims) if stage.imitate or not self._has_gradient else None
-        twin = Bypass(self._runtime.exact) if task.findings["bypassed"] else None
-        ascend(task, start, self._rule(stage, places, steps, ideals), steps, margin, aims=aims, twin=twin)
+        ascend(task, start, self._rule(stage, places, steps, ideals), steps, margin, aims=aims)
 
     @cached_property
     def _has_gradient(self) -> bool:

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 # Fewer examples than this would choose by chance.
 ENOUGH = 20
 _STRONG = 4
+_REMEDY = "The method dual needs no attack if its transform is given, such as --transform translate:2."
 # Pixel values of clean images. They are held in memory, with a few times as many adversarial ones.
 _VALUES, _FEWEST, _MOST = 1 << 24, 128, 2000
 
@@ -96,7 +97,7 @@ class Fitting:
                 log.info("Too few of the given examples are successes in the fit part, so more are made.")
             rows = torch.arange(min(len(self.images), self._most // 10 + 16))
             plan = {name: (name, self.budget) for name in ("fgsm", "pgd-20", "cw", "deepfool")}
-            plan["strong-pgd-20"] = ("pgd-20", self.budget_times(_STRONG))
+            plan["strong-pgd-20"] = ("pgd-20", self.budget.times(_STRONG))
             families |= {f"own {name}": self.attack(*how, rows) for name, how in plan.items()}
         families = {name: examples for name, examples in families.items() if len(examples)}
         if not families:
@@ -109,10 +110,6 @@ class Fitting:
         sizes = Counter(family_of(stored.name) for stored in self.sets)
         most = {stored.name: -(-self._most // (2 * sizes[family_of(stored.name)])) for stored in self.sets}
         return self._families([(stored.name, self._successes(stored, most[stored.name])) for stored in self.sets])
-
-    def budget_times(self, factor: float) -> Budget:
-        eps = factor * self.budget.eps
-        return replace(self.budget, eps=eps if self.budget.norm == "l2" else min(eps, 1.0))
 
     def attack(self, name: str, budget: Budget, rows: Tensor, **settings: Any) -> Examples:
         """The successes of an attack on some of the clean images."""
@@ -135,7 +132,7 @@ class Fitting:
         found, self.attacks_used[f"{attack.name}, {attack.budget}"] = [self._nothing], None
         if len(rows):
             images = Images.of(self.images[rows], self.labels[rows])
-            for block in generate(self.runtime, images, attack, seed=self.seed, progress=self.progress):
+            for block in generate(self.runtime, images, attack, seed=self.seed, progress=self.progress, remedy=_REMEDY):
                 won = block["success"]
                 found.append(Examples(block["images"][won].to(self.runtime.device), rows[block["source_index"][won]]))
         return Examples.join(found)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from traso.attacks.findings import explain
 from traso.attacks.methods import Attack
 from traso.attacks.verify import Arrays, Block, take_findings
 from traso.budget import Budget
@@ -107,8 +108,9 @@ def evaluate_adaptive(
     def gets_through(source: Images) -> Arrays:
         found = Block.of(runtime, source).attack(attack, seed, stop_early=True)
         flagged = detector.thresholds.flags(detector.scores(runtime, found["images"], found["logits"]))
-        masked = take_findings(found)["masked"]
-        return {"slipped": found["success"].cpu() & ~flagged, "masked": torch.tensor([masked])}
+        findings = explain(take_findings(found), len(source)).values()
+        in_doubt = any(finding.unreliable for finding in findings)
+        return {"slipped": found["success"].cpu() & ~flagged, "in_doubt": torch.tensor([in_doubt])}
 
     def remembered(source: Images) -> Arrays:
         return journal(f"knowing the detector {int(source.index[0])}", partial(gets_through, source))
@@ -119,4 +121,4 @@ def evaluate_adaptive(
         blocks += runtime.team.share(remembered, runtime.blocks(rest))
         slipped[~slipped] = torch.cat([block["slipped"] for block in blocks])
         progress("adaptive attack", 1, 1)
-    return Adaptive(budget, sample.index, slipped, not any(block["masked"] for block in blocks))
+    return Adaptive(budget, sample.index, slipped, not any(block["in_doubt"] for block in blocks))

@@ -44,5 +44,14 @@ class Wrapped(nn.Module):
         return self.after(self.model(self.before(images)))
 
 
+def robust_by_closed_form(layer, images, labels, eps):
+    """Of a linear layer on the pixels, in L∞ and within [0, 1]."""
+    weight, bias = layer.weight.detach(), layer.bias.detach()
+    slopes = weight[labels][:, None] - weight[None]
+    worst = (images.flatten(1)[:, None] - eps * slopes.sign()).clamp(0, 1)
+    leads = (slopes * worst).sum(2) + bias[labels][:, None] - bias
+    return (leads.scatter(1, labels[:, None], 1.0) > 0).all(1)
+
+
 def task_for(model, images, labels, budget, **fields):
     return Task(Runtime(model, Images.of(images, labels)), images, labels, budget, **fields)

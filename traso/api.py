@@ -27,6 +27,7 @@ from traso.search.optimize import search_once
 from traso.search.rules import SearchSize, single_search_rules
 from traso.search.strategy import Search
 from traso.training.checkpoints import Checkpoints
+from traso.training.conclusion import conclude
 from traso.training.methods import make_recipe
 from traso.training.recipe import Recipe
 from traso.training.rift import start_training
@@ -44,6 +45,7 @@ class Trained:
     history: list[dict[str, float]]
     checkpoints: Checkpoints
     searches: list[Search]
+    metrics: dict[str, float]  # of `model` on the validation images; its robust accuracy is the ensemble's
 
 
 def step(function: Callable[P, T]) -> Callable[P, T]:
@@ -150,11 +152,11 @@ def train(
     training = start_training(model, data, held, recipe, options=options, seed=seed, progress=progress)
     for _ in training:
         pass
-    trained = copy_model(model).eval()
-    trained.load_state_dict(training.checkpoints[checkpoint].weights)
+    trained = conclude(training, checkpoint, model, held, budget, options, progress)
     if isinstance(trained, Classifier):
         trained.card = replace(trained.card, budget=budget)
-    return Trained(trained, training.history, training.checkpoints, training.searches)
+    scores = training.checkpoints[checkpoint].scores
+    return Trained(trained, training.history, training.checkpoints, training.searches, scores)
 
 
 @step

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from traso.errors import InputError, look_up
 
@@ -29,6 +29,10 @@ class Budget:
     @property
     def bounded(self) -> bool:
         return math.isfinite(self.eps)
+
+    def times(self, factor: float) -> "Budget":
+        """In L∞ it stops at the whole range of a pixel."""
+        return replace(self, eps=factor * self.eps if self.norm == "l2" else min(factor * self.eps, 1.0))
 
     @property
     def key(self) -> str:

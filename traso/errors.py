@@ -45,6 +45,16 @@ def blame_input(context: str, fix: str = "") -> Iterator[None]:
         raise InputError(f"{context}: {first_line(error).rstrip('.')}. {fix}".strip()) from error
 
 
+@contextmanager
+def suppress_failure() -> Iterator[None]:
+    """For trying a user's model in a way that it may not allow. Running out of memory is still an error."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+
+
 def is_disk_full(error: BaseException) -> bool:
     # HDF5, safetensors and SQLite say so only in their messages.
     full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -102,7 +102,7 @@ def evaluate(
     for finding in result.findings.values():
         log.warning("%s%s", "The robust accuracy is unreliable. " * finding.unreliable, finding.text)
     if adaptive and not adaptive.reliable:
-        log.warning("The adaptive attack is unreliable: the model hides its gradients.")
+        log.warning("The adaptive attack is unreliable: the ensemble, from which it starts, left doubt.")
     classes = inputs.model.card.classes or inputs.dataset.classes
     tables = evaluation_tables(result, classes if len(classes) == runtime.classes else (), detector, guarded, adaptive)
     return Outcome(metrics, tables, _unmet(result, gates) + _undetected_above(max_undetected_rate, metrics))

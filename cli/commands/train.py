@@ -116,6 +116,7 @@ def train(
     from traso.store.budgets import decode_budget
     from traso.store.model import encode_recipe, stored_size, write_model, write_training
     from traso.store.strategy import read_strategy, write_strategy
+    from traso.training.conclusion import conclude
     from traso.training.methods import make_recipe
     from traso.training.rift import start_training
     from traso.training.validation import training_images
@@ -169,6 +170,7 @@ def train(
         model, images, validation, recipe, options=step.options, seed=step.seed, progress=progress
     )
     finished = see_through(step, training, recipe.all_epochs, snapshot, saved)
+    conclude(training, checkpoint, model, validation, budget, step.options, step.progress)
     if not step.team.leads:
         return None
 
@@ -186,7 +188,7 @@ def train(
         snapshot.discard()
     metrics: dict[str, float] = {"epochs": len(training.history), "finished": finished, "diverged": training.diverged}
     metrics |= {"checkpoint_epoch": best.epoch, **best.scores}
-    return Outcome(metrics, [_checkpoint_table(training.checkpoints, checkpoint, f"PGD-10, {budget}")])
+    return Outcome(metrics, [_checkpoint_table(training.checkpoints, checkpoint, str(budget))])
 
 
 def _starting_model(
@@ -211,10 +213,13 @@ def _starting_model(
     return model, False
 
 
-def _checkpoint_table(checkpoints: "Checkpoints", chosen: str, attack: str) -> Table:
-    rows = [
-        [name + " (passed on)" * (name == chosen), kept.epoch]
-        + [percent(kept.scores[f"val/{kind}_accuracy"]) for kind in ("clean", "robust")]
-        for name, kept in checkpoints.items()
-    ]
-    return Table("Checkpoints, on validation images", ["", "epoch", "clean", attack], rows)
+def _checkpoint_table(checkpoints: "Checkpoints", chosen: str, budget: str) -> Table:
+    rows = []
+    for name, kept in checkpoints.items():
+        clean, pgd, robust = (percent(kept.scores[f"val/{kind}_accuracy"]) for kind in ("clean", "pgd", "robust"))
+        if "val/reliable" not in kept.scores:
+            robust = ""
+        elif not kept.scores["val/reliable"]:
+            robust = f"{robust}, unreliable"
+        rows.append([f"{name} (passed on)" if name == chosen else name, kept.epoch, clean, pgd, robust])
+    return Table(f"Checkpoints, on validation images at {budget}", ["", "epoch", "clean", "PGD-10", "ensemble"], rows)

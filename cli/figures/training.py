@@ -16,7 +16,9 @@ _SEARCHES_NAMED = 10
 def draw_curves(history: Mapping[str, Array], checkpoints: Mapping[str, int], chosen: str) -> Figure:
     figure, (accuracy, loss) = panels(2, width_ratios=(3, 2))
     marker = "." if len(history["epoch"]) < 20 else ""
-    for key, name in (("val/clean_accuracy", "clean"), ("val/robust_accuracy", "PGD-10")):
+    # Where the ensemble has not run, the robust accuracy is PGD-10's in every epoch.
+    under_pgd = "val/pgd_accuracy" if "val/pgd_accuracy" in history else "val/robust_accuracy"
+    for key, name in (("val/clean_accuracy", "clean"), (under_pgd, "PGD-10")):
         accuracy.plot(history["epoch"], history[key], marker=marker, label=name)
     for number, epoch in enumerate(sorted(set(checkpoints.values()))):
         names = [f"{name} (passed on)" if name == chosen else name for name, own in checkpoints.items() if own == epoch]

@@ -86,7 +86,7 @@ def _own_examples(fitting: Fitting, family: str) -> Examples:
     stride = len(variants) * (1 if len(fitting.images) < _FEW else 2)
     rows, parts = torch.arange(len(fitting.images))[: max(round(share * len(fitting.images)), _FEW)], []
     for number, (size, settings) in enumerate(variants * 2):
-        budget = replace(fitting.budget_times(size), quantize=number >= len(variants) and fitting.is_8_bit)
+        budget = replace(fitting.budget.times(size), quantize=number >= len(variants) and fitting.is_8_bit)
         parts.append(fitting.attack(family, budget, rows[number % stride :: stride], **settings))
     return Examples.join(parts)
 

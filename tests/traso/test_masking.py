@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torchvision.transforms.functional import to_pil_image, to_tensor
 
 import traso
-from tests.models import Linear, Wrapped
+from tests.models import Linear, Wrapped, robust_by_closed_form
 from traso import InputError
 from traso.runtime.copying import copy_model
+from traso.seeds import seeded
 
 EPS = 0.1
 Output = namedtuple("Output", ["features", "logits"])
@@ -23,6 +25,12 @@ class Reversed(torch.autograd.Function):
 
 class NoGrad(Wrapped):
     @torch.no_grad()
+    def forward(self, images):
+        return self.model(images)
+
+
+class Inference(Wrapped):
+    @torch.inference_mode()
     def forward(self, images):
         return self.model(images)
 
@@ -47,9 +55,19 @@ REPAIRABLE = {
     "no_grad": NoGrad,
     "rounded input": lambda m: Wrapped(m, lambda x: (x * 255).round() / 255),
     "through numpy": lambda m: Wrapped(m, lambda x: torch.from_numpy(np.round(x.detach().numpy(), 3))),
+    "inference mode": Inference,
+    "data": lambda m: Wrapped(m, lambda x: x.data),
+    "bytes": lambda m: Wrapped(m, lambda x: (x * 255 + 0.5).to(torch.uint8) / 255),
+    "a table": lambda m: Wrapped(m, lambda x: torch.linspace(0, 1, 256)[(x * 255).round().long()]),
+    "through Pillow": lambda m: Wrapped(m, lambda x: torch.stack([to_tensor(to_pil_image(own)) for own in x + 0.001])),
+    "features through numpy": lambda m: with_inner(m, lambda x: torch.from_numpy(x.detach().numpy() * 1)),
     "rounded features": lambda m: with_inner(m, lambda x: (x * 256).round() / 256),
     "shattered": lambda m: Wrapped(m, lambda x: x + 0.002 * torch.sin(20000 * x)),
     "reversed": lambda m: Wrapped(m, Reversed.apply),
+}
+HOPELESS = {
+    "reversed features": lambda m: with_inner(m, Reversed.apply),
+    "through a list": lambda m: Wrapped(m, after=lambda z: torch.tensor(z.tolist())),
 }
 DRESSED = {
     "logits times 1000": lambda z: 1000 * z,
@@ -79,23 +97,92 @@ def truth(digits_model, sample):
 def test_the_ensemble_sees_through_masked_gradients(name, digits_model, sample, truth):
     result = traso.evaluate(REPAIRABLE[name](digits_model), *sample, eps=EPS)
     assert abs(result.robust_accuracy.count - truth) <= 1
-    assert "bypassed" in result.findings
+    assert list(result.findings) == ["bypassed"]
+    assert result.reliable
 
 
+@pytest.mark.parametrize("method", ["pgd", "apgd-10", "torchattacks:PGD"])
 @pytest.mark.parametrize("name", REPAIRABLE)
-def test_pgd_alone_is_marked_unreliable(name, digits_model, sample, truth):
-    result = traso.evaluate(REPAIRABLE[name](digits_model), *sample, "pgd", eps=EPS)
-    assert result.robust_accuracy.count > truth
+def test_other_attacks_go_around_it_too(name, method, digits_model, sample):
+    plain, masked = (
+        int(traso.attack(model, *sample, method, eps=EPS)["success"].sum())
+        for model in (digits_model, REPAIRABLE[name](digits_model))
+    )
+    assert plain > 5
+    assert abs(masked - plain) <= 2
+
+
+@pytest.mark.parametrize("method", ["cw", "deepfool"])
+def test_unbounded_attacks_go_around_it(method, digits_model, sample):
+    plain, masked = (traso.attack(model, *sample, method) for model in (digits_model, NoGrad(digits_model)))
+    assert torch.equal(masked["success"], plain["success"])
+    assert torch.allclose(masked["distance"], plain["distance"], atol=0.01)
+
+
+@pytest.mark.parametrize("name", HOPELESS)
+def test_where_no_gradient_can_be_had_queries_go_on_and_the_figure_is_marked(name, digits_model, sample, truth):
+    result = traso.evaluate(HOPELESS[name](digits_model), *sample, eps=EPS)
+    assert abs(result.robust_accuracy.count - truth) <= 1
+    assert "masked" in result.findings
     assert not result.reliable
+    assert "masked" in traso.evaluate(HOPELESS[name](digits_model), *sample, "pgd", eps=EPS).findings
+
+
+@pytest.mark.parametrize("name", HOPELESS)
+def test_where_no_gradient_can_be_had_attack_refuses_and_its_remedy_works(name, digits_model, sample):
+    model, few = HOPELESS[name](digits_model), [part[:12] for part in sample]
+    with pytest.raises(InputError, match=r"hides its gradients.*ensemble or square"):
+        traso.attack(model, *few, eps=0.3)
+    for method in ("ensemble", "square"):
+        found = traso.attack(model, *few, method, eps=0.3)
+        assert torch.equal(found["success"], found["attempted"])
+
+
+def test_calibration_learns_from_the_examples_of_the_plain_twin(digits_model, digits_test):
+    images = (digits_test.read() * 255).round() / 255
+    plain, masked = (traso.calibrate(model, images, eps=EPS) for model in (digits_model, NoGrad(digits_model)))
+    assert str(masked.detector.fitted) == str(plain.detector.fitted)
+    sizes = [{name: len(own) for name, own in g.detector.fitted.fit_scores.items()} for g in (plain, masked)]
+    assert sizes[1] == pytest.approx(sizes[0], abs=2)
+
+
+def test_calibration_without_gradients_is_refused_and_its_remedy_works(digits_model, digits_test):
+    model = HOPELESS["through a list"](digits_model)
+    with pytest.raises(InputError, match=r"hides its gradients.*translate:2"):
+        traso.calibrate(model, digits_test.read(), method="fused")
+    assert traso.calibrate(model, digits_test.read(), method="dual", transform="translate:2").detector.thresholds.upper
+
+
+@pytest.mark.parametrize("method", ["pgd-at", "traso"])
+def test_training_goes_around_rounding_and_ends_with_the_exact_figure(method, digits_test):
+    images, labels, eps = (digits_test.read() * 255).round() / 255, digits_test.labels, 26 / 255
+    with seeded(0):
+        network = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+    how = {"validation": (images[700:], labels[700:]), "eps": eps, "epochs": 6, "augment": False, "method": method}
+    plain, rounding = (
+        traso.train(Wrapped(network, before), images[:700], labels[:700], batch_size=32, **how)
+        for before in (lambda x: x, lambda x: (x * 255).round() / 255)
+    )
+    exact = robust_by_closed_form(rounding.model.model[1], images[700:], labels[700:], eps).double().mean()
+    assert rounding.metrics["val/robust_accuracy"] == exact
+    assert exact > 0.3
+    assert abs(exact - plain.metrics["val/robust_accuracy"]) < 0.05
+    assert rounding.metrics["val/reliable"]
 
 
 @pytest.mark.parametrize(
-    "mask", [lambda m: with_inner(m, Reversed.apply), lambda m: Wrapped(m, after=lambda z: torch.tensor(z.tolist()))]
+    ("mask", "words"), [(NoGrad, "No gradient reaches"), (HOPELESS["reversed features"], "hides its gradients")]
 )
-def test_where_no_gradient_can_be_had_square_goes_on_and_the_figure_is_marked(mask, digits_model, sample, truth):
-    result = traso.evaluate(mask(digits_model), *sample, eps=EPS)
-    assert abs(result.robust_accuracy.count - truth) <= 1
-    assert not result.reliable
+def test_training_that_could_not_work_is_refused(mask, words, digits_model, digits_test):
+    with pytest.raises(InputError, match=words):
+        traso.train(mask(digits_model), digits_test.read(), digits_test.labels, epochs=1)
+
+
+def test_a_model_whose_last_layer_starts_at_zero_can_be_trained(digits_test):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+    nn.init.zeros_(model[1].weight)
+    trained = traso.train(model, digits_test.read(), digits_test.labels, epochs=4, augment=False, batch_size=32)
+    assert trained.metrics["val/robust_accuracy"] > 0.5
 
 
 @pytest.mark.parametrize("after", [lambda z: (1000 * z).softmax(1), lambda z: (z == z.amax(1, keepdim=True)).float()])
@@ -126,8 +213,10 @@ def test_a_random_model_is_refused(digits_model, sample):
         traso.evaluate(Wrapped(digits_model, lambda x: x + 0.01 * torch.randn_like(x)), *sample)
 
 
-def test_gradients_inside_the_forward_pass_are_named(digits_model, sample):
-    result = traso.evaluate(Purifying(digits_model), *sample, "pgd", eps=EPS)
+@pytest.mark.parametrize("method", ["pgd", "ensemble"])
+def test_gradients_inside_the_forward_pass_are_named(method, digits_model, sample, truth):
+    result = traso.evaluate(Purifying(digits_model), *sample, method, eps=EPS)
+    assert abs(result.robust_accuracy.count - truth) <= 3
     assert "inner_gradients" in result.findings
     assert not result.reliable
 

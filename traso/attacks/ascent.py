@@ -1,6 +1,6 @@
 """The projected-gradient loop. Every attack that has a budget and follows gradients runs on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from traso.attacks.losses import Loss, cross_entropy
 from traso.attacks.norms import per_image
 from traso.attacks.task import Task
+from traso.runtime.surrogate import Surrogate
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Climb:
     def value(self, loss: Loss, logits: Tensor, rows: slice = slice(None)) -> Tensor:
         return loss(logits, self.task.labels[rows], None if self.aims is None else self.aims[rows])
 
-    def slope(self, loss: Loss, twin: nn.Module) -> tuple[Tensor, Tensor]:
+    def slope(self, loss: Loss, twin: nn.Module, surrogate: Surrogate | None) -> tuple[Tensor, Tensor]:
         """The loss at the point, and its gradient."""
         values: list[Tensor] = []
 
@@ -41,7 +42,7 @@ class Climb:
             values.append((value := self.value(loss, logits, rows)).detach())
             return value
 
-        self.logits, gradient = self.task.runtime.gradient(self.point, kept, twin)
+        self.logits, gradient = self.task.runtime.gradient(self.point, kept, twin, surrogate)
         return torch.cat(values) if values else self.best_value, gradient
 
 
@@ -54,6 +55,11 @@ class Ascent:
     images: Tensor
     value: Tensor  # the highest loss seen, with `keep_best`
     broken: Tensor  # rows whose image is known to fool the float32 model
+    outlook: Tensor | None = None  # a guess at the loss that more of the same attack could reach
+
+    def take_examples(self, rows: Tensor, other: "Ascent") -> None:
+        """Keep what another attack on some of the rows has broken."""
+        self.images[rows[other.broken]], self.broken[rows[other.broken]] = other.images[other.broken], True
 
 
 def ascend(
@@ -67,9 +73,11 @@ def ascend(
     aims: Tensor | None = None,
     owners: Tensor | None = None,
     twin: nn.Module | None = None,
+    surrogates: Sequence[Surrogate] = (),
 ) -> Ascent:
     """Climb `loss` towards `aims`, and return each row's last point, or its best.
 
+    `surrogates`, if given, has a backward pass for each step.
     With `task.stop_early` a row leaves as soon as it is broken, and so do the others of its owner.
     Without that or `keep_best`, nothing here waits for the device.
     """
@@ -81,7 +89,7 @@ def ascend(
     climb = Climb(task, places, task.targets if aims is None else aims, start, start, values.clone())
     for step in range(steps + keep_best):
         if step < steps:
-            value, gradient = climb.slope(loss, twin)
+            value, gradient = climb.slope(loss, twin, surrogates[step] if surrogates else None)
         else:
             climb.logits = runtime.logits(climb.point, twin)
             value = climb.value(loss, climb.logits)

@@ -1,69 +1,32 @@
-"""The default attack of `evaluate`: AutoAttack's verdicts for a fraction of its passes."""
+"""The default attack of `evaluate`: it leaves fewer images than AutoAttack, for a fraction of the passes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from traso.attacks.ascent import ascend
-from traso.attacks.authors import SQUARE_QUERIES, aimed_square, square
-from traso.attacks.bypass import Bypass
-from traso.attacks.losses import likeliest_rivals
-from traso.attacks.masking import gradients_predict, unbounded_attack_succeeds
+from traso.attacks.closing import close
+from traso.attacks.efforts import Steps, cosine_step
+from traso.attacks.entrants import Entrants, gap_left
+from traso.attacks.losses import likeliest_rivals, margin
 from traso.attacks.norms import per_image
 from traso.attacks.task import Task
-from traso.attacks.tournament import cosine_step, tournament
+from traso.attacks.trial import Choice, choose_surrogates
 
-_SAMPLE, _SAMPLE_QUERIES = 8, 150
-_RIVALS, _RIVAL_QUERIES = 5, 1000
-_FINISHING_STEPS = 20
-
-
-@dataclass
-class _Best:
-    """The best example of each image so far, as float32 judges it."""
-
-    task: Task
-    images: Tensor
-    broken: Tensor
-    gain: Tensor  # in the lead over the label; known only for images that stand
-    clean_lead: Tensor
-
-    @property
-    def standing(self) -> Tensor:
-        """Nearest to breaking first."""
-        rows = (~self.broken).nonzero().squeeze(1)
-        return rows[(self.gain[rows] / self.clean_lead[rows]).argsort(stable=True)]
-
-    @property
-    def sample(self) -> Tensor:
-        """Both ends: a missed example is likeliest among the nearest, and a useless gradient among the furthest."""
-        rows = self.standing
-        return torch.cat([rows[: _SAMPLE // 2], rows[-_SAMPLE // 2 :]]).unique()
-
-    def offer(self, rows: Tensor, images: Tensor) -> Tensor:
-        """Keep those that are better. Returns their gains."""
-        task = self.task[rows]
-        logits = task.runtime.logits(task.admit(images))
-        gain = task.lead(logits) - self.clean_lead[rows]
-        better = gain > self.gain[rows]
-        self.images[rows[better]], self.gain[rows[better]] = images[better], gain[better]
-        self.broken[rows] |= task.is_won(logits)
-        return gain
+_OPENING_STEPS, _FINISHING_STEPS = 4, 20
+_SCREENED, _TARGETS, _RESTARTED_TARGETS = 24, 9, 4
+# The largest gaps that go on: to twelve steps, to the first restart, to any other, to float32, to the closing rounds.
+_FIRST_REACH, _RESTART_REACH, _LEAST_REACH, _EXACT_REACH, _CLOSING_REACH = 0.55, 0.4, 0.1, 0.06, 0.02
+# The third and the last are wider by this many times the largest gain of a restart so far.
+_HOPE = 3.0
+# Hotter than this, an attack from outside the budget loses its way.
+_MILD = 0.3
 
 
 def ensemble(task: Task) -> Tensor:
-    """Follow gradients, check on a sample that they could be followed, and if not go on without them."""
-    search = replace(task, stop_early=True)
-    images, broken = tournament(search)
-    if not broken.all():
-        rest = search[~broken]
-        lead = rest.lead(rest.runtime.logits(rest.images))
-        best = _Best(rest, rest.images.clone(), torch.zeros_like(lead, dtype=torch.bool), torch.zeros_like(lead), lead)
-        best.offer(best.standing.sort().values, images[~broken])
-        _check_and_go_on(best)
-        images[~broken] = best.images
+    """Follow the gradients that suit the model best, then spend restarts and queries on those nearest to breaking."""
+    images = _find_examples(replace(task, stop_early=True))
     if task.stop_early:
         return images
     # An example that is kept or shown to a detector is not left at the first point that fooled the model.
@@ -71,68 +34,55 @@ def ensemble(task: Task) -> Tensor:
     return torch.where(per_image(task.is_won_by(finished)), finished, images)
 
 
-def _check_and_go_on(best: _Best) -> None:
-    task, fast, bypass = best.task, best.task.runtime.fast, Bypass(best.task.runtime.exact)
-    if not len(best.standing):
-        return
-    sample = task[best.sample]
-    honest = gradients_predict(sample) and unbounded_attack_succeeds(sample, fast)
-    suspect = not honest or _stuck(best).any() or _gradients_differ(sample, bypass)
-    bypassed = bool(suspect) and _bypass_beats_gradients(best, bypass)
-    task.findings["bypassed"] += bypassed
-    honest = honest and not bypassed and _passes_spot_check(best)
-
-    # Even an honest model can have a zero gradient at some images.
-    rows = best.standing[_stuck(best)[best.standing]] if honest else best.standing
-    if not len(rows):
-        return
-    stuck, beaten = _stuck(best), _square_beats_gradients(best, rows)
-    if beaten and not honest:
-        _square_at_each_rival(best)
-    if len(standing := best.standing):
-        twin = bypass if bypassed else fast
-        masked = not honest and (beaten or not unbounded_attack_succeeds(task[best.sample], twin))
-        task.findings.update({"masked": len(standing)} if masked else {"zero_gradients": int(stuck[standing].sum())})
+def _find_examples(task: Task) -> Tensor:
+    opening = Steps(_OPENING_STEPS, task.runtime.gradients.surrogate)(task, task.images)
+    if opening.broken.all():
+        return opening.images
+    choice = choose_surrogates(task, opening)
+    if choice.best != choice.own and len(rows := (~opening.broken).nonzero().squeeze(1)):
+        opening.take_examples(rows, Steps(2 * _OPENING_STEPS, choice.best)(task[rows], task.images[rows]))
+    if not opening.broken.all():
+        opening.images[~opening.broken] = _attack_by_target(task[~opening.broken], choice)
+    return opening.images
 
 
-def _bypass_beats_gradients(best: _Best, bypass: Bypass) -> bool:
-    rows = best.standing
-    before = best.gain[rows]
-    return _is_clearly_further(best.offer(rows, tournament(best.task[rows], bypass)[0]), before)
+def _attack_by_target(task: Task, choice: Choice) -> Tensor:
+    logits, has_gradients = task.runtime.logits(task.images), task.runtime.gradients.usable
+    entrants = Entrants(task, logits, _choose_targets(task, logits, choice))
+    reach = _CLOSING_REACH + _HOPE * _follow_gradients(entrants, choice)
+    restarts = dict.fromkeys([*_restarts(choice, 24), Steps(24, choice.own, "outside", 1.0)])
+    broken_at_last = close(entrants, list(restarts), reach, has_gradients=has_gradients)
+    masked = 0 if has_gradients else len(entrants.leaders)
+    task.findings.update(still_breaking=broken_at_last, unmoved=len(entrants.stuck), masked=masked)
+    return entrants.best_points
 
 
-def _passes_spot_check(best: _Best) -> bool:
-    rows = best.sample
-    return not len(rows) or not (_square_beats_gradients(best, rows, _SAMPLE_QUERIES) or best.broken[rows].any())
+def _choose_targets(task: Task, logits: Tensor, choice: Choice) -> Tensor:
+    """Among many classes the likeliest is often not the easiest to reach, so one step tries a longer list."""
+    rivals = likeliest_rivals(logits, task.labels, _SCREENED)
+    if rivals.shape[1] <= _TARGETS:
+        return rivals
+    trial, gaps = replace(task, stop_early=False), []
+    for targets in rivals.T:
+        stepped = ascend(trial, task.images, cosine_step(1), 1, margin, aims=targets, surrogates=[choice.best]).images
+        reached = margin(task.runtime.logits(stepped, task.runtime.fast), task.labels, targets)
+        gaps.append(gap_left(reached, margin(logits, task.labels, targets)))
+    return rivals.gather(1, torch.stack(gaps, 1).argsort(stable=True)[:, :_TARGETS])
 
 
-def _is_clearly_further(gain: Tensor, before: Tensor) -> bool:
-    """By a tenth, on a quarter of the images."""
-    return bool((gain > 1.1 * before).float().mean() >= 0.25)
+def _follow_gradients(entrants: Entrants, choice: Choice) -> float:
+    """Returns the largest gain of a restart, which shows how rough the model is."""
+    entrants.spend(Steps(3, choice.best), entrants.within(1.0))
+    entrants.widen(Steps(12, choice.best), torch.cat([entrants.within(_FIRST_REACH), entrants.leaders]).unique())
+    heat, reach, roughness, each = choice.best.temperature, _RESTART_REACH, 0.0, _RESTARTED_TARGETS
+    polish = Steps(24, replace(choice.best, temperature=heat / 10), first_size=0.5 if heat else 2.0)
+    for effort in (*_restarts(choice, 12), polish):
+        roughness = max(roughness, entrants.widen(effort, entrants.within(reach, each), each))
+        reach = min(_LEAST_REACH + _HOPE * roughness, _RESTART_REACH)
+    entrants.widen(Steps(30, choice.own, first_size=0.3, exact=True), entrants.within(_EXACT_REACH, each), each)
+    return roughness
 
 
-def _stuck(best: _Best) -> Tensor:
-    """Images that no attack has moved at all."""
-    return ~best.broken & (best.gain <= 0)
-
-
-def _gradients_differ(task: Task, bypass: Bypass) -> bool:
-    """Whether the model does more to its input than rescale it."""
-    own, around = (task.runtime.gradient(task.images, task.lead, twin)[1] for twin in (task.runtime.exact, bypass))
-    return bool(F.cosine_similarity(own.flatten(1), around.flatten(1), eps=1e-20).mean() < 0.9)
-
-
-def _square_beats_gradients(best: _Best, rows: Tensor, queries: int = SQUARE_QUERIES) -> bool:
-    """Run Square. An attack that only asks for outputs should not get further than one that has the gradients."""
-    before = best.gain[rows]
-    gain = best.offer(rows, square(best.task[rows], queries))
-    best.task.findings["broken_by_square"] += int(best.broken[rows].sum())
-    return _is_clearly_further(gain, before)
-
-
-def _square_at_each_rival(best: _Best) -> None:
-    """Left to itself, Square stays with the first class that gains, which is often not the nearest."""
-    task = best.task
-    for aims in likeliest_rivals(task.runtime.logits(task.images), task.labels, _RIVALS).T:
-        if len(rows := best.standing):
-            best.offer(rows, aimed_square(task[rows], _RIVAL_QUERIES, aims[rows]))
+def _restarts(choice: Choice, steps: int) -> list[Steps]:
+    mild = replace(choice.best, temperature=min(choice.best.temperature, _MILD))
+    return [Steps(steps, mild, "outside", 1.0), *(Steps(steps, own, "random") for own in (choice.other, choice.best))]

@@ -17,7 +17,7 @@ FINDINGS = {
         "(three classes) or cross-entropy alone (two)."
     ),
     "bypassed": Finding(
-        "The model hides its gradients behind a step that is not differentiable. The attack went around that step."
+        "Some operation of the model cuts its gradients off, or spoils them. The attacks went around it."
     ),
     "masked": Finding(
         "The model masks its gradients: they are zero, or do not predict what it does. Attacks that follow them "
@@ -26,6 +26,14 @@ FINDINGS = {
     ),
     "zero_gradients": Finding(
         "Some images have a zero gradient, so attacks that follow gradients may have missed examples.", unreliable=True
+    ),
+    "still_breaking": Finding(
+        "The ensemble's last and longest effort was still breaking images, so a longer one would break more.",
+        unreliable=True,
+    ),
+    "unmoved": Finding(
+        "No attack changed the model's output at all for some images, so nothing shows how near they are to breaking.",
+        unreliable=True,
     ),
     "inner_gradients": Finding(
         "The model computes gradients inside its forward pass. Such a defence needs an attack written for it.",
@@ -43,7 +51,7 @@ FINDINGS = {
     "one_answer": Finding("The model gives the same answer for every image.", unreliable=True),
 }
 # These count images, and matter only if so many could move the figure by more than AutoAttack allows Square.
-_COUNTING_IMAGES = ("masked", "zero_gradients", "broken_by_square")
+_COUNTING_IMAGES = ("masked", "zero_gradients", "broken_by_square", "still_breaking", "unmoved")
 _TOLERATED_SHARE = 0.002
 
 

@@ -18,6 +18,7 @@ class Method:
     targeted: bool = False  # whether it follows `task.targets`
     thorough: bool = False  # whether its figure alone can be trusted
     checks_gradients: bool = False  # whether it looks for masked gradients itself
+    needs_gradients: bool = False  # whether it is helpless without them
     norms: tuple[str, ...] = tuple(STANDARD_EPS)
     settings: Mapping[str, Any] | None = None  # with their defaults; None: those of `run`
 

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from traso.attacks.apgd import apgd, apgd_t
@@ -18,17 +19,18 @@ from traso.budget import Budget
 from traso.errors import InputError, look_up
 from traso.usercode import names_file, read_reference
 
+_following_gradients = partial(Method, needs_gradients=True)
 METHODS = {
-    "fgsm": Method(fgsm, targeted=True),
-    "bim": Method(bim, targeted=True),
-    "pgd": Method(pgd, targeted=True),
-    "apgd": Method(apgd, targeted=True),
-    "apgd-t": Method(apgd_t),
-    "cw": Method(cw, bounded=False, targeted=True),
-    "deepfool": Method(deepfool, bounded=False),
+    "fgsm": _following_gradients(fgsm, targeted=True),
+    "bim": _following_gradients(bim, targeted=True),
+    "pgd": _following_gradients(pgd, targeted=True),
+    "apgd": _following_gradients(apgd, targeted=True),
+    "apgd-t": _following_gradients(apgd_t),
+    "cw": _following_gradients(cw, bounded=False, targeted=True),
+    "deepfool": _following_gradients(deepfool, bounded=False),
     "ensemble": Method(ensemble, thorough=True, checks_gradients=True),
     "autoattack": Method(autoattack, thorough=True),
-    "fab": Method(fab),
+    "fab": _following_gradients(fab),
     "square": Method(square),
 }
 _COUNTS = ("steps", "restarts", "rivals", "candidates", "queries", "search")

@@ -14,6 +14,7 @@ from traso.errors import InputError, blame_input, look_up
 # These take a fixed number of steps and judge nothing themselves, so bfloat16 can serve them.
 _ONLY_SEARCH = {"BIM", "DIFGSM", "EOTPGD", "FFGSM", "FGSM", "MIFGSM", "NIFGSM", "PGD", "PGDL2", "RFGSM", "SINIFGSM"}
 _ONLY_SEARCH |= {"TIFGSM", "UPGD", "VMIFGSM", "VNIFGSM"}
+_WITHOUT_GRADIENTS = {"GN", "OnePixel", "Pixle", "Square", "VANILA"}
 _SET_BY_TRASO = ("model", "eps", "norm", "n_classes", "seed", "verbose")
 
 
@@ -49,6 +50,7 @@ def torchattacks_method(name: str) -> Method:
     return Method(
         run,
         bounded="eps" in defaults,
+        needs_gradients=name not in _WITHOUT_GRADIENTS,
         norms=tuple(NORM_NAMES) if "norm" in defaults else ("l2",) if name.endswith("L2") else ("linf",),
         settings={key: value for key, value in defaults.items() if key not in _SET_BY_TRASO} | scaled,
     )

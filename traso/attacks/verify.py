@@ -71,6 +71,8 @@ class Block:
         rows = places[self.correct] if stop_early else places
         least_change = 1 / 255 - SLACK if budget.quantize and torch.equal(examples, self.images) else 0
         if len(rows) and budget.eps > least_change:
+            # Asking also makes every twin go around whatever hides the gradients.
+            whole.findings["bypassed"] += bool(self.runtime.gradients.surrogate)
             # The attack gets a copy of the images, which it may spoil.
             found, task = attack.method.run(whole[rows], **attack.settings), whole[rows]
             if not torch.is_tensor(found) or found.shape != task.images.shape:
@@ -116,8 +118,12 @@ def generate(
     findings: Counter[str] | None = None,
     progress: Progress = no_progress,
     journal: Journal = no_journal,
+    remedy: str = "Use the method ensemble or square, which need none.",
 ) -> Iterator[Arrays]:
-    """An adversarial set, block by block, on the CPU. Every image gets every step."""
+    """An adversarial set, block by block, on the CPU. Every image gets every step.
+
+    It is refused, with the `remedy`, if the attack needs gradients that the model does not give.
+    """
 
     def make(source: Images) -> Arrays:
         block = Block.of(runtime, source)
@@ -129,6 +135,8 @@ def generate(
     def remembered(source: Images) -> Arrays:
         return journal(f"{attack.describe()} {attack.budget!r} {int(source.index[0])}", partial(make, source))
 
+    if attack.method.needs_gradients:
+        runtime.gradients.require(remedy)
     job, done = f"{attack.name}, {attack.budget}", 0
     runtime.expect(len(images) * expected_gradients(attack))
     progress(job, 0, len(images))

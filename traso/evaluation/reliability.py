@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from traso.attacks.findings import Finding, explain
-from traso.attacks.masking import differentiates_inside, gradients_predict, has_zero_gradient, unbounded_attack_succeeds
+from traso.attacks.masking import differentiates_inside, has_zero_gradient, unbounded_attack_succeeds
 from traso.attacks.methods import Attack
 from traso.attacks.task import Task
 from traso.attacks.verify import Block
@@ -53,7 +53,7 @@ def assess(
         found["inner_gradients"] += differentiates_inside(runtime, task.images)
         if not any(attack.method.checks_gradients for attack in attacks):
             few = task[:_FEW]
-            masked = not (gradients_predict(few) and unbounded_attack_succeeds(few, runtime.fast))
+            masked = not (runtime.gradients.usable and unbounded_attack_succeeds(few, runtime.fast))
             share = 1.0 if masked else float(has_zero_gradient(task).float().mean())
             found["masked" if masked else "zero_gradients"] += round(share * len(standing))
         found["not_attacked"] += not any(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from traso.errors import is_out_of_memory
+from traso.errors import suppress_failure
 from traso.models.outputs import logit_scale
 
 Model = Callable[[Tensor], Tensor]
@@ -49,13 +49,9 @@ class Response:
         return cls(images.detach(), logits.detach(), pair, gradient.flatten(1))
 
     def is_matched_by(self, model: Model, *, bfloat16: bool) -> bool:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                other = Response.of(model, self.images, self.pair)
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            return False
-        cosine = F.cosine_similarity(other.gradient, self.gradient, eps=1e-20)[self.gradient.any(1)]
-        close = same_logits(other.logits, self.logits, _BFLOAT16_ERROR if bfloat16 else _FLOAT32_ERROR)
-        return close and (len(cosine) == 0 or float(cosine.mean()) >= _LEAST_COSINE)
+        with suppress_failure(), warnings.catch_warnings(action="ignore"):
+            other = Response.of(model, self.images, self.pair)
+            cosine = F.cosine_similarity(other.gradient, self.gradient, eps=1e-20)[self.gradient.any(1)]
+            close = same_logits(other.logits, self.logits, _BFLOAT16_ERROR if bfloat16 else _FLOAT32_ERROR)
+            return close and (len(cosine) == 0 or float(cosine.mean()) >= _LEAST_COSINE)
+        return False

@@ -20,4 +20,9 @@ def copy_model(model: M) -> M:
         if torch.is_tensor(value) and not value.is_leaf
     }
     with blame_input("Cannot copy the model"):
-        return copy.deepcopy(model, computed)
+        copied = copy.deepcopy(model, computed)
+    # TorchScript copies a weight by an operation, whose result is no leaf.
+    for weight in copied.parameters():
+        if not weight.is_leaf:
+            weight.detach_().requires_grad_()
+    return copied

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ _IMAGE_CHANNELS, _VECTOR = 4, 12
 _LEAST_IMAGES, _LEAST_PIXELS = 4, 1 << 13
 # Multiply-adds in one call, below which setting oneDNN up takes longer than the convolution.
 _LEAST_WORK = 1e6
+_suspended = ContextVar("kernels_suspended", default=False)
 
 
 def has_kernels(device: torch.device) -> bool:
@@ -35,6 +37,16 @@ def use_kernels(model: nn.Module) -> None:
         else:
             continue
         vars(layer)["prepared"] = _Prepared()
+
+
+@contextmanager
+def without_kernels() -> Iterator[None]:
+    """The layers call torch's own operations, for code that watches or replaces those."""
+    token = _suspended.set(True)
+    try:
+        yield
+    finally:
+        _suspended.reset(token)
 
 
 @contextmanager
@@ -58,8 +70,8 @@ class _Prepared(dict[Any, Tensor]):
 
 
 def _is_transformed() -> bool:
-    """torch.compile and torch.func need torch's own operations."""
-    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    """torch.compile, torch.func and BPDA need torch's own operations."""
+    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or _suspended.get()
 
 
 class _PackedLinear(nn.Linear):

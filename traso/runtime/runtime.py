@@ -20,7 +20,9 @@ from traso.runtime.devices import RuntimeOptions, choose_device, has_native_bflo
 from traso.runtime.folding import find_folds
 from traso.runtime.graphs import Recorder
 from traso.runtime.kernels import has_kernels
+from traso.runtime.masking import Gradients, examine_gradients
 from traso.runtime.passes import GpuPasses, Passes
+from traso.runtime.surrogate import Surrogate
 from traso.runtime.twin import Tuning, Twin
 
 log = logging.getLogger(__name__)
@@ -63,13 +65,26 @@ class Runtime:
         self.exact, self._response = self._exact_twin()
 
     @cached_property
+    def gradients(self) -> Gradients:
+        """Whether gradients can be followed. From then on, every twin goes around whatever hides them."""
+        found = examine_gradients(self.exact, self._response)
+        if found.surrogate:
+            log.info("The model's own gradients cannot be followed, so attacks go around what hides them.")
+            self.exact.surrogate = found.surrogate
+            self._response = Response.of(self.exact, self._sample)
+            self._passes_of.clear()
+            vars(self).pop("unfolded", None)
+        return found
+
+    @cached_property
     def fast(self) -> Twin:
-        precision = self.options.precision
+        precision, surrogate = self.options.precision, self.gradients.surrogate
         pays = has_native_bfloat16(self.device) and self.cost.multiply_adds >= _BFLOAT16_PAYS
         if precision == "float32" or (precision == "auto" and not pays):
             return self.exact
         for kernels in dict.fromkeys((self.exact.tuning.kernels, False)):
             twin = Twin(self._plain, replace(self.exact.tuning, bfloat16=True, kernels=kernels), self.passes)
+            twin.surrogate = surrogate
             if self._response.is_matched_by(twin, bfloat16=True):
                 return twin
         log.info("bfloat16 does not match this model closely enough, so it runs in float32.")
@@ -78,7 +93,9 @@ class Runtime:
     @cached_property
     def unfolded(self) -> Twin:
         """Like `exact`, with every layer as the model has it."""
-        return Twin(self._plain, replace(self.exact.tuning, folds={}), self.passes)
+        twin = Twin(self._plain, replace(self.exact.tuning, folds={}), self.passes)
+        twin.surrogate = self.exact.surrogate
+        return twin
 
     def batches(self, count: int) -> Iterator[slice]:
         return (slice(start, start + self.batch_size) for start in range(0, count, self.batch_size))
@@ -100,9 +117,11 @@ class Runtime:
         return torch.cat(parts) if parts else images.new_zeros(0, self.classes)
 
     @torch.enable_grad()
-    def gradient(self, images: Tensor, loss: RowLoss, twin: nn.Module | None = None) -> tuple[Tensor, Tensor]:
+    def gradient(
+        self, images: Tensor, loss: RowLoss, twin: nn.Module | None = None, surrogate: Surrogate | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The logits, and each image's gradient of its own loss; from the fast twin, unless another is named."""
-        passes = self._passes(self.fast if twin is None else twin)
+        passes = self._passes(self.fast if twin is None else twin, surrogate)
         if images.is_cpu and 0 < len(images) <= self.batch_size:
             return passes.gradient(images, partial(_loss_of, loss, slice(None)))
         logits, gradient = images.new_empty(len(images), self.classes), torch.empty_like(images)
@@ -114,7 +133,8 @@ class Runtime:
         """Say how many images' gradients a job will take, so that a long job gets a compiled model."""
         batch_size = min(batch_size or self.batch_size, self.batch_size)
         pays = gradients * self.cost.multiply_adds > _COMPILING_PAYS.get(self.device.type, float("inf"))
-        if not (pays if self.options.compile is None else self.options.compile) or batch_size in self.fast.compiled:
+        wanted = pays if self.options.compile is None else self.options.compile
+        if not wanted or batch_size in self.fast.compiled or self.fast.surrogate:
             return
         log.info("Compiling the model.")
         reference = Response.of(self.exact, self._sample[torch.arange(batch_size) % len(self._sample)])
@@ -127,6 +147,14 @@ class Runtime:
         """A copy to train, by way of `forward`. `load` hands its weights back to the twins."""
         model = copy_model(self._plain)
         self.fast.tuning.arrange(model)
+        if self.gradients.has_cuts and any(weight.requires_grad for weight in model.parameters()):
+            with torch.enable_grad():
+                is_cut_off = not self.forward(model, self._sample).requires_grad
+            if is_cut_off:
+                raise InputError(
+                    "No gradient reaches the model's weights, so it cannot be trained. "
+                    "Take no_grad, inference_mode or detach out of its forward()."
+                )
         return model.train()
 
     def forward(self, trainable: nn.Module, images: Tensor) -> Tensor:
@@ -136,7 +164,11 @@ class Runtime:
         for twin in {self.fast, self.exact}:
             twin.load(trainable)
 
-    def _passes(self, twin: nn.Module) -> Passes:
+    def _passes(self, twin: nn.Module, surrogate: Surrogate | None = None) -> Passes:
+        if surrogate is not None and surrogate != twin.surrogate:
+            # Its temperature changes from step to step, which a graph could not follow.
+            model, recorder = partial(twin, surrogate=surrogate), self.recorder(twin, wanted=False)
+            return GpuPasses(model, self.batch_size, recorder, 0) if self.device.type == "cuda" else Passes(model)
         if self.device.type != "cuda" or not isinstance(twin, Twin):
             return Passes(twin)
         if twin not in self._passes_of:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from traso.runtime.copying import copy_model
 from traso.runtime.devices import true_float32
 from traso.runtime.folding import Folds, folded_state, remove_norms
 from traso.runtime.kernels import plain_attention, use_kernels
+from traso.runtime.surrogate import Surrogate
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Twin(nn.Module):
         self.model, self.tuning, self.passes = copy_model(model), tuning, passes
         # Compiled for one batch size; the rest of a job's batches run as they are.
         self.compiled: dict[int, Callable[[Tensor], Tensor]] = {}
+        self.surrogate = Surrogate()
         remove_norms(self.model, tuning.folds)
         self.eval().requires_grad_(False)
         tuning.arrange(self.model)
@@ -69,8 +72,12 @@ class Twin(nn.Module):
         if self.tuning.kernels:
             use_kernels(self.model)
 
-    def forward(self, images: Tensor) -> Tensor:
-        model = self.compiled.get(len(images), self.model) if images.requires_grad else self.model
+    def forward(self, images: Tensor, surrogate: Surrogate | None = None) -> Tensor:
+        """The backward pass is that of `surrogate`, or else of the twin's own."""
+        model: Callable[[Tensor], Tensor] = self.model
+        surrogate = self.surrogate if surrogate is None else surrogate
+        if images.requires_grad and torch.is_grad_enabled():
+            model = partial(surrogate.run, self.model) if surrogate else self.compiled.get(len(images), model)
         with self.tuning.arithmetic(images.device):
             logits = self.tuning.run(model, images)
         self.passes["forward"] += len(images)

@@ -43,6 +43,7 @@ class Fitness:
         seed: int = 0,
     ) -> None:
         """`model` comes from `runtime.trainable()`. The runtime is left with other weights."""
+        runtime.gradients.require_for_training()
         self.rules, self.budget, self.lr, self.team = rules, budget, lr, runtime.team
         self._runtime, self._model, self._seed = runtime, model, seed
         self._stepped = copy_model(model).train()

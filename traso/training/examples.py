@@ -84,8 +84,7 @@ def noisy_step(task: Task, strategy: Strategy, done: Tensor) -> Examples:
     """Noise of twice the budget, then one step of the budget, with no projection back into it."""
 
     def widened(times: int) -> Task:
-        eps = times * strategy.eps
-        return replace(task, budget=replace(task.budget, eps=eps if task.budget.norm == "l2" else min(eps, 1.0)))
+        return replace(task, budget=task.budget.times(times))
 
     return Examples(ascend(widened(3), widened(2).random_start(), fixed_step(strategy.eps), 1).images)
 

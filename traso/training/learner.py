@@ -28,6 +28,8 @@ class Learner:
         self._runtime, self._recipe, self._steps = runtime, recipe, steps
         self._handicaps = None if handicaps is None else handicaps.to(runtime.device)
         self.objective = find_objective(recipe.loss)
+        if self.objective.make:
+            runtime.gradients.require_for_training()
         self.model = runtime.trainable()
         self.result = runtime.trainable() if recipe.weight_averaging else self.model
         weights = [weight for weight in self.model.parameters() if weight.requires_grad]

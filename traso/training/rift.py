@@ -146,6 +146,7 @@ def criticalities(
     runtime: Runtime, images: Images, budget: Budget, seed: int = 0, progress: Progress = no_progress
 ) -> dict[str, float]:
     """For each layer, how far a change of a tenth of its weights' size can raise the loss on PGD-10 examples."""
+    runtime.gradients.require_for_training()
     (attack,) = plan_attacks(["pgd-10"], [budget])
     examples = torch.cat([block["images"] for block in generate(runtime, images, attack, seed=seed)])
     batches = list(zip(examples.split(_ASCENT_BATCH), images.labels.split(_ASCENT_BATCH), strict=True))

@@ -63,11 +63,14 @@ def validate(runtime: Runtime, images: Images, budget: Budget) -> dict[str, floa
         return block.correct.cpu(), (block.correct & ~broken).cpu()
 
     clean, robust = zip(*runtime.team.share(right_and_robust, runtime.blocks(images)), strict=True)
-    scores = {}
-    for name, hits in (("clean", torch.cat(clean)), ("robust", torch.cat(robust))):
-        scores[f"val/{name}_accuracy"] = float(hits.double().mean())
-        scores[f"val/balanced_{name}_accuracy"] = balanced_rate(hits, images.labels)
-    return scores
+    return accuracies("clean", torch.cat(clean), images.labels) | accuracies("robust", torch.cat(robust), images.labels)
+
+
+def accuracies(name: str, hits: Tensor, labels: Tensor) -> dict[str, float]:
+    return {
+        f"val/{name}_accuracy": float(hits.double().mean()),
+        f"val/balanced_{name}_accuracy": balanced_rate(hits, labels),
+    }
 
 
 def collapses(history: Sequence[Mapping[str, float]]) -> list[int]:

@@ -1,0 +1,60 @@
+"""Changes to a backward pass that are made on its graph, once the forward pass has run."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from traso.runtime.softening import Operation, rectifier_slope
+
+_Gradients = tuple[Tensor | None, ...]
+
+
+def keep_finite(logits: Tensor) -> None:
+    """Have each node pass on zero for what is not finite, which spares the other paths."""
+
+    def finite(gradients: _Gradients, _: _Gradients) -> _Gradients:
+        return tuple(None if gradient is None else gradient.nan_to_num(0.0, 0.0, 0.0) for gradient in gradients)
+
+    for node in _nodes(logits):
+        node.register_hook(finite)
+
+
+def with_soft_scripted_relus(model: Callable[[Tensor], Tensor], temperature: float, images: Tensor) -> Tensor:
+    """TorchScript runs no Python, so `Softening` misses its operations. The dispatcher still sees them."""
+    slopes: dict[int, tuple[Tensor, Tensor]] = {}
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, function: Operation, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+        ) -> Any:
+            if function not in (torch.ops.aten.relu.default, torch.ops.aten.relu_.default):
+                return function(*args, **(kwargs or {}))
+            slope, result = rectifier_slope(args[0], temperature), function(*args)
+            # Holding the result keeps its address its own.
+            slopes[result.data_ptr()] = result.detach(), slope
+            return result
+
+    def soft(slope: Tensor, _: _Gradients, incoming: tuple[Tensor]) -> _Gradients:
+        return (incoming[0] * slope,)
+
+    # Optimised, a whole scripted function can become one node.
+    with torch.jit.optimized_execution(False), Watch():
+        logits = model(images)
+    for node in _nodes(logits):
+        if node.name() == "ReluBackward0" and (found := slopes.get(node._saved_result.data_ptr())):
+            node.register_hook(partial(soft, found[1]))
+    return logits
+
+
+def _nodes(logits: Tensor) -> Iterator[Any]:
+    waiting: list[Any] = [logits.grad_fn]
+    seen = set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            yield node
+            waiting += [earlier for earlier, _ in node.next_functions]

@@ -1,0 +1,143 @@
+"""Whether a model's gradients can be followed, and if not, which surrogate's can."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from traso.errors import InputError, suppress_failure
+from traso.runtime.agreement import Response
+from traso.runtime.bpda import BPDA
+from traso.runtime.kernels import without_kernels
+from traso.runtime.surrogate import Surrogate
+from traso.runtime.twin import Twin
+from traso.seeds import generator
+
+# Short enough for any network to be nearly linear along it, and long enough to clear float32's rounding.
+_SHORT_STEP, _SHORT_STEP_VALUES = 0.25 / 255, 3 * 32 * 32
+_PLAUSIBLE_RATIO = (0.2, 5.0)
+_LONG_STEPS = (2 / 255, 8 / 255, 32 / 255, 128 / 255)
+_PROBES = 8
+# How many times as far as the model's own gradient each must lead, since an attack should stay as published if it can.
+_HANDICAPS = {
+    Surrogate(): 1.0,
+    Surrogate(bpda=True): 1.1,
+    Surrogate(skip_preprocessing=True): 1.25,
+    Surrogate(bpda=True, temperature=0.3): 3.0,
+    Surrogate(bpda=True, temperature=1.0): 3.3,
+}
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """What was found out about a model's gradients."""
+
+    surrogate: Surrogate = Surrogate()  # noqa: RUF009 (it is frozen)
+    usable: bool = True  # with the surrogate
+    has_cuts: bool = False  # whether some operation cuts the gradient off, if only on a path that matters little
+    is_constant: bool = False  # whether the outputs never changed, as where a new model's last layer is zero
+
+    def require(self, remedy: str) -> None:
+        if not self.usable:
+            raise InputError(
+                "The model hides its gradients, and traso found no way around that, so an attack that follows them "
+                f"would fail and make it look robust. {remedy}"
+            )
+
+    def require_for_training(self) -> None:
+        """A model whose outputs are constant may only be untrained, and its gradients will come."""
+        if not self.is_constant:
+            self.require("Train it without the operation that hides them, and put that back afterwards.")
+
+
+def examine_gradients(twin: Twin, response: Response) -> Gradients:
+    """`response` is the model's own. One whose gradients are plainly sound costs about three passes."""
+    has_cuts, is_finite = _inspect(twin, response.images[:1])
+    predicts = _predicts(twin, response)
+    if predicts and not has_cuts:
+        return Gradients(Surrogate(finite=not is_finite))
+    probes = _Probes(twin, response)
+    if probes.is_constant:
+        return Gradients(Surrogate(bpda=has_cuts), usable=False, has_cuts=has_cuts, is_constant=True)
+    tried = list(_HANDICAPS)[: 2 if predicts else None]
+    handicaps = {replace(surrogate, finite=not is_finite): _HANDICAPS[surrogate] for surrogate in tried}
+    surrogate, gain = probes.best(handicaps)
+    usable = predicts or probes.beats_chance(gain)
+    return Gradients(surrogate if usable else Surrogate(), usable, has_cuts)
+
+
+@torch.enable_grad()
+def _inspect(twin: Twin, image: Tensor) -> tuple[bool, bool]:
+    """Whether an operation cuts the gradient, and whether that is finite on an image with black and white areas."""
+    image, third = image.clone(), max(1, image.shape[3] // 3)
+    image[..., :third], image[..., -third:] = 0, 1
+    bpda = BPDA(image.requires_grad_())
+    with suppress_failure():
+        with without_kernels(), bpda:
+            logits = twin(image)
+        (gradient,) = torch.autograd.grad(logits.topk(2).values.diff().sum(), image)
+        return bpda.intervened, bool(gradient.isfinite().all())
+    return bpda.intervened, True
+
+
+@torch.no_grad()
+def _predicts(twin: Twin, response: Response) -> bool:
+    """Whether a short step along the gradient moves the margin about as far as the gradient says."""
+    images, gradient = response.images, response.gradient.view_as(response.images)
+    # In a larger image, the same step in every pixel would be a longer one.
+    step = _SHORT_STEP * min(1, _SHORT_STEP_VALUES / images[0].numel())
+    ahead = (images + step * gradient.sign()).clamp(0, 1)
+    actual = (twin(ahead).gather(1, response.pair) - response.logits.gather(1, response.pair)).diff()[:, 0]
+    ratio = actual / (gradient * (ahead - images)).sum((1, 2, 3))
+    return bool(((ratio > _PLAUSIBLE_RATIO[0]) & (ratio < _PLAUSIBLE_RATIO[1])).float().mean() >= 0.75)
+
+
+class _Probes:
+    """Points near the sample, at which long steps along each surrogate's gradient are tried."""
+
+    def __init__(self, twin: Twin, response: Response) -> None:
+        rows = torch.arange(_PROBES) % len(response.images)
+        self._noise = torch.randn(response.images[rows].shape, generator=generator("probes")).to(response.images)
+        self._twin, self._pair, self._batch_size = twin, response.pair[rows], len(response.images)
+        # Off the grid of 8-bit values, on which a defence's steps may all lie.
+        self._points = (response.images[rows] + self._noise.roll(1, 0) / 255).clamp(0, 1)
+
+    @property
+    @torch.no_grad()
+    def is_constant(self) -> bool:
+        logits = self._logits(torch.cat([self._points, self._noise.sigmoid()]))
+        return bool((logits == logits[0]).all())
+
+    def best(self, handicaps: dict[Surrogate, float]) -> tuple[Surrogate, Tensor]:
+        """The surrogate whose gradient leads furthest, and its gains. Each length of step counts alike."""
+        gains = torch.stack([self._gains(surrogate) for surrogate in handicaps])
+        totals = gains.sum(2).cpu()
+        merits = (totals / totals.abs().amax(0).clamp_min(1e-30)).sum(1) / torch.tensor(list(handicaps.values()))
+        return list(handicaps)[number := int(merits.argmax())], gains[number]
+
+    def beats_chance(self, gains: Tensor) -> bool:
+        """Whether at some length of step most probes gain, and by twice what random directions change."""
+        by_chance = self._changes(self._noise.sign()).abs().sum(1)
+        return bool(((gains.sum(1) > 2 * by_chance) & ((gains > 0).float().mean(1) >= 0.75)).any())
+
+    def _gains(self, surrogate: Surrogate) -> Tensor:
+        """A surrogate that the model cannot run with gains nothing."""
+        model = partial(self._twin, surrogate=surrogate)
+        with suppress_failure():
+            batches = zip(self._points.split(self._batch_size), self._pair.split(self._batch_size), strict=True)
+            gradient = torch.cat([Response.of(model, points, pair).gradient for points, pair in batches])
+            return self._changes(gradient.view_as(self._points).sign())
+        return self._points.new_zeros(len(_LONG_STEPS), _PROBES)
+
+    @torch.no_grad()
+    def _changes(self, direction: Tensor) -> Tensor:
+        """In each probe's margin, from a step back to a step ahead, for each length of step."""
+
+        def margins(step: float) -> Tensor:
+            return self._logits((self._points + step * direction).clamp(0, 1)).gather(1, self._pair).diff()[:, 0]
+
+        return torch.stack([margins(step) - margins(-step) for step in _LONG_STEPS]).nan_to_num(0.0, 0.0, 0.0)
+
+    def _logits(self, images: Tensor) -> Tensor:
+        return torch.cat([self._twin(batch) for batch in images.split(self._batch_size)])

@@ -1,0 +1,50 @@
+"""The figure that a run ends with. PGD-10 is enough to choose a checkpoint, but it can flatter one."""
+
+import logging
+
+from torch import nn
+
+from traso.attacks.methods import plan_attacks
+from traso.budget import Budget
+from traso.callbacks import Progress, no_progress
+from traso.data.images import Images
+from traso.evaluation.run import evaluate
+from traso.runtime import Runtime, RuntimeOptions
+from traso.runtime.copying import copy_model
+from traso.training.loop import Training
+from traso.training.rift import Rift
+from traso.training.validation import accuracies
+
+log = logging.getLogger(__name__)
+
+
+def conclude(
+    training: Training | Rift,
+    checkpoint: str,
+    model: nn.Module,
+    validation: Images,
+    budget: Budget,
+    options: RuntimeOptions | None = None,
+    progress: Progress = no_progress,
+) -> nn.Module:
+    """Run the ensemble on a checkpoint, and return a copy of `model` with its weights.
+
+    The result becomes `val/robust_accuracy` of that checkpoint and its epoch. PGD-10's stays as `val/pgd_accuracy`.
+    """
+    chosen, trained = training.checkpoints[checkpoint], copy_model(model).eval()
+    trained.load_state_dict(chosen.weights)
+    runtime, attacks = Runtime(trained, validation, options), plan_attacks(["ensemble"], [budget])
+    result = evaluate(runtime, validation, attacks, [budget], progress=progress)
+    for finding in result.findings.values():
+        if finding.unreliable:
+            log.warning("The robust accuracy on the validation images is unreliable. %s", finding.text)
+    same = [kept.scores for kept in training.checkpoints.values() if kept.epoch == chosen.epoch]
+    # RiFT's checkpoint is a mixture of two epochs, and has no row of its own.
+    rows = [row for row in training.history if row["epoch"] == chosen.epoch and chosen.scores.items() <= row.items()]
+    for figures in (*training.history, *(kept.scores for kept in training.checkpoints.values())):
+        figures["val/pgd_accuracy"] = figures["val/robust_accuracy"]
+    for figures in (*same, *rows):
+        figures |= accuracies("robust", result.robust(budget), validation.labels)
+    for scores in same:
+        scores["val/reliable"] = result.reliable
+    return trained
