@@ -18,14 +18,14 @@ from typing import Annotated
 import torch
 import typer
 
-from benchmarks import attacks, commands, detect_speed, ensemble, scale, search, training_step
+from benchmarks import attacks, commands, detect_speed, scale, search, training_step
 from benchmarks.cases import Case, cases
 from benchmarks.measuring import print_header, print_row, times
 from benchmarks.races import Result, matrix_rate, races
 from traso.errors import check_choice
 
-# These take a quarter of an hour or more each, most of it their peer's.
-_ONLY_BY_NAME = ("ensemble", "search")
+# It takes a quarter of an hour or more, most of it its peer's.
+_ONLY_BY_NAME = ("search",)
 
 
 def all_races(every: Sequence[Case], folder: Path, again: str | None) -> None:
@@ -78,7 +78,6 @@ def main(
     imagenet: Annotated[str, typer.Option(help="Folders named by WordNet id.")],
     fashion_mnist: str = "fashion-mnist",
     cifar10: str = "cifar10",
-    cifar100: str = "cifar100",
     plain: Path | None = None,
     robust: Path | None = None,
     resnet32: Path | None = None,
@@ -100,7 +99,6 @@ def main(
         parts["detect"] = partial(detect_speed.main, resnet32, cifar10)
     if plain and robust:
         parts["attacks"] = partial(attacks.main, plain, robust, cifar10)
-        parts["ensemble"] = partial(ensemble.main, robust, folder, cifar10, cifar100, fashion_mnist)
     parts["training-step"] = partial(training_step.main, cifar10)
     if plain and robust:
         parts["files"] = partial(commands.share_of_files, plain, cifar10)

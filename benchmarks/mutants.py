@@ -18,6 +18,8 @@ from benchmarks.measuring import print_header, print_row
 ROOT = Path(__file__).parents[1]
 _TRAINING, _ATTACKS = "tests/traso/test_training_parts.py", "tests/traso/test_attack_answers.py"
 _DETECTION = "tests/detect/test_thresholds.py tests/detect/test_transforms.py"
+_ENSEMBLE, _MASKING = "tests/traso/test_ensemble.py", "tests/traso/test_masking.py"
+_SURROGATES = "tests/traso/test_surrogates.py tests/traso/test_poor_gradients.py"
 # For each file: the tests to run, and what to put in place of what.
 MUTANTS = {
     "traso/training/losses.py": (
@@ -54,6 +56,69 @@ MUTANTS = {
         (".add_(clean).clamp_(0, 1)", ".add_(clean)"),
         (".round().clamp(low, high)", ".round()"),
     ),
+    "traso/runtime/softening.py": (
+        _SURROGATES,
+        ("(z.detach() / (temperature * typical_size(z))).sigmoid_()", "(z.detach() > 0).to(z.dtype)"),
+        ("call(centre + width) - call(centre - width)", "call(centre + width) - call(centre)"),
+        ("context.mark_dirty(z)", "pass"),
+        ('"max_pool2d": _max_pool,', ""),
+        ('"adaptive_max_pool2d": _adaptive_max_pool,', ""),
+        ('("amax", "max")', '("amax",)'),
+        ("heat = 1 + temperature *", "heat = 1 + 0 *"),
+    ),
+    "traso/runtime/backward_graph.py": (
+        _SURROGATES,
+        ("node.register_hook(finite)", "pass"),
+        ("node.register_hook(partial(soft, found[1]))", "pass"),
+    ),
+    "traso/runtime/surrogate.py": (_SURROGATES, ("images.clamp(_INSIDE, 1 - _INSIDE)", "images")),
+    "traso/runtime/bpda.py": (
+        f"{_SURROGATES} {_MASKING}",
+        ('name == "set_grad_enabled"', 'name == "nothing"'),
+        ("if torch.is_inference_mode_enabled():", "if False:"),
+        ("with_slope(z, 1.0, exact)", "exact()"),
+        ("_COMPARISONS[name] * (z - rest[0])", "z - rest[0]"),
+        ("self._exported[z.shape] = z.clone()", "pass"),
+        ("(self._skips or (", "(False or ("),
+    ),
+    "traso/runtime/masking.py": (
+        f"{_SURROGATES} {_MASKING}",
+        ("seen.has_cuts or seen.has_custom_backward", "seen.has_custom_backward"),
+        ("seen.has_cuts or seen.has_custom_backward", "seen.has_cuts"),
+        ("seen.is_squashed and _may", "False and _may"),
+        ("usable = predicts or probes.beats_chance(gains)", "usable = True"),
+        ("if not self.is_constant:", "if True:"),
+    ),
+    "traso/attacks/random_search.py": (
+        _ENSEMBLE,
+        ("better = value >= values[rows]", "better = value > -torch.inf"),
+        ("task.images + eps * NORMS", "task.images + 0.8 * eps * NORMS"),
+    ),
+    "traso/attacks/efforts.py": (
+        _ENSEMBLE,
+        ("(4.0, 2.8, 2.0, 1.5, 1.2)", "(1.0, 1.0, 1.0, 1.0, 1.0)"),
+        ("value, choice = values.max(1)", "value, choice = values.min(1)"),
+    ),
+    "traso/attacks/entrants.py": (
+        _ENSEMBLE,
+        ("self.gaps[rows].argsort(stable=True)", "self.gaps[rows].argsort(descending=True)"),
+        ("_WIDENING = 1.5", "_WIDENING = 0.0"),
+        ("self.gaps[leaders] >= 1", "self.gaps[leaders] > 9"),
+    ),
+    "traso/attacks/closing.py": (
+        _ENSEMBLE,
+        ("== before and not finds_out", "== before"),
+        ("if int(entrants.broken.sum()) == before and not finds_out:", "if not finds_out:"),
+        ("    return broken", "    return 0"),
+    ),
+    "traso/attacks/trial.py": (_ENSEMBLE, ("reverse=True", "reverse=False")),
+    "traso/attacks/ensemble.py": (
+        f"{_ENSEMBLE} {_SURROGATES} {_MASKING}",
+        ("still_breaking=broken_at_last", "still_breaking=0"),
+        ("unmoved=len(entrants.stuck)", "unmoved=0"),
+        ("masked=masked", "masked=0"),
+    ),
+    "traso/training/conclusion.py": (_MASKING, ('plan_attacks(["ensemble"]', 'plan_attacks(["pgd-10"]')),
     "detect/distance.py": (
         _DETECTION,
         ("for values in (logits, other)", "for values in (other, logits)"),

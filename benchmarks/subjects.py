@@ -1,4 +1,4 @@
-"""Robust models that the ensemble was not tuned on. Each is trained once, and kept in a folder.
+"""Robust models for the ensemble's benchmark. Each is trained once, and kept in a folder.
 
 python -m benchmarks.subjects FOLDER --cifar10 SOURCE --cifar100 SOURCE --fashion-mnist SOURCE
 """

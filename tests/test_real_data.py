@@ -1,4 +1,4 @@
-"""Published figures on real CIFAR-10. These run where TRASO_REAL_DATA names a folder (docs/development.md)."""
+"""Published figures on real data. These run where TRASO_REAL_DATA names a folder (docs/architecture.md)."""
 
 import json
 import os
@@ -40,6 +40,26 @@ def test_the_ensemble_leaves_no_more_than_autoattack(cli, data, tmp_path):
     assert (result.metrics["clean_accuracy"], result.metrics["reliable"]) == (341 / 500, True)
     with h5py.File(result.output, locking=False) as file:
         assert 135 <= file["robust"][:].sum() <= 139 + 1
+
+
+def from_the_zoo(cli, name, builder):
+    return cli("import-model", f"{FOLDER}/zoo/nets.py:{builder}", "--weights", FOLDER / "zoo" / f"{name}.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("name", "images", "count", "budget", "floor", "autoattack"),
+    [
+        ("mnist_fast_fgsm", "mnist_test", 500, ("--eps", 0.3), 380, 400),
+        ("mnist_fast_fgsm", "mnist_test", 200, ("--eps", 2, "--norm", "l2"), 0, 12),
+        ("mnist_cnn_a_adv", "sdp200_mnist", 200, ("--eps", 0.3), 152, 153),
+    ],
+)
+def test_other_authors_checkpoints(cli, tmp_path, name, images, count, budget, floor, autoattack):
+    (tmp_path / "first.json").write_text(json.dumps(list(range(count))))
+    data = ("--data", FOLDER / "zoo" / f"{images}.npz", "--indices", "first.json")
+    metrics = cli("evaluate", *data, *budget, after=from_the_zoo(cli, name, "small28")).metrics
+    assert floor <= round(count * metrics["robust_accuracy"]) <= autoattack
+    assert metrics["reliable"]
 
 
 def test_the_lower_threshold_catches_strong_attacks(cli, data):

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from traso.runtime import RuntimeOptions
     from traso.store.api import load_guard, load_model
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Guard",
     "InputError",

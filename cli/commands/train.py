@@ -121,7 +121,8 @@ def train(
     from traso.training.rift import start_training
     from traso.training.validation import training_images
 
-    progress, inputs = until(time.monotonic() + options.seconds(max_time), step.progress, step.team), step.inputs
+    deadline = time.monotonic() + options.seconds(max_time)
+    progress, inputs = until(deadline, step.progress, step.team), step.inputs
     model, fine_tuning = _starting_model(step, arch, input_size, new_head)
     strategies = inputs.resolver.given("strategy") if method not in ("standard", "rift") else []
     known = [decode_budget(strategy.settings["budget"]) for strategy in strategies] or [model.card.budget or Budget()]
@@ -170,7 +171,8 @@ def train(
         model, images, validation, recipe, options=step.options, seed=step.seed, progress=progress
     )
     finished = see_through(step, training, recipe.all_epochs, snapshot, saved)
-    conclude(training, checkpoint, model, validation, budget, step.options, step.progress)
+    finished = finished and not any(step.team.gather(time.monotonic() > deadline))
+    conclude(training, checkpoint, model, validation, budget, step.options, step.progress, in_time=finished)
     if not step.team.leads:
         return None
 
@@ -188,7 +190,7 @@ def train(
         snapshot.discard()
     metrics: dict[str, float] = {"epochs": len(training.history), "finished": finished, "diverged": training.diverged}
     metrics |= {"checkpoint_epoch": best.epoch, **best.scores}
-    return Outcome(metrics, [_checkpoint_table(training.checkpoints, checkpoint, str(budget))])
+    return Outcome(metrics, [_checkpoint_table(training.checkpoints, checkpoint, str(budget), finished)])
 
 
 def _starting_model(
@@ -213,11 +215,11 @@ def _starting_model(
     return model, False
 
 
-def _checkpoint_table(checkpoints: "Checkpoints", chosen: str, budget: str) -> Table:
+def _checkpoint_table(checkpoints: "Checkpoints", chosen: str, budget: str, finished: bool) -> Table:
     rows = []
     for name, kept in checkpoints.items():
         clean, pgd, robust = (percent(kept.scores[f"val/{kind}_accuracy"]) for kind in ("clean", "pgd", "robust"))
-        if "val/reliable" not in kept.scores:
+        if not finished or "val/reliable" not in kept.scores:
             robust = ""
         elif not kept.scores["val/reliable"]:
             robust = f"{robust}, unreliable"

@@ -174,6 +174,9 @@ def test_training_that_runs_out_of_time_gives_its_best_and_can_go_on(cli, monkey
             patch.setattr(f"{module}.time", SimpleNamespace(monotonic=lambda: next(ticks)))
         stopped = cli(*TRAIN, "--method", "pgd-at", "--max-time", "20s")
     assert (stopped.status, stopped.metrics["epochs"], stopped.metrics["finished"]) == (0, 2, False)
+    assert not stopped.metrics["val/reliable"]
+    assert stopped.metrics["val/robust_accuracy"] == stopped.metrics["val/pgd_accuracy"]
     rest = cli(*TRAIN, "--method", "pgd-at")
     assert "Resuming after epoch 2" in rest.stderr
     assert (rest.metrics["epochs"], rest.metrics["finished"]) == (4, True)
+    assert rest.metrics["val/reliable"]

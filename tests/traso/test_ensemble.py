@@ -59,20 +59,25 @@ def test_an_effort_goes_to_the_nearest_and_as_far_beyond_as_its_gains_could_reac
     assert torch.equal(entrants.broken, GAPS < 0.1)
 
 
-def test_queries_that_gain_nothing_reach_only_the_first_wave(monkeypatch):
+def test_queries_that_gain_nothing_reach_only_the_very_nearest(monkeypatch):
     at_last, entrants, served = closed_with(monkeypatch, GAPS, lambda owners: 0 * owners)
-    assert (at_last, served, int(entrants.broken.sum())) == (0, [[96, 97, 98, 99]], 0)
+    assert (at_last, served, int(entrants.broken.sum())) == (0, [[96, 97, 98, 99], [99]], 0)
 
 
 def test_queries_widen_for_as_long_as_they_break_images(monkeypatch):
-    at_last, entrants, served = closed_with(monkeypatch, GAPS, lambda owners: 0.2 + 0 * owners)
+    at_last, entrants, served = closed_with(monkeypatch, GAPS, lambda owners: 0.2 * (owners >= 80))
     assert [len(wave) for wave in served] == [4, 4, 8, 16, 32]
     assert (at_last, int(entrants.broken.sum())) == (0, 20)
 
 
 def test_queries_that_promise_reach_everyone_and_a_last_round_that_breaks_is_counted(monkeypatch):
     at_last, entrants, _ = closed_with(monkeypatch, GAPS, lambda owners: 0.1 + 0 * owners, hopeful=True)
-    assert (at_last, int(entrants.broken.sum())) == (10, 60)
+    assert (at_last, int(entrants.broken.sum())) == (10, 80)
+
+
+def test_the_first_queries_widen_while_they_promise_although_they_break_nothing(monkeypatch):
+    served = closed_with(monkeypatch, 0.5 + GAPS / 2, lambda owners: 0.001 + 0 * owners, hopeful=True)[2]
+    assert [len(wave) for wave in served[:6]] == [4, 4, 8, 16, 32, 36]
 
 
 def test_images_that_nothing_has_moved_get_queries_however_far_they_seem(monkeypatch):

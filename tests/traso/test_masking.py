@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torchvision.transforms.functional import to_pil_image, to_tensor
 
 import traso
@@ -29,10 +30,20 @@ class NoGrad(Wrapped):
         return self.model(images)
 
 
+class HalfBlind(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.clone())
+    backward = staticmethod(lambda context, gradient: gradient * (torch.arange(8) < 4))
+
+
 class Inference(Wrapped):
     @torch.inference_mode()
     def forward(self, images):
         return self.model(images)
+
+
+class Checkpointed(Wrapped):
+    def forward(self, images):
+        return checkpoint(self.model, images, use_reentrant=False)
 
 
 class Purifying(Wrapped):
@@ -56,6 +67,8 @@ REPAIRABLE = {
     "rounded input": lambda m: Wrapped(m, lambda x: (x * 255).round() / 255),
     "through numpy": lambda m: Wrapped(m, lambda x: torch.from_numpy(np.round(x.detach().numpy(), 3))),
     "inference mode": Inference,
+    "half a backward pass": lambda m: Wrapped(m, HalfBlind.apply),
+    "checkpointed": lambda m: Checkpointed(Wrapped(m, lambda x: (x * 255).round() / 255)),
     "data": lambda m: Wrapped(m, lambda x: x.data),
     "bytes": lambda m: Wrapped(m, lambda x: (x * 255 + 0.5).to(torch.uint8) / 255),
     "a table": lambda m: Wrapped(m, lambda x: torch.linspace(0, 1, 256)[(x * 255).round().long()]),
@@ -110,6 +123,35 @@ def test_other_attacks_go_around_it_too(name, method, digits_model, sample):
     )
     assert plain > 5
     assert abs(masked - plain) <= 2
+
+
+@pytest.mark.parametrize("squash", [torch.sigmoid, torch.tanh, lambda z: (40 * z).softmax(1)])
+def test_a_saturated_output_leaves_an_attack_its_direction(squash, digits_model, sample):
+    scale = 1 if squash in (torch.sigmoid, torch.tanh) else 40
+    plain, squashed = (
+        traso.attack(Wrapped(digits_model, after=after), *sample, "fgsm", eps=EPS)["images"]
+        for after in (lambda z: scale * z, squash)
+    )
+    assert (plain == squashed).float().mean() > 0.99
+
+
+def test_a_model_that_cannot_be_softened_is_marked(digits_model, sample, monkeypatch):
+    monkeypatch.setattr("traso.runtime.softening.Softening.run", lambda *_: 1 / 0)
+    assert list(traso.evaluate(digits_model, *sample, eps=EPS).findings) == ["not_softened"]
+
+
+def test_a_confident_single_sigmoid_is_attacked_as_its_logit_is():
+    linear = Linear(classes=2)
+    model, eps = Wrapped(linear.model, after=lambda z: (1000 * z.diff()).sigmoid()), linear.middle_budget("linf")
+    found = traso.attack(model, linear.images, linear.labels, "fgsm", eps=eps)
+    assert torch.equal(found["success"], linear.radius("linf") < eps)
+
+
+def test_a_deep_new_network_whose_outputs_hardly_move_is_not_refused(digits_test):
+    with seeded(0):
+        layers = [(nn.Conv2d(8 if n else 1, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for n in range(18)]
+        model = nn.Sequential(*(layer for block in layers for layer in block), nn.Flatten(), nn.Linear(512, 10))
+    assert len(traso.train(model, digits_test[:100].read(), digits_test.labels[:100], epochs=1).history) == 1
 
 
 @pytest.mark.parametrize("method", ["cw", "deepfool"])

@@ -103,6 +103,7 @@ def test_a_compiled_model_is_used_only_if_it_agrees(monkeypatch, factor, kept):
 def test_costs_and_passes_are_counted():
     runtime = Runtime(Custom(lambda m, x: m.conv(x).flatten(1)), IMAGES, RuntimeOptions("cpu"))
     assert runtime.cost.multiply_adds == 400 * 27 + 400 * 5
+    assert runtime.gradients.usable
     runtime.passes.clear()
     runtime.gradient(PIXELS, lambda z, _: z[:, 0])
     assert runtime.passes == {"forward": 9, "backward": 9}

@@ -103,6 +103,11 @@ def test_a_sound_model_keeps_its_own_gradients(name):
     assert runtime.passes == {"forward": 5, "backward": 1}
 
 
+def test_a_sigmoid_that_is_only_a_gate_is_not_taken_for_the_models_end():
+    gated = Wrapped(nn.Flatten(), after=lambda x: x[:, :2] * x[:, 2:4].sigmoid())
+    assert not Runtime(gated, Images.of(PIXELS)).gradients.surrogate
+
+
 class TwoPaths(nn.Module):
     def __init__(self):
         super().__init__()

@@ -16,12 +16,12 @@ from traso.attacks.trial import Choice, choose_surrogates
 
 _OPENING_STEPS, _FINISHING_STEPS = 4, 20
 _SCREENED, _TARGETS, _RESTARTED_TARGETS = 24, 9, 4
-# The largest gaps that go on: to twelve steps, to the first restart, to any other, to float32, to the closing rounds.
-_FIRST_REACH, _RESTART_REACH, _LEAST_REACH, _EXACT_REACH, _CLOSING_REACH = 0.55, 0.4, 0.1, 0.06, 0.02
-# The third and the last are wider by this many times the largest gain of a restart so far.
-_HOPE = 3.0
-# Hotter than this, an attack from outside the budget loses its way.
-_MILD = 0.3
+# The largest gaps that go on: to twelve steps, to the first restart, and to float32.
+_FIRST_REACH, _RESTART_REACH, _EXACT_REACH = 0.55, 0.4, 0.06
+# For later restarts it is this, and so many times the largest gain of a restart so far.
+_LEAST_REACH, _HOPE = 0.1, 3.0
+# An attack from outside the budget does best when cooler than one from within: by this share, or at this temperature.
+_OUTSIDE_SHARE, _MILD = 0.6, 0.3
 
 
 def ensemble(task: Task) -> Tensor:
@@ -49,9 +49,9 @@ def _find_examples(task: Task) -> Tensor:
 def _attack_by_target(task: Task, choice: Choice) -> Tensor:
     logits, has_gradients = task.runtime.logits(task.images), task.runtime.gradients.usable
     entrants = Entrants(task, logits, _choose_targets(task, logits, choice))
-    reach = _CLOSING_REACH + _HOPE * _follow_gradients(entrants, choice)
-    restarts = dict.fromkeys([*_restarts(choice, 24), Steps(24, choice.own, "outside", 1.0)])
-    broken_at_last = close(entrants, list(restarts), reach, has_gradients=has_gradients)
+    roughness = _follow_gradients(entrants, choice)
+    restarts = [*_restarts(choice, 24), Steps(24, choice.best, "random"), Steps(24, choice.own, "outside", 1.0)]
+    broken_at_last = close(entrants, list(dict.fromkeys(restarts)), roughness, has_gradients=has_gradients)
     masked = 0 if has_gradients else len(entrants.leaders)
     task.findings.update(still_breaking=broken_at_last, unmoved=len(entrants.stuck), masked=masked)
     return entrants.best_points
@@ -84,5 +84,8 @@ def _follow_gradients(entrants: Entrants, choice: Choice) -> float:
 
 
 def _restarts(choice: Choice, steps: int) -> list[Steps]:
-    mild = replace(choice.best, temperature=min(choice.best.temperature, _MILD))
-    return [Steps(steps, mild, "outside", 1.0), *(Steps(steps, own, "random") for own in (choice.other, choice.best))]
+    """From outside the budget, and from within by the runner-up."""
+    heat = choice.best.temperature
+    heats = dict.fromkeys((min(heat, max(_MILD, _OUTSIDE_SHARE * heat)), min(heat, _MILD)))
+    outside = [Steps(steps, replace(choice.best, temperature=own), "outside", 1.0) for own in heats]
+    return [*outside, Steps(steps, choice.other, "random")]

@@ -38,7 +38,7 @@ class Entrants:
     def best_points(self) -> Tensor:
         """For each image, an example that breaks it, or else the point at which it is nearest to that."""
         shortfall = (-self._clean_margin).clamp_min(_TINY) * self.gaps
-        return self._points[self._least(shortfall)]
+        return self._points[self._least(shortfall.nan_to_num(torch.inf).masked_fill(self.gaps < 0, -torch.inf))]
 
     @property
     def leaders(self) -> Tensor:

@@ -35,6 +35,10 @@ FINDINGS = {
         "No attack changed the model's output at all for some images, so nothing shows how near they are to breaking.",
         unreliable=True,
     ),
+    "not_softened": Finding(
+        "The model fails with every softened backward pass, so the ensemble ran without its strongest part.",
+        unreliable=True,
+    ),
     "inner_gradients": Finding(
         "The model computes gradients inside its forward pass. Such a defence needs an attack written for it.",
         unreliable=True,

@@ -44,6 +44,7 @@ def choose_surrogates(task: Task, opening: Ascent) -> Choice:
             # By the logarithm, since the last hundredths of a margin decide a verdict.
             merit = -float(torch.lerp(gaps, torch.ones_like(gaps), _NEARLY).log().mean())
             merits[surrogate] = merit * (_CLEARLY if surrogate == own else 1)
+    task.findings["not_softened"] += not any(surrogate.temperature for surrogate in merits)
     ranked = sorted(merits, key=merits.__getitem__, reverse=True)
     return Choice(own, ranked[0], ranked[:2][-1])
 

@@ -23,6 +23,11 @@ def keep_finite(logits: Tensor) -> None:
         node.register_hook(finite)
 
 
+def has_custom_backward(logits: Tensor) -> bool:
+    """Whether the model has an autograd.Function, whose backward pass can be anything."""
+    return any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in _nodes(logits))
+
+
 def with_soft_scripted_relus(model: Callable[[Tensor], Tensor], temperature: float, images: Tensor) -> Tensor:
     """TorchScript runs no Python, so `Softening` misses its operations. The dispatcher still sees them."""
     slopes: dict[int, tuple[Tensor, Tensor]] = {}

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
-from traso.runtime.softening import Operation, operation_name, typical_size, with_gradient_of, with_slope
+from traso.runtime.softening import Operation, Rewriting, typical_size, with_gradient_of, with_slope
 
 _ROUNDING = {"round", "floor", "ceil", "trunc", "fix"}
 _COMPARISONS = {"gt": 1, "ge": 1, "greater": 1, "greater_equal": 1, "lt": -1, "le": -1, "less": -1, "less_equal": -1}
@@ -19,7 +18,7 @@ _EXPORTS = {"numpy", "array", "dlpack"}
 _STEP_WIDTH = 0.25
 
 
-class BPDA(TorchFunctionMode):
+class BPDA(Rewriting):
     """Carries the gradient through no_grad, detaching, rounding, thresholds, integers and NumPy.
 
     With `skip_preprocessing`, all that comes before the first learnt layer counts as a rescaling of `images`.
@@ -33,17 +32,14 @@ class BPDA(TorchFunctionMode):
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
         self._exported: dict[torch.Size, Tensor] = {}
 
-    def __torch_function__(
-        self, function: Operation, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        name, kwargs = operation_name(function), kwargs or {}
+    def run(self, name: str, function: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if name == "set_grad_enabled" and args == (False,):
             self.intervened = True
             return None
         if torch.is_inference_mode_enabled():
             self.intervened = True
             with torch.inference_mode(False):
-                return self.__torch_function__(function, types, args, kwargs)
+                return self.run(name, function, args, kwargs)
         # Gradients are still off inside an autograd.Function, which has its own backward pass.
         if not args or not torch.is_tensor(args[0]) or not torch.is_grad_enabled():
             return function(*args, **kwargs)
@@ -97,8 +93,10 @@ class BPDA(TorchFunctionMode):
     def _reconnected(self, name: str, seen: Tensor, weight: Any = None) -> Tensor:
         """`seen`, joined to what it was made from if that link was lost, or is to be skipped."""
         is_loose = seen.is_floating_point() and not seen.requires_grad and not isinstance(seen, nn.Parameter)
-        if name in ("conv2d", "linear") and isinstance(weight, nn.Parameter):
-            is_first, self._before_first_layer = self._before_first_layer, False
+        if name in ("conv2d", "linear"):
+            # A fixed filter, such as a blur, is still preprocessing.
+            is_first = self._before_first_layer and isinstance(weight, nn.Parameter)
+            self._before_first_layer &= not is_first
             is_image = seen.ndim == 4 and seen.shape[:2] == self._images.shape[:2]
             if (is_first or is_image) and (self._skips or (is_loose and seen.shape not in self._exported)):
                 return _rescaling_of(self._like(seen), seen)

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from traso.errors import InputError, suppress_failure
-from traso.runtime.agreement import Response
+from traso.runtime.agreement import Response, same_logits
+from traso.runtime.backward_graph import has_custom_backward
 from traso.runtime.bpda import BPDA
 from traso.runtime.kernels import without_kernels
+from traso.runtime.squashing import Squashing
 from traso.runtime.surrogate import Surrogate
 from traso.runtime.twin import Twin
 from traso.seeds import generator
@@ -19,6 +21,8 @@ _SHORT_STEP, _SHORT_STEP_VALUES = 0.25 / 255, 3 * 32 * 32
 _PLAUSIBLE_RATIO = (0.2, 5.0)
 _LONG_STEPS = (2 / 255, 8 / 255, 32 / 255, 128 / 255)
 _PROBES = 8
+# Models put floors of 1e-6 or less under their probabilities.
+_NEAR_FLOOR = -13
 # How many times as far as the model's own gradient each must lead, since an attack should stay as published if it can.
 _HANDICAPS = {
     Surrogate(): 1.0,
@@ -36,7 +40,7 @@ class Gradients:
     surrogate: Surrogate = Surrogate()  # noqa: RUF009 (it is frozen)
     usable: bool = True  # with the surrogate
     has_cuts: bool = False  # whether some operation cuts the gradient off, if only on a path that matters little
-    is_constant: bool = False  # whether the outputs never changed, as where a new model's last layer is zero
+    is_constant: bool = False  # whether the outputs hardly change, as those of a deep or zeroed new model
 
     def require(self, remedy: str) -> None:
         if not self.usable:
@@ -53,32 +57,51 @@ class Gradients:
 
 def examine_gradients(twin: Twin, response: Response) -> Gradients:
     """`response` is the model's own. One whose gradients are plainly sound costs about three passes."""
-    has_cuts, is_finite = _inspect(twin, response.images[:1])
+    seen = _inspect(twin, response.images[:1])
+    base = Surrogate(finite=not seen.is_finite, skip_squashing=seen.is_squashed and _may_saturate(response.logits))
     predicts = _predicts(twin, response)
-    if predicts and not has_cuts:
-        return Gradients(Surrogate(finite=not is_finite))
+    if predicts and not (seen.has_cuts or seen.has_custom_backward):
+        return Gradients(base)
     probes = _Probes(twin, response)
     if probes.is_constant:
-        return Gradients(Surrogate(bpda=has_cuts), usable=False, has_cuts=has_cuts, is_constant=True)
-    tried = list(_HANDICAPS)[: 2 if predicts else None]
-    handicaps = {replace(surrogate, finite=not is_finite): _HANDICAPS[surrogate] for surrogate in tried}
-    surrogate, gain = probes.best(handicaps)
-    usable = predicts or probes.beats_chance(gain)
-    return Gradients(surrogate if usable else Surrogate(), usable, has_cuts)
+        return Gradients(replace(base, bpda=seen.has_cuts), usable=False, has_cuts=seen.has_cuts, is_constant=True)
+    handicaps = {
+        replace(surrogate, finite=base.finite, skip_squashing=base.skip_squashing): handicap
+        for surrogate, handicap in _HANDICAPS.items()
+        if not (predicts and surrogate.temperature)
+    }
+    surrogate, gains = probes.best(handicaps)
+    usable = predicts or probes.beats_chance(gains)
+    return Gradients(surrogate if usable else base, usable, seen.has_cuts)
+
+
+@dataclass
+class _Seen:
+    has_cuts: bool = False
+    has_custom_backward: bool = False
+    is_squashed: bool = False
+    is_finite: bool = True
 
 
 @torch.enable_grad()
-def _inspect(twin: Twin, image: Tensor) -> tuple[bool, bool]:
-    """Whether an operation cuts the gradient, and whether that is finite on an image with black and white areas."""
+def _inspect(twin: Twin, image: Tensor) -> _Seen:
+    """Watch one pass over an image with black and white areas."""
     image, third = image.clone(), max(1, image.shape[3] // 3)
     image[..., :third], image[..., -third:] = 0, 1
-    bpda = BPDA(image.requires_grad_())
+    seen, bpda = _Seen(), BPDA(image.requires_grad_())
     with suppress_failure():
-        with without_kernels(), bpda:
+        with without_kernels(), bpda, Squashing() as squashing:
             logits = twin(image)
+        seen.has_custom_backward, seen.is_squashed = has_custom_backward(logits), squashing.explains(logits)
         (gradient,) = torch.autograd.grad(logits.topk(2).values.diff().sum(), image)
-        return bpda.intervened, bool(gradient.isfinite().all())
-    return bpda.intervened, True
+        seen.is_finite = bool(gradient.isfinite().all())
+    seen.has_cuts = bpda.intervened
+    return seen
+
+
+def _may_saturate(logits: Tensor) -> bool:
+    """The logarithms of a softmax are as good as its input until they reach a floor. A sigmoid gives out much sooner."""
+    return logits.shape[1] == 2 or bool(logits.abs().max() <= 1) or bool(logits.min() < _NEAR_FLOOR)
 
 
 @torch.no_grad()
@@ -107,7 +130,7 @@ class _Probes:
     @torch.no_grad()
     def is_constant(self) -> bool:
         logits = self._logits(torch.cat([self._points, self._noise.sigmoid()]))
-        return bool((logits == logits[0]).all())
+        return same_logits(logits, logits[:1].expand_as(logits))
 
     def best(self, handicaps: dict[Surrogate, float]) -> tuple[Surrogate, Tensor]:
         """The surrogate whose gradient leads furthest, and its gains. Each length of step counts alike."""

@@ -62,17 +62,28 @@ class _WithSlope(torch.autograd.Function):
         return gradient * context.slope, None, None
 
 
-class Softening(TorchFunctionMode):
+class Rewriting(TorchFunctionMode):
+    """Changes the backward pass of operations as they run."""
+
+    def __torch_function__(
+        self, function: Operation, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        # Activations are kept, since gradient checkpointing would compute them again without these changes.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+            return self.run(operation_name(function), function, args, kwargs or {})
+
+    def run(self, name: str, function: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+class Softening(Rewriting):
     """Each derivative is smoothed over `temperature` times the typical size of that operation's input."""
 
     def __init__(self, temperature: float, *, softmax_only: bool = False) -> None:
         super().__init__()
         self._temperature, self._rules = temperature, _SOFTMAX_RULES if softmax_only else _RULES
 
-    def __torch_function__(
-        self, function: Operation, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        name, kwargs = operation_name(function), kwargs or {}
+    def run(self, name: str, function: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         rule = self._rules.get(name) if name == "relu" or self._temperature > _WARM else None
         if rule is None or not torch.is_grad_enabled() or not _has_one_variable(args, kwargs):
             return function(*args, **kwargs)

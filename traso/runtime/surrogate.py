@@ -12,6 +12,7 @@ from traso.runtime.backward_graph import keep_finite, with_soft_scripted_relus
 from traso.runtime.bpda import BPDA
 from traso.runtime.kernels import without_kernels
 from traso.runtime.softening import Softening, with_gradient_of
+from traso.runtime.squashing import Squashing
 
 _INSIDE = 1e-6
 
@@ -22,6 +23,7 @@ class Surrogate:
 
     bpda: bool = False
     skip_preprocessing: bool = False
+    skip_squashing: bool = False
     finite: bool = False  # keep a NaN or an infinity from spreading
     temperature: float = 0.0  # of the softening
     softmax_only: bool = False  # soften nothing else
@@ -43,7 +45,10 @@ class Surrogate:
             if self.bpda or self.skip_preprocessing:
                 stack.enter_context(without_kernels())
                 stack.enter_context(BPDA(images, skip_preprocessing=self.skip_preprocessing))
+            squashing = stack.enter_context(Squashing()) if self.skip_squashing else None
             logits = forward(images)
+        if squashing:
+            logits = squashing.skipped(logits)
         if self.finite:
             keep_finite(logits)
         return logits

@@ -26,6 +26,8 @@ def conclude(
     budget: Budget,
     options: RuntimeOptions | None = None,
     progress: Progress = no_progress,
+    *,
+    in_time: bool = True,
 ) -> nn.Module:
     """Run the ensemble on a checkpoint, and return a copy of `model` with its weights.
 
@@ -33,16 +35,20 @@ def conclude(
     """
     chosen, trained = training.checkpoints[checkpoint], copy_model(model).eval()
     trained.load_state_dict(chosen.weights)
-    runtime, attacks = Runtime(trained, validation, options), plan_attacks(["ensemble"], [budget])
-    result = evaluate(runtime, validation, attacks, [budget], progress=progress)
-    for finding in result.findings.values():
-        if finding.unreliable:
-            log.warning("The robust accuracy on the validation images is unreliable. %s", finding.text)
     same = [kept.scores for kept in training.checkpoints.values() if kept.epoch == chosen.epoch]
     # RiFT's checkpoint is a mixture of two epochs, and has no row of its own.
     rows = [row for row in training.history if row["epoch"] == chosen.epoch and chosen.scores.items() <= row.items()]
     for figures in (*training.history, *(kept.scores for kept in training.checkpoints.values())):
         figures["val/pgd_accuracy"] = figures["val/robust_accuracy"]
+    if not in_time:
+        log.warning("No time was left for the ensemble, so the robust accuracy is PGD-10's. Repeat the command for it.")
+        chosen.scores["val/reliable"] = False
+        return trained
+    runtime, attacks = Runtime(trained, validation, options), plan_attacks(["ensemble"], [budget])
+    result = evaluate(runtime, validation, attacks, [budget], progress=progress)
+    for finding in result.findings.values():
+        if finding.unreliable:
+            log.warning("The robust accuracy on the validation images is unreliable. %s", finding.text)
     for figures in (*same, *rows):
         figures |= accuracies("robust", result.robust(budget), validation.labels)
     for scores in same:
