@@ -63,10 +63,13 @@ def test_every_operation_passes_a_gradient(operation):
     assert found.any()
 
 
-def test_a_relu_has_the_slope_of_a_sigmoid_whose_width_is_each_images_own():
+@pytest.mark.parametrize(
+    "relu", [F.relu, lambda z: z * (z > 0), lambda z: (z >= 0).float() * z, lambda z: torch.where(z > 0, z, 0.0)]
+)
+def test_a_relu_has_the_slope_of_a_sigmoid_whose_width_is_each_images_own(relu):
     values = torch.tensor([[-3.0, 1.0], [-30.0, 10.0]])
     expected = torch.tensor([-3.0, 1.0]).div(0.5 * 2).sigmoid().expand(2, 2)
-    assert torch.allclose(gradient(F.relu, Surrogate(temperature=0.5), values), expected)
+    assert torch.allclose(gradient(relu, Surrogate(bpda=True, temperature=0.5), values), expected)
 
 
 def test_a_saturated_function_has_the_slope_of_a_secant():

@@ -30,6 +30,7 @@ class BPDA(Rewriting):
         self._images, self._skips, self._before_first_layer = images.clone(), skip_preprocessing, True
         # Booleans and integers have no gradient, so each has a float copy. Holding the original keeps its id its own.
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
+        self._positive: dict[int, tuple[Tensor, Tensor]] = {}  # each mask z > 0, and its z
         self._exported: dict[torch.Size, Tensor] = {}
 
     def run(self, name: str, function: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -43,6 +44,8 @@ class BPDA(Rewriting):
         # Gradients are still off inside an autograd.Function, which has its own backward pass.
         if not args or not torch.is_tensor(args[0]) or not torch.is_grad_enabled():
             return function(*args, **kwargs)
+        if self._positive and (z := self._rectified(name, args)) is not None:
+            return z.relu()
         if self._copies and any(id(value) in self._copies for value in args):
             return self._of_copies(name, partial(function, **kwargs), args)
         first = self._reconnected(name, *args[:2])
@@ -67,6 +70,8 @@ class BPDA(Rewriting):
         elif name in _COMPARISONS and rest:
             gap = _COMPARISONS[name] * (z - rest[0])
             result = self._with_copy(exact(), gap * _step_slope(gap))
+            if _COMPARISONS[name] > 0 and isinstance(rest[0], int | float) and rest[0] == 0:
+                self._positive[id(result)] = result, z
         else:
             result = exact()
             if name not in _CASTS or not torch.is_tensor(result) or result.is_floating_point():
@@ -88,7 +93,19 @@ class BPDA(Rewriting):
         if name not in _CASTS | _ARITHMETIC or not torch.is_tensor(result) or result is args[0]:
             return result
         soft = copies[0] if name in _CASTS else function(*copies)
-        return with_gradient_of(soft, result) if result.is_floating_point() else self._with_copy(result, soft)
+        result = with_gradient_of(soft, result) if result.is_floating_point() else self._with_copy(result, soft)
+        if name in _CASTS and id(args[0]) in self._positive:
+            self._positive[id(result)] = result, self._positive[id(args[0])][1]
+        return result
+
+    def _rectified(self, name: str, args: tuple[Any, ...]) -> Tensor | None:
+        """The z of a ReLU that is written as z * (z > 0) or where(z > 0, z, 0). As a threshold it would mislead."""
+        is_where = name == "where" and len(args) == 3 and not torch.as_tensor(args[2]).any()
+        if is_where or (name == "mul" and len(args) == 2):
+            for mask, z in (args[:2], args[1::-1]):
+                if id(mask) in self._positive and self._positive[id(mask)][1] is z:
+                    return z
+        return None
 
     def _reconnected(self, name: str, seen: Tensor, weight: Any = None) -> Tensor:
         """`seen`, joined to what it was made from if that link was lost, or is to be skipped."""

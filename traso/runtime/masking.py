@@ -100,7 +100,7 @@ def _inspect(twin: Twin, image: Tensor) -> _Seen:
 
 
 def _may_saturate(logits: Tensor) -> bool:
-    """The logarithms of a softmax are as good as its input until they reach a floor. A sigmoid gives out much sooner."""
+    """The logarithms of a softmax are as good as its input until they reach a floor. A sigmoid gives out sooner."""
     return logits.shape[1] == 2 or bool(logits.abs().max() <= 1) or bool(logits.min() < _NEAR_FLOOR)
 
 
