@@ -12,7 +12,7 @@ from traso.runtime.backward_graph import has_custom_backward
 from traso.runtime.bpda import BPDA
 from traso.runtime.kernels import without_kernels
 from traso.runtime.squashing import Squashing
-from traso.runtime.surrogate import Surrogate
+from traso.runtime.surrogate import Surrogate, uncompiled
 from traso.runtime.twin import Twin
 from traso.seeds import generator
 
@@ -90,7 +90,7 @@ def _inspect(twin: Twin, image: Tensor) -> _Seen:
     image[..., :third], image[..., -third:] = 0, 1
     seen, bpda = _Seen(), BPDA(image.requires_grad_())
     with suppress_failure():
-        with without_kernels(), bpda, Squashing() as squashing:
+        with uncompiled(), without_kernels(), bpda, Squashing() as squashing:
             logits = twin(image)
         seen.has_custom_backward, seen.is_squashed = has_custom_backward(logits), squashing.explains(logits)
         (gradient,) = torch.autograd.grad(logits.topk(2).values.diff().sum(), image)

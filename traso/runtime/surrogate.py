@@ -1,9 +1,11 @@
 """Backward passes that stand in for a model's own."""
 
+import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +41,7 @@ class Surrogate:
         if self.finite:
             # At black or white itself, a root or a logarithm has no finite slope.
             images = with_gradient_of(images, images.clamp(_INSIDE, 1 - _INSIDE))
-        with ExitStack() as stack:
+        with uncompiled(), ExitStack() as stack:
             if self.temperature:
                 stack.enter_context(Softening(self.temperature, softmax_only=self.softmax_only))
             if self.bpda or self.skip_preprocessing:
@@ -52,3 +54,9 @@ class Surrogate:
         if self.finite:
             keep_finite(logits)
         return logits
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """A model that the user has compiled runs as written, so that its operations can be seen."""
+    # Nothing is compiled unless this is loaded, and loading it takes a second.
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
