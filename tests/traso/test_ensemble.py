@@ -39,7 +39,7 @@ class Gaining:
         self.served.append(owners.tolist())
         points = best + 0.5 * self.gains(owners).view(-1, 1, 1, 1)
         value = FIRST_PIXEL(points)[:, 1]
-        return Ascent(points, value, value > 1e-4, value + self.hopeful)
+        return Ascent(points, value, value > 1e-4, value + (1 if self.hopeful else -1))
 
 
 def closed_with(monkeypatch, gaps, gains, hopeful=False):

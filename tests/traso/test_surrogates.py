@@ -63,8 +63,15 @@ def test_every_operation_passes_a_gradient(operation):
     assert found.any()
 
 
+def in_place(z):
+    z = z.clone()
+    z.relu_()
+    return z
+
+
 @pytest.mark.parametrize(
-    "relu", [F.relu, lambda z: z * (z > 0), lambda z: (z >= 0).float() * z, lambda z: torch.where(z > 0, z, 0.0)]
+    "relu",
+    [F.relu, in_place, lambda z: z * (z > 0), lambda z: (z >= 0).float() * z, lambda z: torch.where(z > 0, z, 0)],
 )
 def test_a_relu_has_the_slope_of_a_sigmoid_whose_width_is_each_images_own(relu):
     values = torch.tensor([[-3.0, 1.0], [-30.0, 10.0]])

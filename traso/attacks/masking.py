@@ -13,6 +13,7 @@ from traso.attacks.pgd import fixed_step
 from traso.attacks.task import Task
 from traso.budget import Budget
 from traso.runtime import Runtime
+from traso.runtime.surrogate import uncompiled
 
 
 def unbounded_attack_succeeds(task: Task, twin: nn.Module) -> bool:
@@ -38,6 +39,6 @@ def differentiates_inside(runtime: Runtime, images: Tensor) -> bool:
             return func(*args, **(kwargs or {}))
 
     # Not by `runtime.logits`, whose replay of a CUDA graph would run no Python.
-    with torch.no_grad(), Watch():
+    with torch.no_grad(), uncompiled(), Watch():
         runtime.exact(images[:2])
     return not calls.isdisjoint((torch.autograd.grad, torch.autograd.backward, Tensor.backward))
