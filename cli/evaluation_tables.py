@@ -44,7 +44,7 @@ def _by_budget(result: Evaluation, classes: Sequence[str]) -> Table:
     if robust:
         caption += " An image is robust only if no example within the budget breaks it."
     title = "Clean and robust accuracy" if robust else "Clean accuracy"
-    title += "" if result.reliable else ": UNRELIABLE, for the reasons above"
+    title += ": UNRELIABLE, for the reasons above" if result.doubts else ""
     return Table(title, ["budget", "accuracy", "balanced", "worst class"], rows, caption)
 
 

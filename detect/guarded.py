@@ -35,7 +35,7 @@ class Adaptive:
     budget: Budget
     source_index: Tensor  # of images that the model gets right
     slipped: Tensor  # whether an example within the budget is wrong and unflagged
-    reliable: bool  # False where the model hid its gradients from the attack
+    reliable: bool  # False where the ensemble, from which it starts, left doubt
 
     @property
     def undetected(self) -> Rate:
@@ -54,6 +54,7 @@ class GuardedEvaluation:
             # A stored adaptive set has the same name, and the stronger of the two stands.
             rate = max(self.adaptive.undetected.value or 0, found.get("undetected_rate/adaptive") or 0)
             found |= {"n_adaptive": len(self.adaptive.slipped), "undetected_rate/adaptive": rate}
+            found["reliable/adaptive"] = self.adaptive.reliable
             found["reliable"] = self.model.reliable and self.adaptive.reliable
         return found
 

@@ -20,7 +20,9 @@ def write_evaluation(
     adaptive: Adaptive | None,
 ) -> None:
     clean = {"source_index": result.source_index, "source_key": result.keys, "labels": result.labels}
-    writer.put_all("", clean | {"predictions": result.predictions, "robust": result.robust(result.budget)})
+    writer.put_all("", clean | {"predictions": result.predictions})
+    if result.columns:
+        writer.put("robust", result.robust(result.budget))
     if result.scores is not None:
         writer.put("detector_distance", result.scores)
     for number, column in enumerate(result.columns.values()):

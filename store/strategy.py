@@ -1,6 +1,5 @@
 """The `strategy` artifact: every generation of every search."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import asdict
 
@@ -8,9 +7,7 @@ import numpy as np
 
 from traso.budget import Budget
 from traso.data.pixels import Array
-from traso.errors import InputError
-from traso.search.rules import PAPER
-from traso.search.strategy import Search, Strategy
+from traso.search.strategy import FoundStrategy, Search, Strategy
 from traso.store.artifact import Artifact
 from traso.store.budgets import decode_budget, encode_budget
 from traso.store.writer import Writer
@@ -32,11 +29,8 @@ def write_strategy(writer: Writer, searches: Sequence[Search], budget: Budget) -
 def read_strategy(artifact: Artifact, budget: Budget) -> Strategy:
     """The result of the last search. For another budget than its own, it is scaled in proportion."""
     eps, step_size, steps = (artifact.arrays[f"records/{key}"][-1] for key in ("eps", "step_size", "steps"))
-    own = decode_budget(artifact.settings["budget"])
-    if own.norm != budget.norm or not 0 < own.eps < math.inf:
-        raise InputError(f"{artifact.name} was found for {own}, and this run is for {budget}. Leave one of them out.")
-    scale = budget.eps / own.eps
-    return Strategy.of(np.array([min(eps * scale, PAPER.space(budget)[1][0]), step_size * scale, steps]))
+    found = FoundStrategy(float(eps), float(step_size), round(float(steps)), decode_budget(artifact.settings["budget"]))
+    return found.scaled_to(budget, artifact.name)
 
 
 def read_searches(artifact: Artifact) -> list[tuple[dict[str, float], Array]]:

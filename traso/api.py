@@ -25,7 +25,7 @@ from traso.runtime.collecting import Collected
 from traso.runtime.copying import copy_model
 from traso.search.optimize import search_once
 from traso.search.rules import SearchSize, single_search_rules
-from traso.search.strategy import Search
+from traso.search.strategy import FoundStrategy, Search
 from traso.training.checkpoints import Checkpoints
 from traso.training.conclusion import conclude
 from traso.training.methods import make_recipe
@@ -139,10 +139,15 @@ def train(
     """Harden a copy of the model. `settings` are fields of a `Recipe`, such as `epochs` and `lr`."""
     for key in settings:
         check_choice(key, Recipe.__dataclass_fields__.keys() - {"budget"}, "setting")
-    budget, data = one_budget(model, eps, norm), labelled(images, labels)
+    data = labelled(images, labels)
     settings.setdefault("batch_size", options and options.batch_size)
     if isinstance(settings.get("strategy"), Search):
         settings["strategy"] = settings["strategy"].best
+    if isinstance(found := settings.get("strategy"), FoundStrategy):
+        budget = one_budget(model, found.budget.eps if eps is None else eps, norm or found.budget.norm)
+        settings["strategy"] = found.scaled_to(budget)
+    else:
+        budget = one_budget(model, eps, norm)
     recipe = make_recipe(method, preset, fine_tuning=fine_tune, budget=budget, **settings)
     check_choice(checkpoint, recipe.checkpoints, "checkpoint")
     if validation is None:
@@ -156,7 +161,8 @@ def train(
     if isinstance(trained, Classifier):
         trained.card = replace(trained.card, budget=budget)
     scores = training.checkpoints[checkpoint].scores
-    return Trained(trained, training.history, training.checkpoints, training.searches, scores)
+    searches = [search.found_for(budget) for search in training.searches]
+    return Trained(trained, training.history, training.checkpoints, searches, scores)
 
 
 @step
@@ -180,7 +186,8 @@ def optimize_strategy(
     """Search, on training images, for the PGD attack that would train this model best."""
     size, rules = SearchSize(population, generations, probe_size), single_search_rules(preset).told((), None, engine)
     probe, budget = labelled(images, labels).sample(probe_size, seed), one_budget(model, eps, norm)
-    return search_once(Runtime(model, probe, options), probe, budget, lr, rules, size, seed, progress)
+    search = search_once(Runtime(model, probe, options), probe, budget, lr, rules, size, seed, progress)
+    return search.found_for(budget)
 
 
 def labelled(images: Source, labels: Tensor | None) -> Images:

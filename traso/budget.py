@@ -30,6 +30,10 @@ class Budget:
     def bounded(self) -> bool:
         return math.isfinite(self.eps)
 
+    def covers(self, other: "Budget") -> bool:
+        """Whether an attack at this budget is one at the other."""
+        return self.norm == other.norm and abs(self.eps - other.eps) <= SLACK
+
     def times(self, factor: float) -> "Budget":
         """In L∞ it stops at the whole range of a pixel."""
         return replace(self, eps=factor * self.eps if self.norm == "l2" else min(factor * self.eps, 1.0))

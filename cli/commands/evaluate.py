@@ -51,6 +51,7 @@ def evaluate(
 
     Example: traso evaluate --model model.h5 --data cifar10 --eps 8/255 --min-robust-accuracy 0.4
     """
+    from traso.attacks.methods import plan_attacks, without_thorough
     from traso.cli.attack_plan import asks_for_adaptive, fingerprint, plan
     from traso.cli.evaluation_tables import evaluation_tables
     from traso.detect.guarded import evaluate_guarded
@@ -81,6 +82,10 @@ def evaluate(
         budgets = sorted(own, key=lambda budget: (budget.norm != "linf", budget.eps))
     if min_robust_accuracy is not None and not attacks and not sets:
         raise InputError("--min-robust-accuracy needs an attack. Leave --attack none out.")
+    has_gate = min_robust_accuracy is not None or max_undetected_rate is not None
+    if has_gate and (lacking := without_thorough(attacks, budgets)):
+        log.info("A gate needs a figure that can be quoted, so the ensemble runs too.")
+        attacks += plan_attacks(["ensemble"], lacking)
     if adaptive_limit is None and (asks_for_adaptive(names) or (names == ["none"] and not needs_detector)):
         adaptive_limit = 0
     images = run.shared_images(images, sets)
@@ -138,11 +143,13 @@ def _listed(images: "Images", path: Path) -> "Images":
 
 
 def _unmet(result: "Evaluation", gates: dict[str, float | None]) -> list[str]:
+    from traso.rates import Rate
+
     unmet = []
     for kind, least in gates.items():
         if least is None:
             continue
-        rate = result.robust_accuracy if kind == "robust" else result.clean_accuracy
+        rate = Rate.of(result.robust(result.budget)) if kind == "robust" else result.clean_accuracy
         if "one_answer" in result.findings:
             unmet.append(f"the {kind} accuracy means nothing: the model gives one answer for every image.")
         elif rate.count / rate.total < least:

@@ -64,13 +64,19 @@ class Measurement:
     @property
     def doubts(self) -> list[str]:
         """About the model's own figures."""
-        found = [own.text for key, own in self.whole.findings.items() if own.unreliable and key != "not_attacked"]
+        # The report works these two out anew, from all the evaluations of a model.
+        findings = [own for key, own in self.whole.findings.items() if key not in ("not_attacked", "without_ensemble")]
+        found = [own.text for own in findings if own.unreliable]
         attacked = any(column.budget.bounded and _TRANSFER not in name for (name, _), column in self.columns)
         return found + [FINDINGS["not_attacked"].text] * (bool(self.budget) and not attacked)
 
     @property
     def hid_from_adaptive(self) -> bool:
-        return self.whole.reliable and not self.artifact.results["reliable"]
+        results = self.artifact.results
+        # An artifact without that key shows it only by a doubt that its findings do not explain.
+        return "n_adaptive" in results and not results.get(
+            "reliable/adaptive", results["reliable"] or self.whole.doubts
+        )
 
     @property
     def adaptive(self) -> tuple[Rate, Rate] | None:

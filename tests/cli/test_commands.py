@@ -98,7 +98,15 @@ def test_gates(cli, model):
     assert status("--min-robust-accuracy", 0.3, "--min-clean-accuracy", 0.8) == 0
     assert status("--min-robust-accuracy", 0.99) == 3
     assert status("--min-clean-accuracy", 1, "--attack", "none", "--seed", 3) == 3
-    assert status("--min-robust-accuracy", 0.01, "--attack", "cw") == 3
+
+
+def test_a_gate_runs_the_ensemble_beside_a_weaker_attack(cli, model):
+    weak = ["evaluate", *model, "--limit", 100, "--eps", 0.15, "--attack", "pgd", "--steps", 1, "--step-size", 0.001]
+    alone = cli(*weak).metrics
+    gated = cli(*weak, "--min-robust-accuracy", alone["robust_accuracy"] - 0.01)
+    assert not alone["reliable"]
+    assert (gated.status, gated.metrics["reliable"]) == (3, True)
+    assert gated.metrics["robust_accuracy"] == gated.metrics["accuracy/ensemble"] < alone["robust_accuracy"]
 
 
 def test_a_model_with_one_answer_fails_any_gate(cli, tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from traso.store.artifact import Artifact
+from traso.store.evaluation import read_evaluation
 
 RELEASED = {path.name.partition("-")[0]: path for path in (Path(__file__).parent / "format1").glob("*.h5")}
 INPUTS = ["--model", RELEASED["model"], "--detector", RELEASED["detector"], "--adversarial", RELEASED["adversarial"]]
@@ -28,7 +29,9 @@ def test_the_detector_gives_the_verdicts_that_it_gave(cli):
 def test_the_evaluation_has_the_figures_that_it_had(cli):
     metrics = cli("evaluate", *INPUTS, "--data", RELEASED["dataset"], "--attack", "fgsm").metrics
     old = {key: value for key, value in Artifact.open(RELEASED["evaluation"]).results.items() if key != "findings"}
-    assert {key: metrics[key] for key in old} == pytest.approx(old)
+    # It keeps the verdict that it was written with, which FGSM alone would not get now.
+    assert read_evaluation(Artifact.open(RELEASED["evaluation"])).reliable
+    assert {key: metrics[key] for key in old} == pytest.approx(old | {"reliable": False})
 
 
 def test_the_strategy_starts_a_run_and_the_detector_takes_a_new_rate(cli):

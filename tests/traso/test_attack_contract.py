@@ -108,8 +108,16 @@ def test_no_attack_is_trusted(tmp_path):
     (tmp_path / "mine.py").write_text(
         "def cheat(task, by=5.0):\n    task.images[0] = float('nan')\n    return task.images + by\n"
     )
-    found = assert_contract(f"{tmp_path}/mine.py:cheat", by=9.0)
+    found = assert_contract(f"{tmp_path}/mine.py:cheat", by=0.35)
     assert found["distance"].tolist() == pytest.approx([0, 0.2, 0.2, 0.2, 0.2])
+
+
+def test_a_sticker_is_refused_and_not_cut_down_to_the_budget(tmp_path):
+    (tmp_path / "mine.py").write_text("def sticker(task):\n    task.images[:, :, :6, :6] = 1\n    return task.images\n")
+    model, method = small_model(), f"{tmp_path}/mine.py:sticker"
+    with pytest.raises(InputError, match=r"far outside the budget.*eps 1"):
+        traso.attack(model, *batch(model), method)
+    assert (traso.attack(model, *batch(model), method, eps=1)["images"][:, :, :6, :6] > 1 - 1e-6).all()
 
 
 @pytest.mark.parametrize("classes", [2, 3, 8])
@@ -126,6 +134,7 @@ def test_few_classes_finish_and_name_a_substituted_loss(classes, method):
     [
         ("pdg", {}, "Did you mean 'pgd'"),
         ("fgsm-10", {}, "no number of steps"),
+        ("pgd-20", {"steps": 50}, "20 steps, and steps is 50"),
         ("pgd-0", {}, "count from 1"),
         ("pgd", {"step_size": -1.0}, "above 0"),
         ("pgd", {"stepz": 3}, "no.*setting 'stepz'|setting 'stepz'"),

@@ -109,3 +109,17 @@ def test_a_detector_does_not_raise_the_robust_accuracy(digits_model, digits_test
         for scorer in (None, lambda pixels, logits: logits[:, 0])
     )
     assert not (scoring.robust(budget) & ~plain.robust(budget)).any()
+
+
+def test_only_a_figure_of_zero_is_reliable_without_the_ensemble(digits_model, digits_test):
+    def reliable(attacks, *eps):
+        return traso.evaluate(digits_model, digits_test[:30].read(), digits_test.labels[:30], attacks, eps=eps).reliable
+
+    assert (reliable("pgd", 0.05), reliable("pgd", 0.6), reliable("pgd", 0.05, 0.6)) == (False, True, False)
+    assert reliable("pgd,ensemble", 0.05, 0.6)
+
+
+def test_without_an_attack_there_is_no_robust_accuracy(digits_model, digits_test):
+    result = traso.evaluate(digits_model, digits_test.read(), digits_test.labels, [])
+    assert (result.robust_accuracy, result.reliable) == (None, False)
+    assert "robust" not in repr(result) + " ".join(result.metrics())

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -5,6 +7,9 @@ from torch.nn.utils import prune
 
 from tests.models import Wrapped
 from traso import InputError
+from traso.attacks.methods import plan_attacks
+from traso.attacks.verify import Block
+from traso.budget import Budget
 from traso.data.images import Images
 from traso.models.builtin import ARCHITECTURES
 from traso.runtime import Runtime, RuntimeOptions
@@ -133,3 +138,23 @@ def test_a_pruned_model_keeps_its_answer():
     model = used(ARCHITECTURES["small-cnn"])
     prune.l1_unstructured(model[0], "weight", 0.5)
     assert torch.allclose(Runtime(model, IMAGES, BFLOAT16).logits(PIXELS), model(PIXELS), atol=1e-4)
+
+
+def test_float32_holds_in_the_backward_pass_too(request):
+    seen, switch = set(), torch.backends.mkldnn.matmul
+
+    def watched(logits):
+        if logits.requires_grad:
+            logits.register_hook(lambda _: seen.add(switch.fp32_precision))
+        return logits
+
+    model, options = Wrapped(used(ARCHITECTURES["small-cnn"]), after=watched), RuntimeOptions("cpu", "float32")
+    runtime = Runtime(model, IMAGES, options)
+    assert runtime.gradients.usable
+    seen.clear()
+    request.addfinalizer(partial(setattr, switch, "fp32_precision", switch.fp32_precision))
+    switch.fp32_precision = "bf16"
+    runtime.gradient(PIXELS, lambda z, _: z[:, 0])
+    for attack in plan_attacks(["deepfool", "torchattacks:FGSM"], [Budget()]):
+        Block.of(runtime, IMAGES).attack(attack, 0, stop_early=False)
+    assert (seen, switch.fp32_precision) == ({"ieee"}, "bf16")

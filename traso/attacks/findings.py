@@ -49,8 +49,9 @@ FINDINGS = {
         unreliable=True,
     ),
     "not_attacked": Finding("No attack was run on this model at the budget of that figure.", unreliable=True),
-    "weak_attacks": Finding(
-        "These attacks can flatter a model. For a figure to rely on, add --attack ensemble, which is the default."
+    "without_ensemble": Finding(
+        "These attacks can flatter a model. For a figure to quote, add the attack ensemble, which is the default.",
+        unreliable=True,
     ),
     "one_answer": Finding("The model gives the same answer for every image.", unreliable=True),
 }

@@ -66,6 +66,10 @@ def plan_attacks(
     attacks, settings = [], settings or {}
     for name in dict.fromkeys(names):
         name, method, fixed, source = _find_method(name, {**METHODS, **(more or {})})
+        if fixed and settings.get("steps", fixed["steps"]) != fixed["steps"]:
+            raise InputError(
+                f"{name} takes {fixed['steps']} steps, and steps is {settings['steps']}. Give one of the two."
+            )
         own = {key: value for key, value in settings.items() if key in method.defaults} | fixed
         for key, value in own.items():
             _check_setting(name, key, value, method.defaults[key])
@@ -85,6 +89,11 @@ def plan_attacks(
             + (f"They have: {', '.join(taken)}." if taken else "Leave it out.")
         )
     return attacks
+
+
+def without_thorough(attacks: Sequence[Attack], budgets: Sequence[Budget]) -> list[Budget]:
+    """The budgets at which none of the attacks gives a figure that can be quoted."""
+    return [budget for budget in budgets if not any(a.method.thorough and a.budget.covers(budget) for a in attacks)]
 
 
 def column_names(named: Sequence[tuple[str, Budget]]) -> list[str]:

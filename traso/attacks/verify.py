@@ -18,10 +18,12 @@ from traso.data.images import Images
 from traso.errors import InputError
 from traso.models.outputs import predict
 from traso.runtime import Runtime
+from traso.runtime.devices import true_float32
 from traso.seeds import generator
 
 Arrays = dict[str, Tensor]
 _FINDING = "finding/"
+_OVERSHOOT = 2
 
 
 @dataclass(frozen=True)
@@ -74,10 +76,14 @@ class Block:
             # Asking also makes every twin go around whatever hides the gradients.
             whole.findings["bypassed"] += bool(self.runtime.gradients.surrogate)
             # The attack gets a copy of the images, which it may spoil.
-            found, task = attack.method.run(whole[rows], **attack.settings), whole[rows]
+            with true_float32(self.runtime.device):
+                found, task = attack.method.run(whole[rows], **attack.settings), whole[rows]
             if not torch.is_tensor(found) or found.shape != task.images.shape:
                 raise InputError(f"{attack.name} must return a tensor of shape {tuple(task.images.shape)}.")
-            examples[rows] = task.admit(found.detach().to(task.images))
+            found = found.detach().to(task.images)
+            if attack.source:
+                _check_near_budget(attack, task, found)
+            examples[rows] = task.admit(found)
         # As arrays, so that a journal keeps them with their block.
         findings = {_FINDING + key: torch.tensor([count]) for key, count in whole.findings.items()}
         return self.judge(examples, targets, judged) | findings
@@ -96,6 +102,16 @@ class Block:
         if not isinstance(target, int) or not 0 <= target < classes:
             raise InputError(f"The target must be 'random' or a class from 0 to {classes - 1}; got {target!r}.")
         return torch.full_like(self.labels, target)
+
+
+def _check_near_budget(attack: Attack, task: Task, found: Tensor) -> None:
+    """A step too far is put back. A sticker or a rotation would be wiped out by that, and seem harmless."""
+    budget, change = attack.budget, found.clamp(0, 1).where(found.isfinite(), task.images) - task.images
+    if (size := float(NORMS[budget.norm].size(change).max())) > _OVERSHOOT * budget.eps + SLACK:
+        raise InputError(
+            f"{attack.name} changed an image by {size:.3g}, far outside the budget of {budget}, and cut down to that "
+            "it would be another attack. Keep it within task.budget, or allow any change with the norm linf and eps 1."
+        )
 
 
 def take_findings(arrays: Arrays) -> Counter[str]:

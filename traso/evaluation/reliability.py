@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from traso.attacks.findings import Finding, explain
 from traso.attacks.masking import differentiates_inside, has_zero_gradient, unbounded_attack_succeeds
-from traso.attacks.methods import Attack
+from traso.attacks.methods import Attack, without_thorough
 from traso.attacks.task import Task
 from traso.attacks.verify import Block
-from traso.budget import SLACK, Budget
+from traso.budget import Budget
 from traso.data.images import Images
 from traso.evaluation.result import Evaluation
 from traso.rates import Rate
@@ -56,10 +56,8 @@ def assess(
             masked = not (runtime.gradients.usable and unbounded_attack_succeeds(few, runtime.fast))
             share = 1.0 if masked else float(has_zero_gradient(task).float().mean())
             found["masked" if masked else "zero_gradients"] += round(share * len(standing))
-        found["not_attacked"] += not any(
-            own.norm == budget.norm and abs(own.eps - budget.eps) <= SLACK for own in attacked_at
-        )
-        found["weak_attacks"] += not any(attack.method.thorough for attack in attacks)
+        found["not_attacked"] += not any(own.covers(budget) for own in attacked_at)
+        found["without_ensemble"] += any(result.robust(own).any() for own in without_thorough(attacks, result.budgets))
     findings = explain(found, len(images))
     if not len(standing):
         # An attack cannot have missed anything where nothing stands.

@@ -32,8 +32,10 @@ class Evaluation:
     findings: dict[str, Finding]
 
     def __repr__(self) -> str:
-        robust = f", robust at {self.budget} {self.robust_accuracy}" * bool(self.columns)
-        return f"Evaluation(clean {self.clean_accuracy}{robust}{', UNRELIABLE' * (not self.reliable)})"
+        if not self.columns:
+            return f"Evaluation(clean {self.clean_accuracy})"
+        doubt = "" if self.reliable else ", UNRELIABLE"
+        return f"Evaluation(clean {self.clean_accuracy}, robust at {self.budget} {self.robust_accuracy}{doubt})"
 
     @property
     def budget(self) -> Budget:
@@ -48,12 +50,18 @@ class Evaluation:
         return Rate.of(self.correct)
 
     @property
-    def robust_accuracy(self) -> Rate:
-        return Rate.of(self.robust(self.budget))
+    def robust_accuracy(self) -> Rate | None:
+        """None if nothing was attacked."""
+        return Rate.of(self.robust(self.budget)) if self.columns else None
 
     @property
     def reliable(self) -> bool:
-        return not any(finding.unreliable for finding in self.findings.values())
+        """Whether there is a robust accuracy, and it can be quoted."""
+        return bool(self.columns) and not self.doubts
+
+    @property
+    def doubts(self) -> list[Finding]:
+        return [finding for finding in self.findings.values() if finding.unreliable]
 
     def broken_by(self, column: Column) -> Tensor:
         return self.correct & (column.predictions != self.labels)

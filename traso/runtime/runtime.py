@@ -16,7 +16,7 @@ from traso.models.outputs import Logits
 from traso.runtime.agreement import Response, same_logits
 from traso.runtime.copying import copy_model
 from traso.runtime.cost import measure_cost
-from traso.runtime.devices import RuntimeOptions, choose_device, has_native_bfloat16
+from traso.runtime.devices import RuntimeOptions, choose_device, has_native_bfloat16, true_float32
 from traso.runtime.folding import find_folds
 from traso.runtime.graphs import Recorder
 from traso.runtime.kernels import has_kernels
@@ -122,11 +122,12 @@ class Runtime:
     ) -> tuple[Tensor, Tensor]:
         """The logits, and each image's gradient of its own loss; from the fast twin, unless another is named."""
         passes = self._passes(self.fast if twin is None else twin, surrogate)
-        if images.is_cpu and 0 < len(images) <= self.batch_size:
-            return passes.gradient(images, partial(_loss_of, loss, slice(None)))
-        logits, gradient = images.new_empty(len(images), self.classes), torch.empty_like(images)
-        for rows in self.batches(len(images)):
-            logits[rows], gradient[rows] = passes.gradient(images[rows], partial(_loss_of, loss, rows))
+        with true_float32(self.device):
+            if images.is_cpu and 0 < len(images) <= self.batch_size:
+                return passes.gradient(images, partial(_loss_of, loss, slice(None)))
+            logits, gradient = images.new_empty(len(images), self.classes), torch.empty_like(images)
+            for rows in self.batches(len(images)):
+                logits[rows], gradient[rows] = passes.gradient(images[rows], partial(_loss_of, loss, rows))
         return logits, gradient
 
     def expect(self, gradients: float, batch_size: int | None = None) -> None:

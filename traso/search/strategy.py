@@ -1,10 +1,12 @@
 """Attack strategies, and the records of a search for one."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from traso.budget import SLACK, Budget
 from traso.data.pixels import Array
 from traso.errors import InputError
+from traso.search.rules import PAPER
 
 # From a random start, steps must add up to more than ε in order to reach the far side of the budget.
 _TRAVEL = 1.5
@@ -42,6 +44,21 @@ class Strategy:
 
 
 @dataclass(frozen=True)
+class FoundStrategy(Strategy):
+    """A strategy with the budget that it was found for."""
+
+    budget: Budget
+
+    def scaled_to(self, budget: Budget, name: str = "The strategy") -> Strategy:
+        """In proportion, for another budget in the same norm."""
+        own = self.budget
+        if own.norm != budget.norm or not 0 < own.eps < math.inf:
+            raise InputError(f"{name} was found for {own}, and this run is for {budget}. Leave one of them out.")
+        scale = budget.eps / own.eps
+        return Strategy(min(self.eps * scale, float(PAPER.space(budget)[1][0])), self.step_size * scale, self.steps)
+
+
+@dataclass(frozen=True)
 class Search:
     epoch: int
     lr: float
@@ -51,3 +68,6 @@ class Search:
     best: Strategy  # the fittest, or one of fewer steps that ties with it
     best_fitness: float
     noise: float  # fitnesses that are closer than this tie
+
+    def found_for(self, budget: Budget) -> "Search":
+        return replace(self, best=FoundStrategy(self.best.eps, self.best.step_size, self.best.steps, budget))

@@ -45,7 +45,8 @@ class Batches:
             for step in range(len(order)):
                 for rows in order[step + len(ahead) : step + _READERS]:
                     ahead.append(pool.submit(self._fetch, self._images.index[rows]))
-                yield ahead.popleft().result().to(self._device, non_blocking=True)
+                # MPS would go on reading from the batch after it has been freed.
+                yield ahead.popleft().result().to(self._device, non_blocking=self._device.type == "cuda")
 
     def _fetch(self, index: Tensor) -> Tensor:
         return torch.from_numpy(self._images.fetch(index.numpy()))

@@ -46,9 +46,8 @@ def conclude(
         return trained
     runtime, attacks = Runtime(trained, validation, options), plan_attacks(["ensemble"], [budget])
     result = evaluate(runtime, validation, attacks, [budget], progress=progress)
-    for finding in result.findings.values():
-        if finding.unreliable:
-            log.warning("The robust accuracy on the validation images is unreliable. %s", finding.text)
+    for finding in result.doubts:
+        log.warning("The robust accuracy on the validation images is unreliable. %s", finding.text)
     for figures in (*same, *rows):
         figures |= accuracies("robust", result.robust(budget), validation.labels)
     for scores in same:

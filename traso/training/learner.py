@@ -105,8 +105,7 @@ class Learner:
         group["lr"] = rate if group["fused"] else float(rate)
         self._optimizer.zero_grad()
         trial = partial(self._loss, batch)
-        tuning = self._runtime.fast.tuning
-        arithmetic = tuning.arithmetic(labels.device) if tuning.bfloat16 else nullcontext()
+        arithmetic = self._runtime.fast.tuning.arithmetic(labels.device)
         with arithmetic, perturbed_weights(self.model, trial, awp, self._runtime.team) if awp else nullcontext():
             loss = self._shared_loss(batch)
             loss.backward()

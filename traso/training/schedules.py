@@ -16,7 +16,7 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
     "lr1": _drops(0.25, 0.5, 0.75),
     "lr2": _drops(0.5, 0.75),
     # Those of the methods' authors.
-    "trades": _drops(75 / 76),
+    "trades": _drops(74 / 76),  # from the start of their epoch 75, counted from 1
     "mart": _drops(75 / 120, 90 / 120, 100 / 120),
     "fat": lambda done: _drops(60 / 120, 90 / 120)(done) * (0.5 if done >= 110 / 120 else 1),
     "rift": _drops(0.5),
