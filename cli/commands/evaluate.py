@@ -143,13 +143,12 @@ def _listed(images: "Images", path: Path) -> "Images":
 
 
 def _unmet(result: "Evaluation", gates: dict[str, float | None]) -> list[str]:
-    from traso.rates import Rate
-
     unmet = []
     for kind, least in gates.items():
         if least is None:
             continue
-        rate = Rate.of(result.robust(result.budget)) if kind == "robust" else result.clean_accuracy
+        rate = result.robust_accuracy if kind == "robust" else result.clean_accuracy
+        assert rate is not None  # a gate on it always has an attack
         if "one_answer" in result.findings:
             unmet.append(f"the {kind} accuracy means nothing: the model gives one answer for every image.")
         elif rate.count / rate.total < least:

@@ -59,24 +59,18 @@ def fab(task: Task, steps: int = 100) -> Tensor:
 
 
 def square(task: Task, queries: int = SQUARE_QUERIES) -> Tensor:
-    return aimed_square(task, queries, None)
-
-
-def aimed_square(task: Task, queries: int, aims: Tensor | None) -> Tensor:
-    """Square on the margin of the given classes, or of the best wrong one."""
+    """On the margin of the best wrong class."""
     height, width = task.images.shape[2:]
-    # The library's squares never reach the last row and column. The plain attack stays as its authors have it.
-    padding = (0, 1, 0, 1) if aims is not None and task.budget.norm == "linf" else _square_padding(task)
 
     def judge(images: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         logits = task.runtime.logits(images[:, :, :height, :width])
-        gap = -margin(logits, task.labels[rows], None if aims is None else aims[rows])
+        gap = -margin(logits, task.labels[rows])
         # A gap of exactly zero or NaN would leave the library an empty batch, which it cannot take.
         gap = gap.nan_to_num(-1.0) + (gap == 0) * 1e-30
         return gap, gap.clone()
 
     with library_run(task) as seed, torch.no_grad():
-        attack, canvas = _standard(task, seed).square, F.pad(task.images, padding, value=0.5)
+        attack, canvas = _standard(task, seed).square, F.pad(task.images, _square_padding(task), value=0.5)
         attack.margin_and_loss, attack.n_queries = judge, queries
         # A short run goes through the whole schedule of square sizes.
         attack.rescale_schedule = queries < SQUARE_QUERIES

@@ -63,6 +63,5 @@ def _while_it_pays(entrants: Entrants, effort: Effort, wave: Tensor, each: int, 
         finds_out = number == 0 and isinstance(effort, Queries) and len(promising) > 0
         if int(entrants.broken.sum()) == before and not finds_out:
             break
-        waiting = entrants.within(1.0, each)
-        wave = waiting[~torch.isin(waiting, served)][: len(served)]
+        wave = entrants.next_wave(served, 1.0, each)
     return hopeful

@@ -56,6 +56,11 @@ class Entrants:
         rows = ((self.gaps <= reach) & (ranks < (each or self._each)) & ~self.broken[self._owners]).nonzero().squeeze(1)
         return rows[self.gaps[rows].argsort(stable=True)]
 
+    def next_wave(self, served: Tensor, reach: float, each: int | None) -> Tensor:
+        """The nearest within reach that have not been served, and no more than have."""
+        waiting = self.within(reach, each)
+        return waiting[~torch.isin(waiting, served)][: len(served)]
+
     def widen(self, effort: Effort, wave: Tensor, each: int | None = None) -> float:
         """Spend the effort on a wave, and then on the next nearest for as long as its gains could break those.
 
@@ -64,8 +69,8 @@ class Entrants:
         gains, served = [0.0], wave[:0]
         while len(wave):
             gains.append(float(self.spend(effort, wave).max()))
-            served, waiting = torch.cat([served, wave]), self.within(_WIDENING * gains[-1], each)
-            wave = waiting[~torch.isin(waiting, served)][: len(served)]
+            served = torch.cat([served, wave])
+            wave = self.next_wave(served, _WIDENING * gains[-1], each)
         return max(gains)
 
     def spend(self, effort: Effort, entrants: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from traso.attacks.ascent import ascend
@@ -16,10 +16,10 @@ from traso.runtime import Runtime
 from traso.runtime.surrogate import uncompiled
 
 
-def unbounded_attack_succeeds(task: Task, twin: nn.Module) -> bool:
+def unbounded_attack_succeeds(task: Task) -> bool:
     """An attacker who may change the image at will must win."""
     free = replace(task, budget=Budget(1.0), stop_early=True, targets=None)
-    return bool(ascend(free, free.images, fixed_step(0.05), 30, twin=twin).broken.float().mean() >= 0.5)
+    return bool(ascend(free, free.images, fixed_step(0.05), 30).broken.float().mean() >= 0.5)
 
 
 def has_zero_gradient(task: Task) -> Tensor:

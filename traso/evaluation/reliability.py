@@ -53,7 +53,7 @@ def assess(
         found["inner_gradients"] += differentiates_inside(runtime, task.images)
         if not any(attack.method.checks_gradients for attack in attacks):
             few = task[:_FEW]
-            masked = not (runtime.gradients.usable and unbounded_attack_succeeds(few, runtime.fast))
+            masked = not (runtime.gradients.usable and unbounded_attack_succeeds(few))
             share = 1.0 if masked else float(has_zero_gradient(task).float().mean())
             found["masked" if masked else "zero_gradients"] += round(share * len(standing))
         found["not_attacked"] += not any(own.covers(budget) for own in attacked_at)
