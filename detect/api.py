@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from traso.api import Names, Sizes, budgets_for, labelled, listed, one_budget, step
+from traso.api import Names, Sizes, budgets_for, labelled, listed, one_budget
 from traso.attacks.methods import plan_attacks
 from traso.callbacks import Progress, no_progress
 from traso.data.loaders import Source, as_images
@@ -18,9 +18,10 @@ from traso.detect.guarded import GuardedEvaluation, evaluate_guarded
 from traso.detect.scorers.methods import Method
 from traso.detect.scorers.scorer import is_two_sided
 from traso.runtime import Runtime, RuntimeOptions
+from traso.runtime.isolation import isolated
 
 
-@step
+@isolated()
 def calibrate(
     model: nn.Module,
     images: Source,
@@ -47,7 +48,7 @@ def calibrate(
     return Guard(model, calibration.calibrate(runtime, fitted, held, progress=progress).detector(fpr, criterion))
 
 
-@step
+@isolated()
 def evaluate_guard(
     guard: Guard,
     images: Source,
@@ -70,7 +71,7 @@ def evaluate_guard(
     return evaluate_guarded(runtime, guard.detector, data, planned, budgets, (), adaptive_limit, **how)
 
 
-@step
+@isolated()
 def sweep(
     model: nn.Module,
     images: Source,

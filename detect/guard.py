@@ -12,7 +12,8 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from traso.data.dataset import Files
-from traso.data.decoding import Framing, read_file
+from traso.data.decoding import read_file
+from traso.data.framing import Framing
 from traso.data.images import Images
 from traso.data.loaders import Source, as_images
 from traso.data.pixels import Array, Pixels, as_array, as_float
@@ -22,8 +23,8 @@ from traso.errors import InputError, check_choice
 from traso.models.classifier import Classifier
 from traso.models.pairing import unread_images
 from traso.runtime import Runtime, RuntimeOptions
-from traso.runtime.allocator import keeping_freed_memory
 from traso.runtime.copying import copy_model
+from traso.runtime.isolation import isolated
 from traso.seeds import generator
 
 File = str | Path | bytes | Image
@@ -65,7 +66,7 @@ class Guard(nn.Module):
 
     def forward(self, images: Source | File | Sequence[File]) -> Answers:
         errors: dict[int, str] = {}
-        with _ONE_AT_A_TIME, keeping_freed_memory(), torch.inference_mode(False):
+        with _ONE_AT_A_TIME, isolated():
             if isinstance(images, File | Sequence):
                 found = self._of_files([images] if isinstance(images, File) else images, errors)
             elif isinstance(images, Tensor | np.ndarray):

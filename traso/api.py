@@ -1,11 +1,10 @@
 """The steps, on any `nn.Module` that takes raw pixels in [0, 1]. The module is left as it is."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from traso.attacks.methods import plan_attacks
@@ -20,9 +19,9 @@ from traso.evaluation.reliability import warn_if_near_chance
 from traso.evaluation.result import Evaluation
 from traso.models.classifier import Classifier, ModelCard
 from traso.runtime import Runtime, RuntimeOptions
-from traso.runtime.allocator import keeping_freed_memory
 from traso.runtime.collecting import Collected
 from traso.runtime.copying import copy_model
+from traso.runtime.isolation import isolated
 from traso.search.optimize import search_once
 from traso.search.rules import SearchSize, single_search_rules
 from traso.search.strategy import FoundStrategy, Search
@@ -33,8 +32,6 @@ from traso.training.recipe import Recipe
 from traso.training.rift import start_training
 from traso.training.validation import split_validation, validation_sample
 
-P = ParamSpec("P")
-T = TypeVar("T")
 Names = str | Sequence[str]
 Sizes = float | str | Sequence[float | str] | None
 
@@ -46,11 +43,6 @@ class Trained:
     checkpoints: Checkpoints
     searches: list[Search]
     metrics: dict[str, float]  # of `model` on the validation images; its robust accuracy is the ensemble's
-
-
-def step(function: Callable[P, T]) -> Callable[P, T]:
-    """The caller may be in inference mode, where no gradient can be taken."""
-    return keeping_freed_memory()(torch.inference_mode(False)(function))
 
 
 def classifier(
@@ -71,7 +63,7 @@ def classifier(
     return Classifier(copy_model(network), replace(card, classes=tuple(classes)))
 
 
-@step
+@isolated()
 def attack(
     model: nn.Module,
     images: Source,
@@ -95,7 +87,7 @@ def attack(
     )
 
 
-@step
+@isolated()
 def evaluate(
     model: nn.Module,
     images: Source,
@@ -118,7 +110,7 @@ def evaluate(
     return run.evaluate(runtime, data, planned, budgets, seed=seed, progress=progress)
 
 
-@step
+@isolated()
 def train(
     model: nn.Module,
     images: Source,
@@ -165,7 +157,7 @@ def train(
     return Trained(trained, training.history, training.checkpoints, searches, scores)
 
 
-@step
+@isolated()
 def optimize_strategy(
     model: nn.Module,
     images: Source,

@@ -9,7 +9,7 @@ from torchvision import datasets, transforms
 
 from traso import InputError
 from traso.budget import Budget, choose_budgets, parse_number
-from traso.data.decoding import Framing
+from traso.data.framing import Framing
 from traso.data.images import Images
 from traso.data.labels import match_classes
 from traso.data.sources import read_dataset

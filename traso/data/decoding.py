@@ -3,7 +3,6 @@
 import io
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,14 +10,13 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from traso.data.dataset import Files, Shape
+from traso.data.dataset import Files
 from traso.data.pixels import Array
 from traso.errors import InputError, first_line
 
 T = TypeVar("T")
 SUFFIXES = (".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 UNREAD_SUFFIXES = (".heic", ".heif", ".jp2", ".jxl")
-INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest", "box", "hamming")
 MAX_PIXELS, MAX_ASPECT, MAX_FILE_BYTES = 80_000_000, 1000, 512 << 20
 # Pillow would hand some other formats, such as EPS, to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "TIFF", "AVIF")
@@ -33,8 +31,8 @@ def read_file(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def decode(content: bytes | Image.Image) -> Image.Image:
-    """An upright 8-bit image, grey or RGB."""
+def decode(content: bytes | Image.Image, *, exif: bool = True) -> Image.Image:
+    """An 8-bit image, grey or RGB. With `exif`, it is turned upright by its tag."""
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS) if isinstance(content, bytes) else content.copy()
     except UnidentifiedImageError:
@@ -43,7 +41,8 @@ def decode(content: bytes | Image.Image) -> Image.Image:
         raise ValueError(
             f"it has {image.width}×{image.height} pixels, and the limits are {MAX_PIXELS:,} and {MAX_ASPECT:,} to 1"
         )
-    ImageOps.exif_transpose(image, in_place=True)
+    if exif:
+        ImageOps.exif_transpose(image, in_place=True)
     if image.mode == "F":
         raise ValueError("it has float pixels of unknown range, where 8 or 16 bits are needed")
     if image.mode.startswith("I"):
@@ -53,7 +52,12 @@ def decode(content: bytes | Image.Image) -> Image.Image:
 
 
 def decode_each(
-    files: Files, rows: Sequence[int], use: Callable[[Image.Image], T], errors: dict[int, str] | None = None
+    files: Files,
+    rows: Sequence[int],
+    use: Callable[[Image.Image], T],
+    errors: dict[int, str] | None = None,
+    *,
+    exif: bool = True,
 ) -> dict[int, T]:
     """`use` of each row's image. A broken one is an error, or is left out and named in `errors`."""
 
@@ -61,7 +65,7 @@ def decode_each(
         found = {}
         for row in some:
             try:
-                found[row] = use(decode(files.read(row)))
+                found[row] = use(decode(files.read(row), exif=exif))
             except MemoryError:
                 raise
             except Exception as error:
@@ -86,34 +90,3 @@ def to_pixels(image: Image.Image) -> Array:
 
 def to_image(pixels: Array) -> Image.Image:
     return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
-
-
-@dataclass(frozen=True)
-class Framing:
-    """Scale an image to cover the model's input, then cut out the centre."""
-
-    shape: Shape
-    resize: int | None = None  # the shorter side before the cut, for a model that wants a margin
-    interpolation: str = "bilinear"
-    squash: bool = False  # scale each side on its own
-
-    def __call__(self, image: Image.Image) -> Array:
-        channels, height, width = self.shape
-        image = image.convert("L" if channels == 1 else "RGB")
-        # An image of the model's own size has been framed already.
-        if image.size != (width, height):
-            cover = max(width / image.width, height / image.height, (self.resize or 0) / min(image.size))
-            scaled = (int(image.width * cover + 1e-6), int(image.height * cover + 1e-6))
-            if self.squash and self.resize:
-                scaled = (width * self.resize // min(width, height), height * self.resize // min(width, height))
-            left, top = round((scaled[0] - width) / 2), round((scaled[1] - height) / 2)
-            image = image.resize(scaled, Image.Resampling[self.interpolation.upper()])
-            image = image.crop((left, top, left + width, top + height))
-        return to_pixels(image)
-
-    def of_files(self, files: Files, errors: dict[int, str] | None, rows: Array) -> Array:
-        """An image that is named in `errors` comes as a black one."""
-        if self.shape[0] not in (1, 3):
-            raise InputError(f"Image files give one channel or three, and the model takes {self.shape[0]}.")
-        framed, black = decode_each(files, rows.tolist(), self, errors), np.zeros(self.shape, np.uint8)
-        return np.stack([framed.get(row, black) for row in rows.tolist()])

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from traso.budget import Budget
 from traso.data.dataset import Shape
-from traso.data.decoding import INTERPOLATIONS, Framing
+from traso.data.framing import INTERPOLATIONS, Framing
 from traso.errors import InputError, check_choice
 
 MAX_SIDE = 8192

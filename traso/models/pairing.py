@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from traso.data.dataset import NO_LABEL, Dataset, Files, Shape, Split
-from traso.data.decoding import Framing, to_image
+from traso.data.decoding import to_image
+from traso.data.framing import Framing
 from traso.data.images import Images
 from traso.data.labels import are_names, match_classes
 from traso.data.pixels import Array

@@ -1,0 +1,46 @@
+"""From an image of any size to a model's input."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from traso.data.dataset import Files, Shape
+from traso.data.decoding import decode_each, to_pixels
+from traso.data.pixels import Array
+from traso.errors import InputError
+
+INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest", "box", "hamming")
+
+
+@dataclass(frozen=True)
+class Framing:
+    """Scale an image to cover the model's input, then cut out the centre."""
+
+    shape: Shape
+    resize: int | None = None  # the shorter side before the cut, for a model that wants a margin
+    interpolation: str = "bilinear"
+    squash: bool = False  # scale each side on its own
+    exif: bool = True  # turn a file upright by its EXIF tag
+
+    def __call__(self, image: Image.Image) -> Array:
+        channels, height, width = self.shape
+        image = image.convert("L" if channels == 1 else "RGB")
+        # An image of the model's own size has been framed already.
+        if image.size != (width, height):
+            cover = max(width / image.width, height / image.height, (self.resize or 0) / min(image.size))
+            scaled = (int(image.width * cover + 1e-6), int(image.height * cover + 1e-6))
+            if self.squash and self.resize:
+                scaled = (width * self.resize // min(width, height), height * self.resize // min(width, height))
+            left, top = round((scaled[0] - width) / 2), round((scaled[1] - height) / 2)
+            image = image.resize(scaled, Image.Resampling[self.interpolation.upper()])
+            image = image.crop((left, top, left + width, top + height))
+        return to_pixels(image)
+
+    def of_files(self, files: Files, errors: dict[int, str] | None, rows: Array) -> Array:
+        """An image that is named in `errors` comes as a black one."""
+        if self.shape[0] not in (1, 3):
+            raise InputError(f"Image files give one channel or three, and the model takes {self.shape[0]}.")
+        framed = decode_each(files, rows.tolist(), self, errors, exif=self.exif)
+        black = np.zeros(self.shape, np.uint8)
+        return np.stack([framed.get(row, black) for row in rows.tolist()])
