@@ -4,11 +4,14 @@ import json
 import os
 import re
 import warnings
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from mmap import ACCESS_READ, mmap
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import h5py
 import numpy as np
@@ -44,8 +47,8 @@ class Artifact:
         """Read the root attributes. The arrays are checked on first use."""
         if not os.path.isfile(path):  # noqa: PTH113
             raise InputError(f"The artifact {path} does not exist. See `traso list`.")
-        with blame_input(f"{path} is not a whole traso artifact"):
-            attributes = _attributes(path)
+        with _open(path) as raw, blame_input(f"{path} is not a whole traso artifact"):
+            attributes = _attributes(raw)
             if (version := int(attributes["format_version"])) > FORMAT_VERSION:
                 raise InputError(f"{path} has format {version}, and this traso reads {FORMAT_VERSION}. Upgrade traso.")
             kind, digest, run_id = (attributes[key].decode() for key in ("kind", "digest", "run_id"))
@@ -67,24 +70,17 @@ class Artifact:
         return self.provenance.get("step") or re.sub(r"\W", "", self.run_id) or self.digest
 
     @cached_property
-    def arrays(self) -> dict[str, h5py.Dataset]:
+    def arrays(self) -> "StoredArrays":
         """Every array by its path, once they are known to lie in this file and to match the digest."""
-        with blame_input(f"{self.path} is damaged"):
-            arrays = _own_arrays(_open(self.path), self.path)
-            described = {name: _describe(array) for name, array in arrays.items()}
-            if digest_of(self.kind, described, self.inputs, self.settings, self.results) != self.digest:
-                raise InputError(f"{self.path} does not match its digest: it was edited or damaged. Make it again.")
-            check_arrays(self.kind, self.settings, arrays)
-        return arrays
+        return StoredArrays(self)
 
     def verify(self) -> "Artifact":
         _ = self.arrays
         return self
 
     def tensor(self, name: str) -> Tensor:
-        array = self.arrays[name]
-        with blame_input(f"{self.path} is damaged"):
-            return torch.from_numpy(np.asarray(array[()]))
+        with self.arrays.opened() as file:
+            return self._tensor(file[name])
 
     def keys(self, name: str) -> Tensor:
         """Images' hashes, of which there may be none."""
@@ -94,7 +90,65 @@ class Artifact:
         return [entry.decode(errors="replace") for entry in self.arrays[name][()]]
 
     def group(self, prefix: str) -> dict[str, Tensor]:
-        return {name.removeprefix(prefix): self.tensor(name) for name in self.arrays if name.startswith(prefix)}
+        names = [name for name in self.arrays if name.startswith(prefix)]
+        with self.arrays.opened() as file:
+            return {name.removeprefix(prefix): self._tensor(file[name]) for name in names}
+
+    def _tensor(self, array: h5py.Dataset) -> Tensor:
+        with blame_input(f"{self.path} is damaged"):
+            return torch.from_numpy(np.asarray(array[()]))
+
+
+class StoredArrays(Mapping[str, h5py.Dataset]):
+    """An artifact's arrays. Its file is open only while one of them is held, since a report has thousands."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        self._artifact = artifact
+        self._names: dict[str, None] = {}
+        self._checked: tuple[int, int] | None = None  # the inode and the size of the file that was checked
+        with self.opened():
+            pass
+
+    def __getitem__(self, name: str) -> h5py.Dataset:
+        with ExitStack() as stack:
+            array = stack.enter_context(self.opened())[name]
+            weakref.finalize(array, stack.pop_all().close)
+        return array
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    @contextmanager
+    def opened(self) -> Iterator[h5py.File]:
+        """The file, which is checked again if another has taken its place."""
+        path = self._artifact.path
+        with _open(path) as raw, ExitStack() as stack:
+            status = os.fstat(raw.fileno())
+            with blame_input(f"{path} is damaged"):
+                # Given a path, HDF5 would lock the file, or share a user's own handle and refuse one of other flags.
+                # Without a cache, a row costs only itself.
+                file = stack.enter_context(h5py.File(raw, "r", rdcc_nbytes=0))
+                if self._checked != (status.st_ino, status.st_size):
+                    self._names = dict.fromkeys(self._check(file))
+                    self._checked = status.st_ino, status.st_size
+            yield file
+
+    def _check(self, file: h5py.File) -> list[str]:
+        own = self._artifact
+        arrays = _own_arrays(file, own.path)
+        described = {name: _describe(array) for name, array in arrays.items()}
+        if digest_of(own.kind, described, own.inputs, own.settings, own.results) != own.digest:
+            if self._checked:
+                raise InputError(f"{own.path} was replaced while it was in use. Repeat the command.")
+            raise InputError(f"{own.path} does not match its digest: it was edited or damaged. Make it again.")
+        check_arrays(own.kind, own.settings, arrays)
+        return list(arrays)
 
 
 def name_of(kind: str, digest: str) -> str:
@@ -115,22 +169,20 @@ class RowsOnDisk:
         return found if np.array_equal(wanted, rows) else found[places]
 
 
-def _attributes(path: Path) -> dict[str, Any]:
+def _attributes(raw: BinaryIO) -> dict[str, Any]:
     # One wrong bit in a text attribute can make the HDF5 library crash, or loop for ever. This reader is in Python.
     # A map gives no more than the file holds, whatever length is asked of it.
-    with (
-        warnings.catch_warnings(action="ignore"),
-        path.open("rb") as raw,
-        mmap(raw.fileno(), 0, access=ACCESS_READ) as file,
-    ):
+    with warnings.catch_warnings(action="ignore"), mmap(raw.fileno(), 0, access=ACCESS_READ) as file:
         return {
             key: value.encode() if isinstance(value, str) else value for key, value in pyfive.File(file).attrs.items()
         }
 
 
-def _open(path: Path) -> h5py.File:
-    # A finished artifact is never written to, so it needs no lock. Without a cache, a row costs only itself.
-    return h5py.File(path, "r", locking=False, rdcc_nbytes=0)
+def _open(path: Path) -> BinaryIO:
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise InputError(f"Cannot open {path}: {error.strerror}.") from error
 
 
 def _own_arrays(file: h5py.File, path: Path) -> dict[str, h5py.Dataset]:
