@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import io
 import signal
 import sys
 import warnings
@@ -113,6 +114,9 @@ def _fail(message: str, status: int) -> int:
 
 def main() -> None:
     claim_process()
+    # On Windows, a pipe or a file has a code page that lacks ε and ∞.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     # A scheduler's SIGTERM ends a step as cleanly as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # traso has a lower limit of its own, and its own message.

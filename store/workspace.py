@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import os
 import re
 import shutil
@@ -75,9 +76,11 @@ class Workspace:
             folders.write(os.fsencode(path.parent) + b"\0")
         try:
             yield draft
-            draft.replace(path)
+            _put_in_place(draft, path)
         finally:
-            remove(draft)
+            # After a failure it may still be open, and is then cleared with the workspace.
+            with suppress(OSError):
+                remove(draft)
 
     def open_run(self, experiment: str, step: str, status: str) -> None:
         """Before the run is made. `status` is the one that it gets if this process is killed."""
@@ -104,6 +107,8 @@ class Workspace:
             try:
                 if _lives_elsewhere(folder):
                     raise Timeout(name)
+                if _is_starting(folder):
+                    continue
                 with (lock := _lock_for(folder)).acquire(blocking=False):
                     for marker in folder.glob("*.run") if settle else ():
                         run = re.fullmatch(r"(\w+) (\S+) (\w+)", marker.read_text(encoding="utf-8", errors="replace"))
@@ -156,16 +161,36 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def _put_in_place(draft: Path, path: Path) -> None:
+    try:
+        # Windows renames nothing onto a folder, not even an empty one.
+        if draft.is_dir() and path.is_dir():
+            path.rmdir()
+        draft.replace(path)
+    except PermissionError as error:
+        raise InputError(
+            f"Cannot replace {path}: {error.strerror}. Close any program that has it open, or use another name."
+        ) from error
+
+
 def _this_host() -> str:
     return _hash(socket.gethostname())[:8]
 
 
 def _lives_elsewhere(folder: Path) -> bool:
     """On some shared disks a lock holds only on its own machine."""
+    return not folder.name.startswith(_this_host()) and _age_of_lock(folder) < 10 * _HEARTBEAT_SECONDS
+
+
+def _is_starting(folder: Path) -> bool:
+    """Its step may be about to take the lock, and would then hold a file that has been removed."""
+    return not folder.exists() and _age_of_lock(folder) < _HEARTBEAT_SECONDS
+
+
+def _age_of_lock(folder: Path) -> float:
     with suppress(FileNotFoundError):
-        age = time.time() - folder.with_suffix(".lock").stat().st_mtime
-        return not folder.name.startswith(_this_host()) and age < 10 * _HEARTBEAT_SECONDS
-    return False
+        return time.time() - folder.with_suffix(".lock").stat().st_mtime
+    return math.inf
 
 
 def _lock_for(folder: Path) -> FileLock:
@@ -178,15 +203,18 @@ def _remove_drafts(folder: Path) -> None:
             remove(Path(os.fsdecode(outside), f".{folder.name}.part"))
     for path in list(folder.glob("*")):
         if path.suffix != ".run":
-            remove(path)
+            with suppress(PermissionError):
+                remove(path)
 
 
 def _clear(folder: Path, lock: FileLock) -> None:
     _remove_drafts(folder)
     with suppress(OSError):
         folder.rmdir()
-    Path(lock.lock_file).unlink(missing_ok=True)
+    # Windows removes no file that is open, here or in another command that is looking at it.
     lock.release()
+    with suppress(OSError):
+        Path(lock.lock_file).unlink()
 
 
 def _hash(text: str) -> str:
