@@ -1,12 +1,14 @@
 """What artifacts are called, for a person."""
 
 import re
+from collections import Counter
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from traso.budget import format_size
 from traso.cli.terminal import plain
+from traso.store.paths import file_names, without_folders
 
 if TYPE_CHECKING:
     from traso.store.artifact import Artifact
@@ -26,11 +28,11 @@ _SHOWN = {
 
 def model_name(model: "Artifact") -> str:
     method = model.settings.get("recipe", {}).get("method")
-    return model.settings["model"]["architecture"] + (f", {method}" if method else "")
+    return without_folders(model.settings["model"]["architecture"]) + (f", {method}" if method else "")
 
 
 def detector_name(detector: "Artifact") -> str:
-    return ", ".join(detector.settings[key] for key in ("method", "transform") if detector.settings.get(key))
+    return without_folders(", ".join(filter(None, map(detector.settings.get, ("method", "transform")))))
 
 
 def summary_of(artifact: "Artifact") -> str:
@@ -39,7 +41,7 @@ def summary_of(artifact: "Artifact") -> str:
         facts |= inner if isinstance(inner := artifact.settings.get(nested), dict) else {}
     facts |= artifact.results
     facts["from"] = next(
-        (Path(source).name for source in artifact.provenance.get("arguments", [])[1:2] if source[:1] != "-"), None
+        (source for source in artifact.provenance.get("arguments", [])[1:2] if source[:1] != "-"), None
     )
     return ", ".join(f"{key} {_short(key, facts[key])}" for key in _SHOWN[artifact.kind] if facts.get(key) is not None)
 
@@ -51,7 +53,7 @@ def labelled_path(out: Path, label: str) -> Path:
 
 def told_apart(things: Mapping[K, tuple[str, Mapping[str, Any]]]) -> dict[K, str]:
     """Each has a name and facts. Those of one name also get the first few facts that differ among them."""
-    names = {}
+    names, uses = {}, Counter[str]()
     for key, (name, facts) in things.items():
         rivals, shown = [other for k, (same, other) in things.items() if same == name and k != key], []
         for fact in dict.fromkeys(each for own in (facts, *rivals) for each in own):
@@ -59,10 +61,14 @@ def told_apart(things: Mapping[K, tuple[str, Mapping[str, Any]]]) -> dict[K, str
                 rivals = [rival for rival in rivals if rival.get(fact) == facts.get(fact)]
                 shown.append(f"{fact.removeprefix('budget.').replace('_', ' ')} {_short(fact, facts.get(fact))}")
         names[key] = f"{name} ({', '.join(shown)})" if shown else name
+        # Facts that differ can look alike once they are shortened.
+        uses[names[key]] += bool(shown)
+        names[key] += f" #{uses[names[key]]}" if uses[names[key]] > 1 else ""
     return names
 
 
 def _short(key: str, value: Any) -> str:
+    value = without_folders(value) if key == "architecture" else file_names(value)
     if isinstance(value, float) and key.endswith(("accuracy", "rate", "bound")):
         return f"{value:.2%}"
     if isinstance(value, float) and key.endswith(("eps", "step_size")) and "/" in format_size(value):

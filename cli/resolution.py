@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from traso.errors import InputError
@@ -33,6 +33,7 @@ class Resolver:
         self._store, self._named, self._importers = store, named, importers
         self.piped = [Artifact.open(path) for paths in piped.values() for path in paths]
         self._known: dict[str, list[Artifact]] = {}
+        self.experiment: str | None = None  # to which a guess keeps
 
     def is_named(self, kind: str) -> bool:
         return bool(self._named.get(kind))
@@ -79,13 +80,21 @@ class Resolver:
             return found
         if os.environ.get("TRASO_NO_GUESS", "") not in ("", "0"):
             raise InputError(f"No {kind} was given, and TRASO_NO_GUESS is set. Give one with --{OPTIONS[kind]}.")
-        if (found := next(filter(fits, self._store.newest_first(kind)), None)) is None:
-            raise InputError(
-                f"No {kind} was given, and none in {self._store.root} fits. Give one with --{OPTIONS[kind]}."
-            )
+        if (found := next(filter(fits, self._candidates(kind)), None)) is None:
+            where = f"in {self._store.root}" + (f" for the experiment {self.experiment!r}" if self.experiment else "")
+            raise InputError(f"No {kind} was given, and none {where} fits. Give one with --{OPTIONS[kind]}.")
+        self._store.check_all_read(f"is newer than any other {kind} that fits", after=found)
         log.warning("Using the newest %s that fits: %s.", kind, found.name)
         self._known[kind] = [found]
         return found
+
+    def _candidates(self, kind: str) -> Iterator[Artifact]:
+        """The experiment's own, and then what belongs to none. Only data is taken from another."""
+        if self.experiment:
+            yield from self._store.of_experiment(self.experiment, kind)
+        for artifact in self._store.newest_first(kind):
+            if not self.experiment or kind == "dataset" or not artifact.provenance.get("experiment"):
+                yield artifact
 
     def _find(self, kind: str, reference: str) -> Artifact:
         found = self._store.find(reference)

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import UTC, datetime
 from functools import cached_property
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +23,11 @@ from traso.evaluation.reliability import warn_if_near_chance
 from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.team import Team
 from traso.store.artifact import Artifact
-from traso.store.catalog import Store, check_destination
+from traso.store.catalog import Store, check_destination, note_use
 from traso.store.endings import Ending, Status, write_ending
 from traso.store.snapshots import Snapshot
 from traso.store.tracking import Tracker
+from traso.store.versions import installed_versions
 from traso.store.workspace import Workspace
 from traso.store.writer import Writer
 
@@ -51,6 +51,7 @@ class Step:
         self.store = Store(values["store"])
         self.workspace = Workspace(self.store.root)
         self.tracker, self.inputs = Tracker(self.store.root, self.workspace.draft), Inputs(self, values, piped)
+        self.inputs.resolver.experiment = asked.experiment
         self.outputs: list[Artifact] = []
         self.files: list[Path] = []  # what it wrote besides
         self.inherited: dict[str, list[str]] = {}  # lineage of the outputs that is known only by its digests
@@ -76,6 +77,8 @@ class Step:
                 status = "KILLED"
                 raise
             finally:
+                for source in self.inputs.used:
+                    note_use(source)
                 with suppress(OSError):
                     self._note_ending(status)
                 self.workspace.close_run(status, self._end_run)
@@ -83,7 +86,7 @@ class Step:
     def begin(self, earlier_run: str | None = None) -> None:
         self.tracker.begin(self.workspace.id, self.asked.command, self.asked.tags, earlier_run)
         if self.tracker.run_id != earlier_run:
-            self.tracker.log_parameters(self._parameters)
+            self.tracker.log_options(self._parameters)
 
     def call(self, detail: str) -> None:
         """Name the run by its command, its model and this. MLflow's table shows only the start."""
@@ -121,7 +124,7 @@ class Step:
     @cached_property
     def versions(self) -> dict[str, str]:
         libraries = ("torch", "numpy", "h5py", "pymoo", "pyautoattack", "torchattacks", "opencv-python-headless")
-        return {"traso": __version__, "python": platform.python_version()} | {name: version(name) for name in libraries}
+        return {"traso": __version__, "python": platform.python_version()} | installed_versions(libraries)
 
     @contextmanager
     def writing(
@@ -132,6 +135,7 @@ class Step:
         try:
             yield writer
             made = {"created": _now(), "command": self.asked.command, "seed": self.seed, "versions": self.versions}
+            made["experiment"] = self.asked.experiment
             digest = writer.finish(kind, inputs, self.tracker.run_id or "", made | provenance)
         except BaseException:
             writer.abandon()
@@ -148,9 +152,7 @@ class Step:
         asked = self.asked
         run = {"step": self.workspace.id, "started": self._started, "title": self._title, "label": label}
         run |= {"arguments": asked.arguments, "options": self._parameters}  # type: ignore[dict-item]
-        with self.writing(
-            kind, self.inputs.used, self.outputs, **run, experiment=asked.experiment, tags=asked.tags
-        ) as writer:
+        with self.writing(kind, self.inputs.used, self.outputs, **run, tags=asked.tags) as writer:
             writer.inherited = self.inherited
             if "limit" in asked.values:
                 writer.settings |= {"seed": self.seed, "limit": self.limit}

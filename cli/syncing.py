@@ -14,7 +14,7 @@ from traso.store.artifact import Artifact
 from traso.store.catalog import Store
 from traso.store.endings import endings
 from traso.store.model import read_history
-from traso.store.tracking import OUTPUTS_TAG, STEP_TAG, Metrics, Tracker
+from traso.store.tracking import OUTPUTS_TAG, STEP_TAG, DeletedExperimentError, Metrics, Tracker
 from traso.store.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -24,22 +24,23 @@ def sync_store(
     store: Store, tracker: Tracker, workspace: Workspace, experiment: str | None, progress: Progress
 ) -> tuple[dict[str, str], int]:
     """The runs that were filled in, with their names, and the number of steps that could not be."""
-    tracker.connect(experiment)
     runs = {run.info.run_id: run for run in tracker.all_runs()}
     recorded = {name for run in runs.values() for name in run.data.tags.get(OUTPUTS_TAG, "").split()}
     begun = {run.data.tags.get(STEP_TAG): run for run in runs.values()} | runs
     ended = {path.stem: ending.status for path, ending in endings(store.root)}
     steps = [own for own in _steps(store) if not recorded.issuperset(artifact.name for artifact in own)]
-    filled, failed = {}, 0
+    filled, failed = {}, len(store.unreadable)
     for number, outputs in enumerate(steps):
         progress("syncing", number, len(steps))
         last, made = outputs[-1], outputs[-1].provenance
         run = begun.get(last.run_id) or begun.get(last.step)
-        if store.is_at_work(last.step) or (run and OUTPUTS_TAG in run.data.tags):
+        if store.is_at_work(last.step) or (
+            run and (OUTPUTS_TAG in run.data.tags or run.info.lifecycle_stage != "active")
+        ):
             continue
         status = run.info.status if run and run.info.status != "RUNNING" else ended.get(last.step, "FINISHED")
         try:
-            _begin(outputs, run, status, tracker, workspace, made.get("experiment") or experiment)
+            _begin(outputs, run, status, tracker, workspace, experiment)
         except InputError as error:
             log.warning("%s: %s", last.name, error)
             failed += 1
@@ -69,17 +70,29 @@ def _begin(
     for artifact in outputs:
         artifact.verify()
     step, made = outputs[-1].step, outputs[-1].provenance
-    workspace.open_run(run.info.experiment_id if run else tracker.connect(experiment), step, status)
+    workspace.open_run(
+        run.info.experiment_id if run else _connect(tracker, made.get("experiment"), experiment), step, status
+    )
     if run:
-        tracker.go_on_with(run.info.run_id)
+        tracker.go_on_with(run)
     else:
         tracker.begin(step, made.get("command", ""), made.get("tags", {}), at=_moment(made.get("started")))
+
+
+def _connect(tracker: Tracker, own: str | None, given: str | None) -> str:
+    """To the step's own experiment, or to the one given if it has none or that was deleted."""
+    try:
+        return tracker.connect(own or given)
+    except DeletedExperimentError:
+        if not (own and given):
+            raise
+        return tracker.connect(given)
 
 
 def _log_step(tracker: Tracker, outputs: Sequence[Artifact], store: Store) -> None:
     made, last_epoch = outputs[-1].provenance, 0
     tracker.rename(_title(outputs[-1]))
-    tracker.log_parameters(made.get("options", {}))
+    tracker.log_options(made.get("options", {}))
     for model in (artifact for artifact in outputs if artifact.kind == "model" and "recipe" in artifact.settings):
         history, logged = read_history(model), tracker.logged_steps("epoch")
         epochs = {int(epoch): row for row, epoch in enumerate(history["epoch"]) if epoch not in logged}

@@ -7,7 +7,7 @@ from traso.disk import home_path
 from traso.errors import InputError
 from traso.models.classifier import Classifier
 from traso.store.artifact import Artifact
-from traso.store.catalog import Store
+from traso.store.catalog import Store, note_use
 from traso.store.detector import check_guards, read_detector
 from traso.store.model import read_model
 
@@ -24,10 +24,12 @@ def load_guard(detector: str | Path, model: str | Path | None = None, *, on_erro
     if guarded is None:
         raise InputError(f"The model of {detector} is not beside it. Give its path as well.")
     check_guards(artifact, guarded)
+    note_use(guarded)
     return Guard(read_model(guarded), read_detector(artifact), on_error=on_error)
 
 
 def _open(path: str | Path, kind: str) -> Artifact:
     if (artifact := Artifact.open(home_path(path))).kind != kind:
         raise InputError(f"{path} is of kind {artifact.kind}, and no {kind}.")
+    note_use(artifact)
     return artifact

@@ -13,9 +13,11 @@ import h5py
 from traso.disk import home_path
 from traso.errors import InputError
 from traso.store.artifact import Artifact, name_of
+from traso.store.endings import endings
 from traso.store.schema import KINDS
 
 log = logging.getLogger(__name__)
+_ARTIFACTS = "artifacts"
 
 
 class Store:
@@ -23,9 +25,10 @@ class Store:
         self.root = home_path(root).absolute()
         if self.root.exists() and not self.root.is_dir():
             raise InputError(f"The store {root} is a file. Give --store a folder.")
-        self._folder = self.root / "artifacts"
+        self._folder = self.root / _ARTIFACTS
         # Names, in the order they were made or made again. File times would not survive a copy of the store.
         self._history = self.root / "history.txt"
+        self.unreadable: set[Path] = set()  # those that a listing passed over
 
     def path_of(self, kind: str, digest: str) -> Path:
         return self._folder / f"{name_of(kind, digest)}.h5"
@@ -66,15 +69,29 @@ class Store:
             shutil.copyfile(artifact.path, draft).replace(self.path_of(artifact.kind, artifact.digest))
 
     def newest_first(self, kind: str | None = None) -> list[Artifact]:
-        names = self._history.read_text(encoding="utf-8", errors="replace").split() if self._history.exists() else []
-        order = {name: position for position, name in enumerate(names)}
-        found = []
+        """Passes over a file that does not open. Where that could change a result, `check_all_read` follows."""
+        order, found = self._order(), []
         for path in self.paths(kind):
             try:
                 found.append(Artifact.open(path))
             except InputError as error:
                 log.warning("%s", error)
+                self.unreadable.add(path)
         return sorted(found, key=lambda a: (order.get(a.name, -1), str(a.provenance.get("created"))), reverse=True)
+
+    def check_all_read(self, stake: str, *, after: Artifact | None = None) -> None:
+        """Refuse if a listing passed over a file, or over one that is newer than `after` and of its kind."""
+        paths, order = self.unreadable, self._order()
+        if after:
+            newer = (path for path in paths if order.get(path.stem, -1) >= order.get(after.name, -1))
+            paths = {path for path in newer if path.name.startswith(f"{after.kind}-")}
+        if paths:
+            raise InputError(f"{min(paths)} does not open, and {stake}. Move it away, and try again.")
+
+    def of_experiment(self, experiment: str, kind: str | None = None) -> list[Artifact]:
+        """Those that its steps made, or made again, the newest first."""
+        made = {name for _, ending in endings(self.root) if ending.experiment == experiment for name in ending.outputs}
+        return [a for a in self.newest_first(kind) if a.provenance.get("experiment") == experiment or a.name in made]
 
     def find(self, reference: str) -> Artifact | None:
         """The artifact that a path, a name or the start of a digest means. None if it can be none of these."""
@@ -122,6 +139,16 @@ class Store:
                         if parent := found.get(digest) or self.ancestor(artifact, kind, number):
                             stack.append((found.setdefault(digest, parent), False))
         return list(ordered.values())
+
+    def _order(self) -> dict[str, int]:
+        names = self._history.read_text(encoding="utf-8", errors="replace").split() if self._history.exists() else []
+        return {name: position for position, name in enumerate(names)}
+
+
+def note_use(artifact: Artifact) -> None:
+    """Tell `prune`, in the store in which the file lies. A file that lies in none is left as it is."""
+    if (folder := artifact.path.resolve().parent).name == _ARTIFACTS:
+        Store(folder.parent).touch(artifact.kind, artifact.digest)
 
 
 def check_destination(path: Path, kind: str) -> None:

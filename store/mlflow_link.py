@@ -1,17 +1,19 @@
 """Reaching MLflow: a team's server, or the store's own database."""
 
 import hashlib
+import logging
 import os
 import re
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from traso.errors import InputError, first_line
+from traso.errors import InputError, first_line, is_disk_full
+from traso.store.mlflow_database import database_uri, follow_move, prepare
 
 # Read by MLflow when it is imported. A user's own values stand.
 _ENVIRONMENT = {
@@ -24,7 +26,10 @@ _ENVIRONMENT = {
     # By default a dead server is tried for minutes.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "15",
+    # A pool would keep the database open, and Windows renames no file that is.
+    "MLFLOW_SQLALCHEMYSTORE_POOLCLASS": "NullPool",
 }
+_OF_DAMAGE = ("SQLITE_NOTADB", "SQLITE_CORRUPT")
 _TIMEOUT, _FIRST_TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT", "3"
 
 
@@ -54,12 +59,6 @@ def destination() -> str:
     return hashlib.sha256(server().encode()).hexdigest()[:16]
 
 
-def database_uri(path: Path) -> str:
-    from sqlalchemy import URL
-
-    return URL.create("sqlite", database=str(path)).render_as_string()
-
-
 def files_location(store_root: Path) -> str | None:
     """Where a new experiment keeps its figures. A server decides for itself."""
     return None if server() else (store_root / "mlruns").as_uri()
@@ -67,23 +66,35 @@ def files_location(store_root: Path) -> str | None:
 
 def open_client(store_root: Path, draft: Callable[[], Path]) -> Any:
     configure()
+    from alembic.util import CommandError
     from mlflow import MlflowClient
+    from sqlalchemy.exc import SQLAlchemyError
 
+    # Some releases of MLflow have it print every migration.
+    logging.getLogger("alembic").setLevel(logging.WARNING)
     if server():
         return MlflowClient(server())
     database = store_root / "mlflow.db"
     # MLflow takes no lock when it creates its tables, and the stages of a pipe start together.
     with FileLock(store_root / "mlflow.lock"):
-        if not database.exists():
-            # Nor does it create them in one transaction, so a kill would leave a database that never opens.
-            MlflowClient(database_uri(new := draft())).search_experiments(max_results=1)
-            new.replace(database)
+        try:
+            prepare(database, draft)
+        except (sqlite3.DatabaseError, CommandError, SQLAlchemyError) as error:
+            if is_disk_full(error) or getattr(error, "sqlite_errorname", "SQLITE_NOTADB") not in _OF_DAMAGE:
+                raise
+            cause = "a newer MLflow wrote it. Upgrade MLflow, or" if isinstance(error, CommandError) else None
+            raise InputError(
+                f"Cannot track in {database}: {cause or f'{reason(error)}. To start anew,'} move that file away, "
+                "and `traso sync` makes its runs again from the artifacts."
+            ) from error
         client = MlflowClient(database_uri(database))
-        _follow_move(database, str(files_location(store_root)))
+        follow_move(database, str(files_location(store_root)))
     return client
 
 
 def cannot_track(error: BaseException, store_root: Path) -> InputError:
+    if isinstance(error, InputError):
+        return error
     where = "MLFLOW_TRACKING_URI" if server() else store_root / "mlflow.db"
     return InputError(f"Cannot track in {where}: {reason(error)}. Fix that, or use --no-track.")
 
@@ -92,17 +103,3 @@ def reason(error: BaseException) -> str:
     # SQLAlchemy puts advice for programmers before the database's own words.
     line = found[1] if (found := re.search(r"\(sqlite3\.\w+\) (.*)", str(error))) else first_line(error)
     return re.sub(r"//[^/\s]*@", "//", line).partition(" with exception")[0].rstrip(".")
-
-
-def _follow_move(database: Path, location: str) -> None:
-    """MLflow keeps absolute paths and has no call to change them, so a moved store would write to its old place."""
-    ours = "(artifact_location LIKE '%/mlruns' OR experiment_id = 0) AND artifact_location != ?"
-    with closing(sqlite3.connect(database, timeout=20)) as connection, connection:
-        for (moved,) in connection.execute(
-            f"SELECT experiment_id FROM experiments WHERE {ours}", [location]
-        ).fetchall():
-            files = "? || '/' || run_uuid || '/artifacts'"
-            connection.execute(f"UPDATE runs SET artifact_uri = {files} WHERE experiment_id = ?", [location, moved])
-            connection.execute(
-                "UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?", [location, moved]
-            )

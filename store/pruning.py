@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from traso.errors import InputError
 from traso.store.artifact import Artifact
 from traso.store.catalog import Store
 
@@ -18,11 +17,13 @@ class Plan:
 
 def plan_pruning(store: Store, before: float, keep: Callable[[Artifact], bool]) -> Plan:
     """All that was last made or used before that time, unless it is to be kept or something that stays needs it."""
-    artifacts = {artifact.digest: artifact for artifact in store.newest_first()}
-    if unread := set(store.paths()) - {artifact.path for artifact in artifacts.values()}:
-        raise InputError(f"Cannot tell what {min(unread)} needs, since it does not open. Move it away, and try again.")
-    old = [artifact for artifact in artifacts.values() if artifact.path.stat().st_mtime < before]
-    needed = (artifacts.keys() - {artifact.digest for artifact in old}) | {a.digest for a in old if keep(a)}
+    found = store.newest_first()
+    store.check_all_read("may need what is old")
+    artifacts = {artifact.digest: artifact for artifact in found}
+    # A file that someone gave another name is theirs.
+    old = [a for a in found if a.path.stem == a.name and a.path.stat().st_mtime < before]
+    old_paths = {artifact.path for artifact in old}
+    needed = {artifact.digest for artifact in found if artifact.path not in old_paths or keep(artifact)}
     # A training run's searches belong with its model.
     steps = {artifacts[digest].step for digest in needed if artifacts[digest].kind == "model"}
     needed |= {artifact.digest for artifact in old if artifact.kind == "strategy" and artifact.step in steps}

@@ -13,6 +13,7 @@ import typer
 
 from traso.cli import options, pipe, terminal
 from traso.cli.terminal import Table, percent
+from traso.disk import home_path
 
 _EPS, _OTHER_SIZES = "0.1", "0.05,0.2"
 # Shifting an 8×8 digit by one pixel harms more than it helps, and a mirrored digit is another one.
@@ -66,7 +67,7 @@ def demo(
         shown += names(evaluations[name], "")[1:]
         shown += names(step("evaluate", *model, "--eps", _OTHER_SIZES), "")[1:]
     title = "Handwritten digits: a plain and a hardened model"
-    (page,) = step("report", *shown, "--out", str(out or store / "demo.html"), "--title", title)["outputs"]
+    (page,) = step("report", *shown, "--out", str(out or home_path(store) / "demo.html"), "--title", title)["outputs"]
 
     metrics = {
         f"{name}/{key}": value for name, record in evaluations.items() for key, value in record["metrics"].items()

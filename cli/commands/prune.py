@@ -1,5 +1,6 @@
 """`traso prune`."""
 
+import re
 import time
 from typing import TYPE_CHECKING, Annotated
 
@@ -45,7 +46,7 @@ def prune(
     from traso.store.schema import KINDS
     from traso.store.workspace import remove
 
-    before = time.time() - options.seconds(older_than)
+    before = time.time() - _age(older_than)
     running = tidy_store(found := existing_store(store))
     with terminal.reporting(quiet=True):
         if running and delete:
@@ -72,3 +73,10 @@ def prune(
     rows = [[path.stem, decimal(size), described[path]] for path, size in sizes.items()]
     table = Table(title, ["name", "size", ""], rows, caption + " Add --delete to go ahead." * (not delete))
     pipe.emit(record, [table], as_json=as_json)
+
+
+def _age(text: str) -> float:
+    if not re.fullmatch(r"[0-9.]+(min|[shdw])", text.strip()):
+        cause = "could be minutes or months" if re.fullmatch(r"[0-9.]+[mM]", text.strip()) else "is no age"
+        raise InputError(f"--older-than {text} {cause}. Give it in s, min, h, d or w, such as 6min or 180d.")
+    return options.seconds(text.replace("min", "m"))

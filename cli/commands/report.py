@@ -1,5 +1,6 @@
 """`traso report`."""
 
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from traso.store.artifact import Artifact
 
 _OUT = "A .html file, or the tables alone as .md, .csv or .tex. Can be repeated. By default report.html."
+_UPLOAD = "Give a tracking server the whole page, with your images and paths."
 
 
 @step_command("report", writes=None)
@@ -27,6 +29,7 @@ def report(
     out: Annotated[list[Path] | None, Option(metavar="FILE", help=_OUT, rich_help_panel=options.OUTPUT)] = None,
     title: Annotated[str, Option(help="Of the page.", rich_help_panel=options.OUTPUT)] = "Robustness report",
     gallery: Annotated[bool, Option(help="Show some of the images themselves.", rich_help_panel=options.OUTPUT)] = True,
+    upload: Annotated[bool, Option("--upload", help=_UPLOAD, rich_help_panel=options.TRACKING)] = False,
 ) -> Outcome:
     """Write one HTML page of results, with all that they were made from.
 
@@ -46,28 +49,27 @@ def report(
     found = Collection.of(_chosen(step, artifacts or []), step.store)
     step.call(f"of {len(found.artifacts)} artifacts")
     tables = compare(found)
+    composed = cache(lambda: page.compose(title, found, tables, gallery, step.progress))
     for path in paths:
         form = formats.FORMATS.get(path.suffix.lower())
         if form and not tables:
             raise InputError(f"These artifacts give no table for {path}. Give an evaluation or an adversarial set.")
         with step.file(path) as draft:
-            write_text(draft, form.write(tables) if form else page.render(title, found, tables, gallery, step.progress))
-        step.tracker.log_file(path)
+            write_text(draft, form.write(tables) if form else composed().html())
+        if form or upload or not step.tracker.is_remote:
+            step.tracker.log_file(path)
+        else:
+            step.tracker.log_text(path.name, lambda: composed().for_server().html())
     return Outcome({"artifacts": len(found.artifacts), "tables": len(tables)}, list(map(formats.for_terminal, tables)))
 
 
 def _chosen(step: "Step", references: list[str]) -> list["Artifact"]:
-    from traso.store.endings import endings
-
     if references:
         named = [step.store.get(reference) for reference in references if reference != "-"]
         return [step.inputs.use(artifact) for artifact in (*step.inputs.piped, *named)]
     experiment = None if "experiment" in step.asked.from_file else step.asked.experiment
-    remade = {
-        name for _, ending in endings(step.store.root) if ending.experiment == experiment for name in ending.outputs
-    }
-    found = step.store.newest_first()[::-1]
-    found = [a for a in found if experiment in (None, a.provenance.get("experiment")) or a.name in remade]
+    found = (step.store.of_experiment(experiment) if experiment else step.store.newest_first())[::-1]
+    step.store.check_all_read("the figures could be too high without it")
     if not found:
         where = f"of the experiment {experiment!r} " * bool(experiment)
         raise InputError(f"There are no artifacts {where}in {step.store.root}. Name some, or a --store.")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache, partial
 from importlib.resources import files
+from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 from matplotlib.figure import Figure
@@ -49,7 +50,24 @@ class Picture:
     source: str
 
 
-def render(title: str, found: Collection, tables: Sequence[Comparison], with_gallery: bool, progress: Progress) -> str:
+@dataclass(frozen=True)
+class Page:
+    parts: dict[str, Any]
+
+    def html(self) -> str:
+        environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, finalize=_printable)
+        environment.filters["data_uri"] = _data_uri
+        template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+        return START + template.render(self.parts)
+
+    def for_server(self) -> "Page":
+        """Without the user's images, and without the commands, which hold their paths."""
+        return Page(self.parts | {"galleries": [], "commands": []})
+
+
+def compose(
+    title: str, found: Collection, tables: Sequence[Comparison], with_gallery: bool, progress: Progress
+) -> Page:
     with styled():
         jobs = list(_figure_jobs(found, tables))
         pictures: dict[str, list[Picture]] = {section: [] for section in ("robustness", "training", "detection")}
@@ -59,18 +77,14 @@ def render(title: str, found: Collection, tables: Sequence[Comparison], with_gal
             progress("drawing", number, len(jobs))
     sets = _one_of_each(found.of_kind("adversarial"), lambda a: (_family(found, a), a.settings["attack"]["name"]))
     galleries = [gallery for stored in sets if with_gallery and (gallery := gallery_of(stored, found))]
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, finalize=_printable)
-    environment.filters["data_uri"] = _data_uri
-    template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     downloads = {
         form.name: (suffix, form.write(tables).encode(errors="backslashreplace")) for suffix, form in FORMATS.items()
     }
     cards, more = summarise(tables)
-    return START + template.render(
-        title=title, made=f"{datetime.now(UTC):%Y-%m-%d}", version=__version__, cards=cards, more=more, tables=tables,
-        downloads=downloads, pictures=pictures, most=_MOST, galleries=galleries, verdicts=list(_verdicts(found)),
-        lineage=list(_lineage(found)), commands=commands_for(found.artifacts), versions=_versions(found),
-    )  # fmt: skip
+    parts = {"title": title, "made": f"{datetime.now(UTC):%Y-%m-%d}", "version": __version__, "most": _MOST}
+    parts |= {"cards": cards, "more": more, "tables": tables, "downloads": downloads, "pictures": pictures}
+    parts |= {"galleries": galleries, "verdicts": list(_verdicts(found)), "lineage": list(_lineage(found))}
+    return Page(parts | {"commands": commands_for(found.artifacts), "versions": _versions(found)})
 
 
 def _figure_jobs(

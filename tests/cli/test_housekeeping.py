@@ -7,10 +7,13 @@ import time
 import urllib.request
 from pathlib import Path
 
+import h5py
 import pytest
 
+import traso
 from tests.processes import TRASO, free_port, query, serving
 from traso.store import mlflow_link
+from traso.store.artifact import Artifact
 from traso.store.catalog import Store
 from traso.store.workspace import Workspace
 
@@ -104,6 +107,69 @@ def test_prune_leaves_all_that_a_new_or_kept_artifact_needs(cli, chain, store):
         "sweep",
     ]
     assert cli("detect").status == 0
+
+
+def test_use_from_python_or_from_another_store_counts(cli, store, tmp_path):
+    (tmp_path / "link.h5").symlink_to(store.paths("detector")[0])
+    traso.load_guard("link.h5", store.paths("model")[0])
+    type(cli)(tmp_path / "other")("report", store.paths("sweep")[0], "--out", "r.csv")
+    cli("prune", "--older-than", "30d", "--delete", "--trained-models")
+    assert set(kinds(store)) == {"adversarial", "dataset", "detector", "model", "strategy", "sweep"}
+    for path in store.paths():
+        os.utime(path, (0, 0))
+    traso.load_model(store.paths("model")[0])
+    shutil.copy2(store.paths("dataset")[0], mine := store.root / "artifacts" / "dataset-mine.h5")
+    cli("prune", "--older-than", "30d", "--delete", "--trained-models")
+    assert (set(kinds(store)), mine.exists()) == ({"dataset", "model", "strategy"}, True)
+
+
+def test_prune_refuses_an_age_that_could_be_minutes_or_months(cli, store):
+    for age in ("6m", "6M"):
+        assert cli("prune", "--older-than", age, "--delete").refused("minutes or months", "6min", "180d")
+    assert cli("prune", "--older-than", "6months", "--delete").refused("180d")
+    assert [cli("prune", "--older-than", age).metrics["n"] for age in ("6min", "180d")] == [6, 0]
+
+
+def test_an_artifact_can_be_open_in_h5py_before_and_after(cli, store):
+    (path,) = store.paths("model")
+    for options in ({}, {"locking": False}, {"mode": "r+"}):
+        with h5py.File(path, **options):
+            assert cli("inspect", path).status == 0
+            held = Artifact.open(path).arrays["seen_keys"]
+    with h5py.File(path) as file:
+        assert (file["seen_keys"][:] == held[:]).all()
+
+
+def test_an_artifact_that_is_replaced_while_it_is_in_use_is_not_read(store):
+    first, second = store.paths("adversarial")
+    artifact = Artifact.open(first).verify()
+    second.replace(first)
+    with pytest.raises(traso.InputError, match="replaced"):
+        artifact.tensor("labels")
+
+
+def test_a_guess_keeps_to_the_experiment(cli):
+    def guessed(*options):
+        result = cli("attack", "--method", "fgsm", "--limit", 4, *options)
+        return result.record["artifacts"]["model"] if result.status == 0 else result
+
+    cli("import-data", "digits", "--experiment", "data")
+    recipe = ("--method", "standard", "--epochs", 3, "--batch-size", 32, "--no-augment", "--eps", 0.3)
+    one, two = (
+        cli("train", *recipe, "--experiment", name, "--seed", n).output for n, name in enumerate(("one", "two"))
+    )
+    assert (guessed("--experiment", "one"), guessed("--experiment", "two"), guessed()) == (one, two, two)
+    assert guessed("--experiment", "three").refused("'three'", "--model")
+    assert guessed("--experiment", "three", "--model", one) == one
+
+
+def test_nothing_that_does_not_open_is_passed_over_where_it_could_change_a_result(cli, store):
+    (store.root / "history.txt").write_text("model-0000000000000000\n")
+    (broken := store.root / "artifacts" / "model-0000000000000000.h5").write_bytes(b"cut off")
+    commands = [("report", "--out", "r.csv"), ("attack", "--method", "fgsm", "--limit", 4)]
+    assert [cli(*command).refused(broken.name, "Move it away") for command in commands] == [True, True]
+    broken.rename("elsewhere.h5")
+    assert [cli(*command).status for command in commands] == [0, 0]
 
 
 def test_prune_waits_for_running_steps_and_for_what_it_cannot_read(cli, store):

@@ -1,0 +1,75 @@
+"""The store's own MLflow database: making it, migrating it, and moving it."""
+
+import shutil
+import sqlite3
+import zlib
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+
+def database_uri(path: Path) -> str:
+    from sqlalchemy import URL
+
+    return URL.create("sqlite", database=str(path)).render_as_string()
+
+
+def prepare(database: Path, draft: Callable[[], Path]) -> None:
+    """Give the database the schema of the MLflow that is installed.
+
+    MLflow changes a schema in place and in many transactions, so that a kill leaves a database that never opens.
+    Here it works on a copy, which is then renamed. SQLite's `user_version` says for which MLflow that was done.
+    """
+    from mlflow import MlflowClient
+    from mlflow.db import upgrade
+
+    schema, stamp = _state(database) if database.exists() else ([], None)
+    if stamp == _stamp(schema):
+        return
+    copy = draft()
+    if schema:
+        with closing(_connect(database)) as original, closing(_connect(copy)) as target:
+            original.backup(target)
+        shutil.copymode(database, copy)
+        upgrade.callback(database_uri(copy))  # type: ignore[misc]
+    MlflowClient(database_uri(copy)).search_experiments(max_results=1)
+    new_schema, _ = _state(copy)
+    # If nothing changed, the original stays, since another step may be writing to it.
+    if new_schema != schema:
+        copy.replace(database)
+    copy.unlink(missing_ok=True)
+    with closing(_connect(database)) as connection:
+        connection.execute(f"PRAGMA user_version = {_stamp(new_schema)}")
+
+
+def follow_move(database: Path, location: str) -> None:
+    """MLflow keeps absolute paths and has no call to change them, so a moved store would write to its old place."""
+    ours = "(artifact_location LIKE '%/mlruns' OR experiment_id = 0) AND artifact_location != ?"
+    with closing(_connect(database)) as connection, connection:
+        for (moved,) in connection.execute(
+            f"SELECT experiment_id FROM experiments WHERE {ours}", [location]
+        ).fetchall():
+            files = "? || '/' || run_uuid || '/artifacts'"
+            connection.execute(f"UPDATE runs SET artifact_uri = {files} WHERE experiment_id = ?", [location, moved])
+            connection.execute(
+                "UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?", [location, moved]
+            )
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    return sqlite3.connect(path, timeout=20)
+
+
+def _state(database: Path) -> tuple[list[str], int]:
+    """Its schema, as its tables, indexes and revision, and its `user_version`."""
+    with closing(_connect(database)) as connection:
+        parts = dict(connection.execute("SELECT name, sql FROM sqlite_master ORDER BY name"))
+        revisions = connection.execute("SELECT * FROM alembic_version") if "alembic_version" in parts else ()
+        return list(map(str, (*parts.values(), *revisions))), connection.execute("PRAGMA user_version").fetchone()[0]
+
+
+def _stamp(schema: list[str]) -> int:
+    from mlflow import __version__
+
+    # SQLite's number is signed.
+    return zlib.crc32(repr((__version__, schema)).encode()) >> 1

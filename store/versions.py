@@ -1,0 +1,14 @@
+"""The versions of the libraries that are installed."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+
+
+def installed_versions(names: Iterable[str]) -> dict[str, str]:
+    """Leaves out an extra that is missing, and a library for which another build stands in."""
+    found = {}
+    for name in names:
+        with suppress(PackageNotFoundError):
+            found[name] = version(name)
+    return found
