@@ -18,3 +18,16 @@ def check(session: nox.Session) -> None:
         for command in CHECKS[name]:
             # The tests' models are tiny, so processes gain more than threads.
             session.run(*command, env={"OMP_NUM_THREADS": "1"})
+
+
+@nox.session(default=False, reuse_venv=False)
+def lowest(session: nox.Session) -> None:
+    """`nox -s lowest` runs the demo on a plain install of the lowest versions that pyproject.toml allows."""
+    session.install("uv")
+    session.run("uv", "pip", "install", "--resolution", "lowest-direct", ".")
+    session.chdir(session.create_tmp())
+    session.run("traso", "demo")
+    session.run("python", "-c", "from PIL import features; assert features.check('avif')")
+    # An old MLflow that a user has already gets the newest SQLAlchemy beside it.
+    session.run("uv", "pip", "install", "--upgrade-package", "sqlalchemy", "sqlalchemy")
+    session.run("traso", "import-data", "digits")

@@ -1,6 +1,7 @@
 """What goes wrong around a step."""
 
 import errno
+import importlib.metadata
 import json
 import os
 import resource
@@ -18,7 +19,9 @@ import pytest
 from benchmarks.kills import Trial
 from tests.processes import TRASO, free_port, query, serving
 from traso.store import mlflow_link
+from traso.store.artifact import Artifact
 from traso.store.catalog import Store
+from traso.store.writer import Writer
 
 STATUSES = "select status from runs order by start_time"
 
@@ -106,6 +109,38 @@ def test_too_little_room_is_found_before_the_work(cli, chain, monkeypatch):
     monkeypatch.setattr("traso.attacks.verify.generate", pytest.fail)
     result = cli("attack", "--model", chain["train"].output, "--eps", "0.1,0.2,0.3", track=True)
     assert (result.status, "this needs about" in result.stderr, query(cli.store, STATUSES)) == (1, True, [("FAILED",)])
+
+
+@pytest.mark.skipif(not Path("/proc/self/fd").is_dir(), reason="open files are counted through /proc")
+def test_more_artifacts_than_file_handles(cli, chain):
+    store, evaluation = Store(cli.store), Artifact.open(Path(chain["evaluate"].output))
+    shutil.copytree(chain["cli"].store / "artifacts", store.root / "artifacts")
+    for number in range(30):
+        writer = Writer(store.root / "draft")
+        writer.put_all("", evaluation.group(""))
+        writer.settings, writer.results = evaluation.settings | {"seed": number + 1}, evaluation.results
+        writer.inherited = evaluation.inputs
+        store.add(writer.path, "evaluation", writer.finish("evaluation", [], "", {}))
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(list(Path("/proc/self/fd").iterdir())) + 15, hard))
+    try:
+        assert cli("report", "--out", "r.csv").metrics["artifacts"] == len(cli("list").record["entries"]) == 39
+        assert cli("prune", "--older-than", "0s").metrics["n"] == 36
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+def test_a_step_needs_no_extra_and_no_particular_build_of_a_library(cli, chain, monkeypatch):
+    def version(name, real=importlib.metadata.version):
+        return real("absent" if name.startswith(("torchattacks", "opencv")) else name)
+
+    monkeypatch.setattr("traso.store.versions.version", version)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "torchattacks", None)
+        attack = ("attack", "--limit", 4, "--model", chain["train"].output, "--method")
+        assert cli(*attack, "fgsm").status == 0
+        assert cli(*attack, "torchattacks:FGSM").refused("pip install torchattacks==3.3.0", "RobustBench")
+    assert cli(*attack, "torchattacks:FGSM").status == 0
 
 
 def test_a_read_only_store_can_be_read_and_says_what_to_do(cli, chain, monkeypatch):

@@ -1,6 +1,7 @@
 """The attacks of the torchattacks library, as `torchattacks:NAME`."""
 
 import inspect
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -19,10 +20,15 @@ _SET_BY_TRASO = ("model", "eps", "norm", "n_classes", "seed", "verbose")
 
 
 def torchattacks_method(name: str) -> Method:
-    import torchattacks
-
     if name.lower() == "autoattack":
         raise InputError("torchattacks' AutoAttack runs a tenth of the real one's iterations. Use 'autoattack'.")
+    if find_spec("torchattacks") is None:
+        raise InputError(
+            f"torchattacks:{name} needs an extra: pip install torchattacks==3.3.0. That overwrites RobustBench and "
+            "AutoAttack, so if you have them, use another environment or install them again afterwards."
+        )
+    import torchattacks
+
     classes: dict[str, Any] = {
         key.lower(): value
         for key, value in vars(torchattacks).items()
