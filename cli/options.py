@@ -66,6 +66,16 @@ def sides(text: str | None) -> list[int]:
     return list(map(int, found))
 
 
+def pixel_range(text: str | None) -> tuple[float, float] | None:
+    if text is None:
+        return None
+    with suppress(ValueError):
+        black, white = map(float, words(text))
+        if 0 < white - black < math.inf:
+            return black, white
+    raise InputError(f"Expected --pixel-range as BLACK,WHITE with the lower first, such as 0,4095; got {text!r}.")
+
+
 def seconds(text: str | None) -> float:
     if text is None:
         return math.inf
@@ -111,6 +121,10 @@ Trust = Annotated[
 ]
 OnError = Annotated[
     str, Option(metavar="stop|skip", help="What to do about an image that cannot be read.", rich_help_panel=INPUTS)
+]
+PixelRange = Annotated[
+    str | None,
+    Option(metavar="BLACK,WHITE", help="Of images that are not 8-bit, such as 0,4095.", rich_help_panel=INPUTS),
 ]
 Limit = Annotated[int | None, Option(min=1, help="Use a seeded sample of so many images.", rich_help_panel=INPUTS)]
 

@@ -33,6 +33,8 @@ def write_dataset(writer: Writer, dataset: Dataset, progress: Progress = no_prog
             writer.append(f"{name}/images", split.images[np.arange(start, min(start + count, len(split)))])
             progress(f"storing {name} images", min(start + count, len(split)), len(split))
     writer.settings |= {key: getattr(dataset, key) for key in ("classes", "channels", "size", "flips")}
+    if isinstance(files := dataset.splits["test"].images, Files) and files.pixel_range:
+        writer.settings["pixel_range"] = files.pixel_range
     writer.results |= {f"n/{name}": len(split) for name, split in dataset.splits.items()}
 
 
@@ -64,6 +66,10 @@ def _read_split(artifact: Artifact, name: str) -> Split:
     if f"{name}/images" in arrays:
         return Split(RowsOnDisk(arrays[f"{name}/images"]), labels, keys)
     content, offsets = arrays[f"{name}/files"], arrays[f"{name}/offsets"][()]
-    files = Files(lambda row: content[offsets[row] : offsets[row + 1]].tobytes(), artifact.texts(f"{name}/names"))
+    files = Files(
+        lambda row: content[offsets[row] : offsets[row + 1]].tobytes(),
+        artifact.texts(f"{name}/names"),
+        pixel_range=artifact.settings.get("pixel_range"),
+    )
     skipped = [artifact.texts(key) for part in ("names", "errors") if (key := f"{name}/skipped/{part}") in arrays]
     return Split(files, labels, keys, dict(zip(*skipped, strict=True)))

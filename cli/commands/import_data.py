@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from traso.cli.step import Step
 
 _SOURCE = "digits, cifar10, cifar100, mnist or fashion-mnist; a folder; or a .csv, .npz, .npy or IDX file."
+_COLUMN = "Of a CSV file: a heading, a number from 1, or none. By default found."
 
 
 def _hint(metavar: str, help_text: str) -> Any:
@@ -25,7 +26,13 @@ def import_data(
     source: Annotated[str, Argument(help=_SOURCE)],
     labels: Annotated[Path | None, _hint("FILE", "Of a .npy or IDX file. By default found by its name.")] = None,
     images: Annotated[Path | None, _hint("DIR", "Where a CSV file's images are. By default found.")] = None,
-    label_column: Annotated[str | None, _hint("NAME", "Of a CSV file. By default found.")] = None,
+    label_column: Annotated[str | None, _hint("NAME", _COLUMN)] = None,
+    split_column: Annotated[str | None, _hint("NAME", _COLUMN)] = None,
+    exact_classes: Annotated[
+        bool,
+        Option("--exact-classes", help="Each folder, and each spelling, is a class.", rich_help_panel=options.INPUTS),
+    ] = False,
+    pixel_range: options.PixelRange = None,
     on_error: options.OnError = "stop",
 ) -> Outcome:
     """Put images, and their labels if they have any, in the store.
@@ -36,7 +43,16 @@ def import_data(
     from traso.store.dataset import stored_size, write_dataset
 
     step.call(Path(source).name)
-    dataset = read_dataset(source, step.progress, Hints(labels, images, label_column, step.asked.skips_broken))
+    hints = Hints(
+        labels,
+        images,
+        label_column,
+        step.asked.skips_broken,
+        split_column,
+        options.pixel_range(pixel_range),
+        exact_classes,
+    )
+    dataset = read_dataset(source, step.progress, hints)
     step.reserve(stored_size(dataset))
     with step.output("dataset") as writer:
         write_dataset(writer, dataset, step.progress)

@@ -32,7 +32,7 @@ def two_class_model():
     [
         (["train/cat", "train/dog", "test"], "The test split .* has no class folders"),
         (["train/cat", "train/dog", "test/cat", "test/fox"], "'fox' that its training split lacks"),
-        (["train_set", "test_set"], "look like splits"),
+        (["pets_train", "pets_test"], "look like splits"),
         ([".", ".", ".", "cat", "dog"], "3 images of its own, and 2 in folders"),
     ],
 )

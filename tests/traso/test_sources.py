@@ -79,7 +79,7 @@ def test_a_table_as_spreadsheets_save_it(folder, saved):
         ("file,label\nnowhere.png,cat\n", "--images"),
         ("file,label\n", "lists no images"),
         ("", "empty"),
-        ("file,label,split\na.png,cat,dev\n", "split in row 2"),
+        ("file,label,split\na.png,cat,spare\n", "Row 2 .* split 'spare'"),
         ("file,label\na.png,cat,,\n007.png,#N/A\n", "Row 3 .* no label"),
     ],
     ids=range(10),

@@ -4,14 +4,16 @@ import logging
 import re
 import zipfile
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from traso.callbacks import Progress, no_progress
 from traso.data.arrays import from_arrays
-from traso.data.dataset import SPLIT_NAMES, Dataset
+from traso.data.dataset import Dataset
+from traso.data.names import SPLIT_NAMES, some
 from traso.data.ondisk import ArrayOnDisk, npy_header, read_array_file, unpacked
-from traso.data.pixels import Array, Stack
+from traso.data.pixels import Array, PixelRange, Stack
 from traso.errors import InputError, blame_input
 
 log = logging.getLogger(__name__)
@@ -27,13 +29,20 @@ def is_array_file(path: Path) -> bool:
     return bool(_ENDING.search(path.name)) and not path.name.startswith(".") and path.is_file()
 
 
-def read_npz(path: Path, progress: Progress = no_progress) -> Dataset:
+def read_npz(
+    path: Path, progress: Progress = no_progress, *, pixel_range: PixelRange | None = None, exact: bool = False
+) -> Dataset:
     with blame_input(f"Cannot read {path} as a .npz file"), zipfile.ZipFile(path) as archive:
         members = {name.removesuffix(".npy"): name for name in archive.namelist()}
 
         def read(key: str) -> ArrayOnDisk:
             with archive.open(members[key]) as stream:
                 return unpacked(stream, npy_header(stream))
+
+        def shape_of(key: str) -> tuple[int, ...]:
+            with suppress(ValueError), archive.open(members[key]) as stream:
+                return npy_header(stream)[0]
+            return ()
 
         meanings = {key: _meaning(key if members.keys() - _BY_POSITION else _BY_POSITION[key]) for key in members}
         known = {key: (role, split) for key, (role, split, rest) in meanings.items() if role and not rest}
@@ -43,12 +52,26 @@ def read_npz(path: Path, progress: Progress = no_progress) -> Dataset:
                 f"{path} holds {', '.join(list(members)[:12]) or 'nothing'}. "
                 "Expected x and y, or x_train, y_train, x_test and y_test."
             )
+        unused = sorted(members.keys() - known.keys() - {"classes"})
+        if "test" not in pairs and (stacks := [key for key in unused if len(shape_of(key)) > 2]):
+            raise InputError(
+                f"{path} has no test split, and {stacks[0]} in it could be one. "
+                "Name the test images x_test and their labels y_test, or save the file without that array."
+            )
+        _report_unused(path, unused)
         splits = {name: (read(x), read(y)[:] if y else None) for name, (x, y) in pairs.items()}
         classes = read("classes")[:].astype(str).ravel().tolist() if "classes" in members else []
-    return from_arrays(splits, classes, progress)
+    return from_arrays(splits, classes, progress, pixel_range=pixel_range, exact=exact)
 
 
-def read_array_files(path: Path, labels: Path | None = None, progress: Progress = no_progress) -> Dataset:
+def read_array_files(
+    path: Path,
+    labels: Path | None = None,
+    progress: Progress = no_progress,
+    *,
+    pixel_range: PixelRange | None = None,
+    exact: bool = False,
+) -> Dataset:
     """A folder of them, or one file of images. Its labels are in the file whose name differs only by saying so."""
     folder = path if path.is_dir() else path.parent
     # Downloads often leave a file both packed and unpacked. The second comes later here, and stands.
@@ -59,6 +82,7 @@ def read_array_files(path: Path, labels: Path | None = None, progress: Progress 
         chosen = {split: (files[x], files[y] if y else None) for split, (x, y) in pairs.items()}
         if not chosen or (len(files) > len(chosen) and not any(y for _, y in chosen.values())):
             raise InputError(f"Cannot tell which files in {path} hold the images. Give one, with --labels FILE.")
+        _report_unused(path, sorted(files.keys() - {name for pair in pairs.values() for name in pair}))
     else:
         wanted = ("labels", *_meaning(_ENDING.sub("", path.name))[1:])
         beside = [file for name, file in files.items() if meanings[name] == wanted]
@@ -72,8 +96,14 @@ def read_array_files(path: Path, labels: Path | None = None, progress: Progress 
     splits: dict[str, tuple[Stack, Array | None]] = {
         split: (read_array_file(x), read_array_file(y)[:] if y else None) for split, (x, y) in chosen.items()
     }
+    dataset = from_arrays(splits, (), progress, pixel_range=pixel_range, exact=exact)
     # IDX files nearly always hold digits or letters.
-    return replace(from_arrays(splits, (), progress), flips=all(".npy" in x.name.lower() for x, _ in chosen.values()))
+    return replace(dataset, flips=all(".npy" in x.name.lower() for x, _ in chosen.values()))
+
+
+def _report_unused(path: Path, names: list[str]) -> None:
+    if names:
+        log.warning("The array(s) %s of %s are not used.", some(names), path.name)
 
 
 def _meaning(name: str) -> tuple[str | None, str, list[str]]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from traso.data.pixels import Array
+from traso.data.pixels import Array, PixelRange
 
 Shape = tuple[int, int, int]
 NO_LABEL = -1
@@ -24,6 +24,7 @@ class Files:
     read: Callable[[int], Any]  # a file's bytes, or an image that is open already
     names: Sequence[str]
     size: Callable[[], int] = int  # in bytes, of all together
+    pixel_range: PixelRange | None = None  # of those with more than 8 bits, where the user gave it
 
 
 @dataclass(frozen=True)
@@ -52,17 +53,6 @@ class Dataset:
     @property
     def from_files(self) -> bool:
         return isinstance(self.splits["test"].images, Files)
-
-
-SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    "val": "validation",
-    "valid": "validation",
-    "validation": "validation",
-    "test": "test",
-    "testing": "test",
-}
 
 
 def with_test_split(splits: dict[str, Split]) -> dict[str, Split]:

@@ -13,7 +13,7 @@ from PIL.Image import Image
 from traso.callbacks import Progress, no_progress
 from traso.data.dataset import NO_LABEL, Dataset, Files, Split, with_test_split
 from traso.data.decoding import decode_each, read_file, to_pixels
-from traso.data.pixels import pixel_keys
+from traso.data.pixels import PixelRange, pixel_keys
 from traso.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -24,9 +24,10 @@ _AT_ONCE = 256
 class Listing:
     root: Path
     splits: dict[str, list[tuple[str, str]]]  # each file's path from the root, and its class or ""
+    pixel_range: PixelRange | None = None
 
     def files(self, split: str = "test") -> Files:
-        return _files(self.root, [name for name, _ in self.splits[split]])
+        return _files(self.root, [name for name, _ in self.splits[split]], self.pixel_range)
 
     @property
     def classes(self) -> list[str]:
@@ -57,7 +58,8 @@ def read_listing(listing: Listing, progress: Progress = no_progress, *, skip: bo
         if skipped:
             log.warning("Skipped %d of the %s images. The first: %s", len(skipped), split, next(iter(skipped.values())))
         labels = np.array([index.get(entries[row][1], NO_LABEL) for row in kept], dtype=np.int64)
-        splits[split] = Split(_files(listing.root, [entries[row][0] for row in kept]), labels, keys[kept], skipped)
+        readable = _files(listing.root, [entries[row][0] for row in kept], listing.pixel_range)
+        splits[split] = Split(readable, labels, keys[kept], skipped)
     sizes = {shape[1:] for shape in shapes}
     size = sizes.pop() if len(sizes) == 1 else None
     return Dataset(with_test_split(splits), tuple(index), max(shape[0] for shape in shapes), size)
@@ -68,11 +70,12 @@ def as_text(name: str) -> str:
     return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
 
 
-def _files(root: Path, paths: Sequence[str]) -> Files:
+def _files(root: Path, paths: Sequence[str], pixel_range: PixelRange | None) -> Files:
     return Files(
         lambda row: read_file(root / paths[row]),
         [as_text(path) for path in paths],
         lambda: sum((root / path).stat().st_size for path in paths),
+        pixel_range,
     )
 
 

@@ -1,97 +1,193 @@
-"""Which images a folder holds, and of which split and class."""
+"""The split and the class of each image in a folder."""
 
 import logging
-import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from traso.data.dataset import SPLIT_NAMES
-from traso.data.decoding import SUFFIXES, UNREAD_SUFFIXES
+from traso.data.decoding import image_format
 from traso.data.files import Listing, as_text
+from traso.data.names import AS_WRITTEN, class_key, one_spelling, some, split_named, splits_mentioned, words
+from traso.data.walking import Parts, is_image_name, report_passed_over, walk
 from traso.errors import InputError
 
 log = logging.getLogger(__name__)
+_OF_IMAGES = ("images", "image", "imgs", "img", "jpegimages")
+# A folder of such a name that stands alone only holds the data, and is no class.
+_WRAPPERS = (*_OF_IMAGES, "data", "dataset", "files", "photos", "pictures", "jpg", "png", "unlabeled", "unlabelled")
+_IF_CLASSES = f"If they are the classes, give {AS_WRITTEN}."
 
 
-def list_folder(root: Path) -> Listing:
-    """`root/CLASS/…`, `root/SPLIT/CLASS/…`, or either without the classes."""
-    folders = subfolders(root)
-    split_folders = [folder for folder in folders if folder.name.lower() in SPLIT_NAMES]
+def list_folder(root: Path, *, exact: bool = False) -> Listing:
+    """`root/CLASS/…`, `root/SPLIT/CLASS/…`, `root/CLASS/SPLIT/…`, or the first two without the classes.
+
+    With `exact`, the folders in the root, or in its splits, are the classes whatever their names.
+    """
+    images, others = walk(root)
+    if any(len(parts) > 1 for parts in images):
+        # Beside the folders, a file without an ending is far likelier a note than a broken image.
+        notes = {p for p in images if len(p) == 1 and not is_image_name(p[0]) and not image_format(root / p[0])}
+        images, others = [parts for parts in images if parts not in notes], [*others, *sorted(notes)]
+    if not images:
+        raise InputError(f"{root} has no images in it. Expected {root}/CLASS/IMAGE.png.")
+    depth = 0 if exact else _unwrapped(root, images, 0)
+    by_split = _by_split(root, images, depth, exact)
+    splits = {split: _by_class(root, own, start, exact) for split, (own, start) in by_split.items()}
+    if not exact:
+        names = one_spelling(label for entries in splits.values() for _, label in entries)
+        splits = {split: [(parts, names[label]) for parts, label in entries] for split, entries in splits.items()}
+    _check_same_classes(root, {split: {label for _, label in entries} for split, entries in splits.items()})
+    taken = {parts for entries in splits.values() for parts, _ in entries}
+    report_passed_over(root, others)
+    report_passed_over(root, [parts for parts in images if parts not in taken], "images of no class or no split")
+    listing = Listing(root, {split: [("/".join(p), label) for p, label in own] for split, own in splits.items()})
+    if not listing.classes and (table := next(root.glob("*.csv"), None)):
+        log.warning("The images in %s have no labels. If %s holds them, give that file.", root, table.name)
+    return listing
+
+
+def list_unlabelled(path: Path) -> Listing:
+    """One image, or every image under a folder."""
+    images, others = ([(path.name,)], []) if path.is_file() else walk(path) if path.is_dir() else ([], [])
+    if not images:
+        raise InputError(f"Found no images at {path}.")
+    report_passed_over(path, others)
+    return Listing(path.parent if path.is_file() else path, {"test": [("/".join(parts), "") for parts in images]})
+
+
+def _folders(images: Iterable[Parts], depth: int) -> dict[str, list[Parts]]:
+    """The folders so far below the root, each with its images."""
+    found: dict[str, list[Parts]] = {}
+    for parts in images:
+        if len(parts) > depth + 1:
+            found.setdefault(parts[depth], []).append(parts)
+    return found
+
+
+def _unwrapped(root: Path, images: Sequence[Parts], depth: int) -> int:
+    """The depth past any folders that only wrap the data, as an unpacked archive has them."""
+    while len(folders := _folders(images, depth)) == 1:
+        ((name, own),) = folders.items()
+        above, inner = root.joinpath(*own[0][:depth]), _folders(own, depth + 1)
+        doubled = name == above.name and (inner or split_named(name))
+        wraps = doubled or "".join(words(name)) in _WRAPPERS or (inner and all(map(split_named, inner)))
+        if len(images) > 2 * len(own):
+            break
+        if not wraps:
+            if len(inner) > 1 and not split_named(name):
+                raise InputError(
+                    f"{above} has only the folder {name}, which could be one class or hold the classes "
+                    f"({some(inner)}). Give {above / name}, or for one class {AS_WRITTEN}."
+                )
+            break
+        depth += 1
+    return depth
+
+
+def _by_split(root: Path, images: list[Parts], depth: int, exact: bool) -> dict[str, tuple[list[Parts], int]]:
+    """For each split its images, and the depth at which their classes are looked for."""
+    folders, place = _folders(images, depth), root.joinpath(*max(images, key=len)[:depth])
+    named = {name: split for name in folders if (split := split_named(name))}
+    nested = any(_folders(folders[name], depth + 1) for name in named)
     # "train" is also a class of vehicle: a split holds class folders, or has only other splits beside it.
-    if split_folders != folders and not any(subfolders(folder) for folder in split_folders):
-        split_folders = []
-    elif others := [folder.name for folder in folders if folder not in split_folders]:
-        log.warning("Left out of %s, since they are no split: %s.", root, ", ".join(others))
-    splits: dict[str, list[tuple[str, str]]] = {}
-    for top in split_folders or [root]:
-        found = _by_class(top)
-        entries = [(f"{top.name}/{name}", label) for name, label in found] if split_folders else found
-        splits.setdefault(SPLIT_NAMES[top.name.lower()] if split_folders else "test", []).extend(entries)
-    labels = {split: {label for _, label in entries} for split, entries in splits.items()}
+    if exact and (not nested or len(named) == 1 < len(folders)):
+        return {"test": (images, depth)}
+    if not nested and (not named or len(named) < len(folders)):
+        _check_no_splits(place, folders, depth)
+        inner = _folders(images, depth + 1)
+        if not (inner and all(map(split_named, inner)) and _all_in(folders, inner)):
+            return {"test": (images, depth)}
+        return {split: (inner[name], depth) for split, name in _one_each(place / next(iter(folders)), inner).items()}
+    chosen = _one_each(place, named)
+    classes = {inner for name in named for inner in _folders(folders[name], depth + 1)}
+    for name, own in folders.items():
+        like_a_split = splits_mentioned(name) or not classes.isdisjoint(_folders(own, depth + 1))
+        if name not in named and (like_a_split or chosen.keys() == {"train"}):
+            raise InputError(
+                f"{place} has the split(s) {some(named)}, and images in {name}, which is none that traso knows. "
+                "Name the splits train, val and test and move the rest elsewhere, or give one folder."
+                + (f" {_IF_CLASSES}" if len(named) == 1 else "")
+            )
+    return {
+        split: (folders[name], depth + 1 if exact else _unwrapped(root, folders[name], depth + 1))
+        for split, name in chosen.items()
+    }
+
+
+def _all_in(folders: dict[str, list[Parts]], inner: dict[str, list[Parts]]) -> bool:
+    return sum(map(len, folders.values())) == sum(map(len, inner.values()))
+
+
+def _one_each(place: Path, names: Iterable[str]) -> dict[str, str]:
+    """The folder of each split."""
+    found: dict[str, str] = {}
+    for name in names:
+        if (first := found.setdefault(split := str(split_named(name)), name)) != name:
+            raise InputError(f"Both {first} and {name} in {place} could be the {split} split. Move one elsewhere.")
+    return found
+
+
+def _check_no_splits(place: Path, folders: dict[str, list[Parts]], depth: int) -> None:
+    """Refuse folders that would become classes, though their names say that they are splits."""
+    mentions = {name: found for name in folders if (found := splits_mentioned(name))}
+    likely = [
+        name
+        for name in mentions
+        if split_named(name) or len(mentions) == len(folders) or len(_folders(folders[name], depth + 1)) > 1
+    ]
+    if len({split for name in likely for split in mentions[name]}) > 1:
+        raise InputError(
+            f"{some(likely)} in {place} look like splits and no classes. "
+            f"Give one of them, or name the splits train, val and test and move the rest elsewhere. {_IF_CLASSES}"
+        )
+
+
+def _by_class(root: Path, images: Sequence[Parts], depth: int, exact: bool) -> list[tuple[Parts, str]]:
+    folders, place = _folders(images, depth), root.joinpath(*max(images, key=len)[:depth])
+    if not folders:
+        return [(parts, "") for parts in images]
+    in_classes = [(parts, label) for name, own in folders.items() for label in [as_text(name)] for parts in own]
+    if (loose := len(images) - len(in_classes)) > len(in_classes):
+        raise InputError(
+            f"{place} has {loose} images of its own, and {len(in_classes)} in folders that could be classes. "
+            "Move one or the other elsewhere."
+        )
+    if not exact:
+        _check_classes(place, folders, depth)
+    return in_classes
+
+
+def _check_classes(place: Path, folders: dict[str, list[Parts]], depth: int) -> None:
+    """Refuse folders that are unlikely to be one class each."""
+    spellings, holders = dict[str, str](), dict[Parts, str]()
+    for name, own in folders.items():
+        if "".join(words(name)) in _OF_IMAGES and name.isalpha():
+            raise InputError(f"{some(folders)} in {place} do not look like classes. Give {place / name}. {_IF_CLASSES}")
+        if (twin := spellings.setdefault(class_key(name), name)) != name and len(name) > 1:
+            raise InputError(f"{twin} and {name} in {place} could be one class or two. Merge them. {_IF_CLASSES}")
+        inner = sorted({parts[depth + 1 : -1] for parts in own} - {()})
+        shared = [path for path in inner if holders.setdefault(path, name) != name]
+        if len(shared) > 1:
+            raise InputError(
+                f"{holders[shared[0]]} and {name} in {place} hold the same folders ({some(map('/'.join, shared), 3)}), "
+                f"as splits do. Give one of them, or name them train, val and test. {_IF_CLASSES}"
+            )
+        if len(splits := {split_named(path[0]) for path in inner} - {None}) > 1:
+            raise InputError(
+                f"{place / name} has {len(splits)} splits, and not every image in {place} is in one. "
+                "Arrange them as SPLIT/CLASS/IMAGE."
+            )
+
+
+def _check_same_classes(root: Path, labels: dict[str, set[str]]) -> None:
     names = set().union(*labels.values())
     if "" in names and len(names) > 1:
         bare = next(split for split, own in labels.items() if "" in own)
-        raise InputError(f"The {bare} split of {root} has no class folders, and another has. Move it elsewhere.")
+        raise InputError(
+            f"The {bare} split of {root} has no class folders, and another has. "
+            "Move it elsewhere, or give one split's folder or its table of labels."
+        )
     if "train" in labels and (unseen := names - labels["train"]):
         raise InputError(
             f"{root} has a class folder {min(unseen)!r} that its training split lacks. "
             "Every split needs the same class folders; move any images without labels elsewhere."
         )
-    if len(names) > 1 and all(name.lower().startswith(("train", "test", "val")) for name in names):
-        raise InputError(f"{', '.join(sorted(names))} in {root} look like splits and no classes. Give one of them.")
-    if names == {""} and (table := next(root.glob("*.csv"), None)):
-        log.warning("The images in %s have no labels. If %s holds them, give that file.", root, table.name)
-    return Listing(root, splits)
-
-
-def list_unlabelled(path: Path) -> Listing:
-    """One image, or every image under a folder."""
-    names = [path.name] if path.is_file() else image_files(path) if path.is_dir() else []
-    if not names:
-        raise InputError(f"Found no images at {path}.")
-    return Listing(path.parent if path.is_file() else path, {"test": [(name, "") for name in names]})
-
-
-def subfolders(folder: Path) -> list[Path]:
-    with os.scandir(folder) as entries:
-        return sorted(Path(entry) for entry in entries if _is_visible(entry.name) and entry.is_dir())
-
-
-def image_files(folder: Path) -> list[str]:
-    """Their paths from the folder."""
-
-    def refuse(error: OSError) -> None:
-        raise InputError(f"Cannot look into {error.filename}: {error.strerror}.")
-
-    found = []
-    for parent, children, names in os.walk(folder, followlinks=True, onerror=refuse):
-        here, above = Path(parent).resolve(), Path(parent).relative_to(folder).parts
-        # A link back to a folder above would repeat its images.
-        children[:] = [c for c in children if _is_visible(c) and not here.is_relative_to((here / c).resolve())]
-        found += [(*above, name) for name in names if is_image_name(name) and _is_visible(name)]
-    return ["/".join(parts) for parts in sorted(found)]
-
-
-def is_image_name(name: str) -> bool:
-    """Also of a format that traso cannot read, so that such a photograph is never passed over in silence."""
-    return name.lower().endswith(SUFFIXES + UNREAD_SUFFIXES)
-
-
-def _by_class(top: Path) -> list[tuple[str, str]]:
-    names = image_files(top)
-    if not names:
-        raise InputError(f"{top} has no images in it. Expected {top}/CLASS/IMAGE.png.")
-    in_classes = [(name, as_text(name.partition("/")[0])) for name in names if "/" in name]
-    if not in_classes:
-        return [(name, "") for name in names]
-    if (loose := len(names) - len(in_classes)) > len(in_classes):
-        raise InputError(
-            f"{top} has {loose} images of its own, and {len(in_classes)} in folders that could be classes. "
-            "Move one or the other elsewhere."
-        )
-    if loose:
-        log.warning("Left out %d image(s) directly in %s, since they have no class.", loose, top)
-    return in_classes
-
-
-def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name not in ("__MACOSX", "@eaDir", "__pycache__")

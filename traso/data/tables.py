@@ -1,118 +1,89 @@
 """A table of file names and labels, as a spreadsheet saves it."""
 
-import csv
-import io
 import logging
 import os
-import re
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
-from traso.data.dataset import SPLIT_NAMES
 from traso.data.files import Listing, as_text
-from traso.data.folders import is_image_name, subfolders
-from traso.errors import InputError, blame_input, check_choice, look_up
-from traso.texts import read_text
+from traso.data.names import AS_WRITTEN, is_blank, missing_labels, one_spelling, some, whole_number
+from traso.data.table_columns import Column, choose_columns
+from traso.data.table_rows import read_rows
+from traso.data.walking import is_image_name, subfolders
+from traso.errors import InputError
 
 log = logging.getLogger(__name__)
-# For each column, the headings that mean it, without spaces or signs. The first one that is there wins.
-_HEADINGS = {
-    "file": ("filepath", "imagepath", "imgpath", "path", "file", "filename", "imagename", "image", "img", "imageid"),
-    "label": ("label", "labels", "class", "classname", "category", "target", "y"),
-    "split": ("split", "subset", "partition", "isvalid"),
-}
-_NO_LABELS = ("id", "index", "width", "height", "size", "url")
-_MISSING = ("", "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "#REF!", "#VALUE!")
-# fastai marks its validation images with a truth value.
-_IS_VALID = dict.fromkeys(("true", "1"), "validation") | dict.fromkeys(("false", "0"), "train")
-_ROWS_TRIED = 20
-Row = tuple[int, list[str]]  # its number in a spreadsheet, and its cells
+_ROWS_TRIED, _FOLDERS_TRIED = 20, 20
+_LONGEST_PATH = 1024
 
 
-def list_table(path: Path, images: Path | None = None, label_column: str | None = None) -> Listing:
-    rows = _read_rows(path)
-    header = rows.pop(0)[1] if _has_header(rows) else []
-    if not rows:
-        raise InputError(f"{path} lists no images.")
-    columns = _columns(path, header, rows, label_column)
-    locate = _locator()
-    split_names = _IS_VALID if header and _plain(header[columns.get("split", 0)]) == "isvalid" else SPLIT_NAMES
-    root = images or _find_root(path, [cells[columns["file"]] for _, cells in rows[:_ROWS_TRIED]], locate)
-    splits: dict[str, dict[str, str]] = {}
-    for number, cells in rows:
-        own = {role: cells[column] for role, column in columns.items()}
-        if empty := [role for role, cell in own.items() if cell in _MISSING]:
-            raise InputError(f"Row {number} of {path} has no {empty[0]}. Fill it in, or delete the row.")
-        name = locate(root, own["file"]) or own["file"]
-        # A spreadsheet turns a column of whole numbers into "3.0" or "3,0".
-        label = re.sub(r"^(\d+)[.,]0+$", r"\1", as_text(own.get("label", "")))
-        split = look_up(own.get("split", "test").lower(), split_names, f"split in row {number}:")
-        if (earlier := splits.setdefault(split, {}).setdefault(name, label)) != label:
-            raise InputError(f"{path} gives {name} two labels, {earlier!r} and {label!r}. Keep one.")
+def list_table(
+    path: Path,
+    images: Path | None = None,
+    label_column: str | None = None,
+    split_column: str | None = None,
+    *,
+    exact: bool = False,
+) -> Listing:
+    """`images` is where the names start from. With `exact`, each spelling of a label is a class."""
+    if images and not images.is_dir():
+        raise InputError(f"{images} is no folder. Give --images the one that the names in {path} start from.")
+    locate, places = _locator(), [[images]] if images else _places(path)
+
+    # Many folders beside a table are its classes, and too many to search for every cell.
+    likely = [root for roots in places if len(roots) <= _FOLDERS_TRIED for root in roots]
+
+    @lru_cache(4096)
+    def exists(cell: str) -> bool:
+        return 0 < len(cell) < _LONGEST_PATH and any(locate(root, cell) for root in likely)
+
+    header, rows = read_rows(path, exists)
+    columns, numbers = choose_columns(path, header, rows, exists, label_column, split_column), [n for n, _ in rows]
+    labels = _labels(path, columns.label, numbers, exact) if columns.label else [""] * len(rows)
+    root = images or _find_root(path, places, columns.file.cells[:_ROWS_TRIED], locate)
+    splits, label_of, repeated = dict[str, dict[str, str]](), dict[str, str](), []
+    for number, cell, label, split in zip(numbers, columns.file.cells, labels, columns.splits, strict=True):
+        if not (name := locate(root, cell)) and is_blank(cell):
+            raise InputError(f"Row {number} of {path} has no file. Fill it in, or delete the row.")
+        name = name or cell
+        if (earlier := label_of.setdefault(name, label)) != label:
+            raise InputError(f"Row {number} of {path} gives {name} two labels, {earlier!r} and {label!r}. Keep one.")
+        if name in splits.setdefault(split, {}):
+            repeated.append(str(number))
+        splits[split][name] = label
+    if repeated:
+        log.warning("Row(s) %s of %s repeat an earlier one, and count once.", some(repeated), path.name)
     return Listing(root, {split: list(entries.items()) for split, entries in splits.items()})
 
 
-def _read_rows(path: Path) -> list[Row]:
-    with blame_input(f"Cannot read {path} as a table", "Save it as CSV."):
-        # Excel takes a first line such as "sep=;" as a hint.
-        text = re.sub(r'\A"?sep=."?[\r\n]+', "", read_text(path))
-        first = re.sub(r'"[^"]*"', "", text.lstrip().partition("\n")[0])
-        table = csv.reader(io.StringIO(text, newline=""), delimiter=max("\t;,", key=first.count), skipinitialspace=True)
-        rows = [(number, [cell.strip() for cell in cells]) for number, cells in enumerate(table, 1)]
-    rows = [(number, cells) for number, cells in rows if any(cells)]
-    if not rows:
-        raise InputError(f"{path} is empty.")
-    width = len(rows[0][1])
-    if long := [number for number, cells in rows if any(cells[width:])]:
-        raise InputError(f"Row {long[0]} of {path} has more cells than the first. Put names with commas in quotes.")
-    return [(number, (cells + [""] * width)[:width]) for number, cells in rows]
+def _labels(path: Path, column: Column, numbers: Sequence[int], exact: bool) -> list[str]:
+    tidy = {value: whole_number(as_text(value)) for value in column.values}
+    labels = [tidy[cell] for cell in column.cells]
+    missing = {""} if exact else missing_labels(labels)
+    for number, label in zip(numbers, labels, strict=True):
+        if label in missing:
+            found, otherwise = (f", only {label!r}", f" If that is a class, give {AS_WRITTEN}.") if label else ("", "")
+            raise InputError(f"Row {number} of {path} has no label{found}. Fill it in, or delete the row.{otherwise}")
+    if exact:
+        return labels
+    names = one_spelling(labels)
+    return [names[label] for label in labels]
 
 
-def _has_header(rows: Sequence[Row]) -> bool:
-    first = rows[0][1]
-    known = {"id", *(heading for headings in _HEADINGS.values() for heading in headings)}
-    names_below = any(is_image_name(cell) for _, cells in rows[1:2] for cell in cells)
-    return not any(map(is_image_name, first)) and (names_below or not known.isdisjoint(map(_plain, first)))
-
-
-def _columns(path: Path, header: list[str], rows: Sequence[Row], label_column: str | None) -> dict[str, int]:
-    headings, first = [_plain(heading) for heading in header] or ["?"] * len(rows[0][1]), rows[0][1]
-    values = [{cells[column].lower() for _, cells in rows} for column in range(len(first))]
-    found = {
-        role: headings.index(known[0])
-        for role, names in _HEADINGS.items()
-        if (known := [name for name in names if name in headings])
-    }
-    if label_column:
-        found["label"] = header.index(check_choice(label_column, header, "column"))
-    # Neither an empty column, nor the row numbers that pandas writes without a heading.
-    rest = [n for n in range(len(first)) if any(values[n]) and headings[n] and n not in found.values()]
-    if "file" not in found and rest:
-        found["file"] = max(rest, key=lambda column: (is_image_name(first[column]), headings[column] == "id"))
-        rest.remove(found["file"])
-    # Under whatever heading, since its training images must never be taken for test images.
-    if "split" not in found and (splits := [n for n in rest if values[n] <= SPLIT_NAMES.keys()]):
-        found["split"] = rest.pop(rest.index(splits[0]))
-    rest = [column for column in rest if headings[column] not in _NO_LABELS]
-    if "label" not in found and len(rest) == 1 and (not header or len(values[rest[0]]) < len(rows) or len(rows) < 10):
-        found["label"] = rest[0]
-        if header:
-            log.warning("The labels are taken from the column %r of %s.", header[rest[0]], path.name)
-    if "file" not in found or ("label" not in found and rest):
-        raise InputError(
-            f"Cannot tell which columns of {path} ({', '.join((header or first)[:12])}) hold the files and the labels. "
-            "Head them file and label, or give import-data --label-column."
-        )
-    return found
-
-
-def _find_root(path: Path, names: Sequence[str], locate: Callable[[Path, str], str | None]) -> Path:
+def _places(path: Path) -> list[list[Path]]:
     """Beside the table, else in the one folder there that has the files, else where the command was started."""
     beside = subfolders(path.parent)
-    for places in ([path.parent], [folder for folder in beside if folder.name == path.stem], beside, [Path()]):
-        counts = {folder: sum(bool(locate(folder, name)) for name in names) for folder in places}
-        best = [folder for folder, count in counts.items() if count == max(counts.values()) > 0]
+    return [[path.parent], [folder for folder in beside if folder.name == path.stem], beside, [Path()]]
+
+
+def _find_root(
+    path: Path, places: Sequence[Sequence[Path]], names: Sequence[str], locate: Callable[[Path, str], str | None]
+) -> Path:
+    for folders in places:
+        counts = {folder: sum(bool(locate(folder, name)) for name in names) for folder in folders}
+        most = max(counts.values(), default=0)
+        best = [folder for folder, count in counts.items() if count == most > 0]
         if len(best) > 1:
             raise InputError(f"Both {best[0]} and {best[1]} have the files of {path}. Give import-data --images.")
         if best:
@@ -121,17 +92,20 @@ def _find_root(path: Path, names: Sequence[str], locate: Callable[[Path, str], s
 
 
 def _locator() -> Callable[[Path, str], str | None]:
-    """A name may have Windows' slashes, other accents than the disk's, or no ending."""
+    """A name may have Windows' slashes, other accents than the disk's, or no ending. 7.0 may be 7.png."""
 
     @cache
     def contents(folder: str) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
-        for name in os.listdir(folder) if os.path.isdir(folder) else ():  # noqa: PTH112, PTH208
+        for name in os.listdir(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else ():  # noqa: PTH112, PTH208
             for key in {name, name.rpartition(".")[0] if is_image_name(name) else name}:
                 found.setdefault(as_text(key), []).append(name)
         return found
 
     def locate(root: Path, name: str) -> str | None:
+        return as_written(root, name) or (as_written(root, number) if (number := whole_number(name)) != name else None)
+
+    def as_written(root: Path, name: str) -> str | None:
         found = Path()
         for part in Path(name.replace("\\", "/")).parts:
             matches = contents(str(root / found)).get(as_text(part), [])
@@ -141,7 +115,3 @@ def _locator() -> Callable[[Path, str], str | None]:
         return found.as_posix() if os.path.isfile(root / found) else None  # noqa: PTH113
 
     return locate
-
-
-def _plain(heading: str) -> str:
-    return re.sub(r"[\W_]", "", heading.lower())
