@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,12 +11,16 @@ from typer import Option
 from traso.cli import options
 from traso.cli.frame import Outcome, step_command
 from traso.cli.terminal import Table
-from traso.cli.text_files import check_replaceable, csv_text, write_text
+from traso.cli.text_files import check_unedited, csv_text, note_written, write_text
+from traso.errors import InputError
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from traso.cli.step import Step
     from traso.data.dataset import Dataset
     from traso.data.images import Images
+    from traso.data.pixels import PixelRange
     from traso.detect.detection import Verdicts
 
 log = logging.getLogger(__name__)
@@ -37,6 +41,13 @@ class _Subject:
     def errors(self) -> list[str]:
         return [*(self.broken.get(row, "") for row in self.images.index.tolist()), *self.skipped.values()]
 
+    def indices(self) -> "Tensor":
+        """Each image's row in a dataset of these files: unreadable ones are not counted, and get -1."""
+        import torch
+
+        rows, broken = self.images.index, torch.tensor(sorted(self.broken), dtype=torch.long)
+        return (rows - torch.searchsorted(broken, rows.contiguous())).masked_fill(torch.isin(rows, broken), -1)
+
 
 @step_command("detect", writes="detections", takes=("detector", "model", "data", "adversarial"))
 def detect(
@@ -44,6 +55,7 @@ def detect(
     images: Annotated[
         Path | None, Option(metavar="PATH", help="An image, or a folder of them.", rich_help_panel=options.INPUTS)
     ] = None,
+    pixel_range: options.PixelRange = None,
     csv_file: Annotated[
         Path | None,
         Option("--csv", metavar="FILE", help="Also write each verdict here.", rich_help_panel=options.OUTPUT),
@@ -61,17 +73,20 @@ def detect(
     from traso.store.detections import write_detections
 
     if csv_file:
-        check_replaceable(csv_file, ",".join(_COLUMNS[:-1]), "file of verdicts")
+        check_unedited(csv_file, step.store.root, "file of verdicts")
+    if pixel_range and not images and "pixel_range" not in step.asked.from_file:
+        raise InputError("--pixel-range goes with --images. A dataset keeps the one that import-data was given.")
     options.check_fractions(max_flagged_rate=max_flagged_rate)
     detector = step.inputs.detector(required=True)
     assert detector is not None
-    subjects = _subjects(step, images, detector.shape)
+    subjects = _subjects(step, images, detector.shape, options.pixel_range(pixel_range))
     step.call(f"{', '.join(subjects)} with {detector.fitted.method.name}")
     for subject in subjects.values():
         detection.check_shape(detector, subject.images)
     runtime, verdicts = step.runtime(next(iter(subjects.values())).images, labelled=False), {}
     for label, subject in subjects.items():
         found = detection.detect(runtime, detector, subject.images, step.progress)
+        found = replace(found, source_index=subject.indices())
         verdicts[label] = found.with_unread(torch.tensor([bool(error) for error in subject.errors()]))
     names = [name for subject in subjects.values() for name in subject.files()]
     errors = [error for subject in subjects.values() for error in subject.errors()]
@@ -86,6 +101,9 @@ def detect(
             rows = ([*row, error] for row, error in zip(rows, ["error", *errors], strict=True))
         with step.file(csv_file) as draft:
             write_text(draft, csv_text(rows))
+            note_written(draft, step.store.root)
+            # It may have been edited while the images were judged.
+            check_unedited(csv_file, step.store.root, "file of verdicts")
     shown = [1, -1, *[detection.UNREAD] * bool(unread)]
     counts = [
         [label, Rate.of(found.flagged), *(int((found.side == side).sum()) for side in shown)]
@@ -100,9 +118,12 @@ def detect(
     return Outcome(writer.results, [Table(f"Verdicts of {detector.fitted}", header, counts)], unmet)
 
 
-def _subjects(step: "Step", path: Path | None, shape: Sequence[int]) -> dict[str, _Subject]:
+def _subjects(
+    step: "Step", path: Path | None, shape: Sequence[int], pixel_range: "PixelRange | None"
+) -> dict[str, _Subject]:
     """All that an option names; else the adversarial sets in the pipe; else the test images."""
     from traso.attacks.methods import column_names
+    from traso.data.files import read_listing
     from traso.data.folders import list_unlabelled
     from traso.models.pairing import framed_images, images_for, unread_images
     from traso.store.dataset import read_dataset
@@ -116,10 +137,22 @@ def _subjects(step: "Step", path: Path | None, shape: Sequence[int]) -> dict[str
     def names_in(dataset: "Dataset | None") -> Sequence[str]:
         return getattr(dataset.splits["test"].images, "names", ()) if dataset else ()
 
+    def of_dataset(dataset: "Dataset") -> _Subject:
+        bare = dataset.from_files and not dataset.classes
+        images = (
+            framed_images(card.told(input_size=tuple(shape)), dataset) if bare else images_for(inputs.model, dataset)
+        )
+        return _Subject(sample(images), names_in(dataset), {}, dataset.splits["test"].skipped)
+
     if path is not None:
-        files, broken = list_unlabelled(path).files(), dict[int, str]()
-        images = unread_images(files, card.framing(shape), broken if step.asked.skips_broken else None)
-        subjects["images"] = _Subject(sample(images), files.names, broken)
+        listing, skip = replace(list_unlabelled(path), pixel_range=pixel_range), step.asked.skips_broken
+        if skip and step.limit:
+            # A sample and its indices are of the files that can be read, so all must be tried first.
+            subjects["images"] = of_dataset(read_listing(listing, step.progress, skip=True))
+        else:
+            files, broken = listing.files(), dict[int, str]()
+            images = unread_images(files, card.framing(shape), broken if skip else None)
+            subjects["images"] = _Subject(sample(images), files.names, broken)
     if named("adversarial") or not (subjects or named("dataset")):
         sets = inputs.sets(of_dataset=False)
         labels = column_names([(stored.name, stored.budget) for stored in sets])
@@ -128,12 +161,7 @@ def _subjects(step: "Step", path: Path | None, shape: Sequence[int]) -> dict[str
             source = step.store.ancestor(artifact, "dataset")
             subjects[label] = _Subject(sample(stored.images), names_in(read_dataset(source) if source else None))
     if named("dataset") or not subjects:
-        dataset = inputs.dataset
-        bare = dataset.from_files and not dataset.classes
-        images = (
-            framed_images(card.told(input_size=tuple(shape)), dataset) if bare else images_for(inputs.model, dataset)
-        )
-        subjects["clean"] = _Subject(sample(images), names_in(dataset), {}, dataset.splits["test"].skipped)
+        subjects["clean"] = of_dataset(inputs.dataset)
     return subjects
 
 
