@@ -1,5 +1,7 @@
 """Natural scene statistics (Kherchouche et al., 2020). They need no model."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -14,8 +16,6 @@ _LUMA = (0.299, 0.587, 0.114)
 # The authors' budgets, with a tenth of the images for each entry.
 _BUDGETS = (1 / 32,) * 3 + (1 / 16,) * 3 + (1 / 8, 1 / 4, 5 / 16, 1 / 2)
 _C, _GAMMA = 10, 0.01
-_SHAPES = torch.linspace(0.2, 10, 981, dtype=torch.float64)
-_RATIOS = (2 * (2 / _SHAPES).lgamma() - (1 / _SHAPES).lgamma() - (3 / _SHAPES).lgamma()).exp()
 _TINY = 1e-12
 
 
@@ -75,5 +75,13 @@ def _asymmetric_gaussian(maps: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     left, right = ((squares * side).sum(1) / side.sum(1).clamp_min(1) + _TINY for side in (negative, ~negative))
     skew = (left / right).sqrt()
     ratio = values.abs().mean(1) ** 2 / (squares.mean(1) + _TINY) * (skew**3 + 1) * (skew + 1) / (skew**2 + 1) ** 2
-    shape = interpolate(ratio, _RATIOS, _SHAPES)
-    return shape, (right.sqrt() - left.sqrt()) * ratio.clamp(_RATIOS[0], _RATIOS[-1]).sqrt(), left, right
+    shapes, ratios = _moment_ratios()
+    shape = interpolate(ratio, ratios, shapes)
+    return shape, (right.sqrt() - left.sqrt()) * ratio.clamp(ratios[0], ratios[-1]).sqrt(), left, right
+
+
+@cache
+def _moment_ratios() -> tuple[Tensor, Tensor]:
+    """Shapes, and the ratio of moments that each has. Not made on import, which runs in the caller's torch state."""
+    shapes = torch.linspace(0.2, 10, 981, dtype=torch.float64)
+    return shapes, (2 * (2 / shapes).lgamma() - (1 / shapes).lgamma() - (3 / shapes).lgamma()).exp()

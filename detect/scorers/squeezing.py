@@ -1,5 +1,9 @@
 """Feature squeezing (Xu, Evans and Qi, 2018)."""
 
+import os
+from functools import cache
+from types import ModuleType
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,6 +13,7 @@ from traso.detect.transforms import Transform, straight_through
 from traso.detect.view import View
 
 _SMALL = 64
+_LIBRARY_PATH = "LD_LIBRARY_PATH"
 
 
 class FeatureSqueezing:
@@ -27,9 +32,20 @@ class FeatureSqueezing:
 
 
 def non_local_means(images: Tensor) -> Tensor:
-    import cv2
-
+    cv2 = _opencv()
     search, strength = (13, 2) if min(images.shape[2:]) <= _SMALL else (11, 4)
     pixels = (images.detach() * 255).round().byte().permute(0, 2, 3, 1).contiguous().numpy(force=True)
     smoothed = [cv2.fastNlMeansDenoisingColored(image, None, strength, strength, 3, search) for image in pixels]
     return torch.from_numpy(np.stack(smoothed)).permute(0, 3, 1, 2).to(images) / 255
+
+
+@cache
+def _opencv() -> ModuleType:
+    """Importing it puts a folder on the library path of every program that the caller starts afterwards."""
+    before = os.environ.get(_LIBRARY_PATH)
+    import cv2
+
+    os.environ.pop(_LIBRARY_PATH, None)
+    if before is not None:
+        os.environ[_LIBRARY_PATH] = before
+    return cv2

@@ -1,14 +1,20 @@
 """Devices and what they can do."""
 
+import logging
+import os
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cache
 
 import torch
 
-from traso.errors import InputError, check_choice
+from traso.errors import InputError, check_choice, first_line
 from traso.runtime.team import Team
+
+log = logging.getLogger(__name__)
+_OPERATIONS = ("conv", "rnn", "matmul")
 
 
 @dataclass(frozen=True)
@@ -26,14 +32,43 @@ class RuntimeOptions:
 
 
 def choose_device(name: str) -> torch.device:
-    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    """The device that `--device` names. "auto" is the first of CUDA, MPS and the CPU that works."""
     if name == "auto":
-        return torch.device(next(kind for kind, count in counts.items() if count))
+        if problem := _cuda_problem():
+            _warn_once(f"The GPU is left unused, since torch cannot run on it: {problem}.")
+        elif torch.cuda.device_count():
+            return torch.device("cuda")
+        return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
     kind, _, number = name.partition(":")
+    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     check_choice(kind, ("auto", *counts), "device")
     if not (number or "0").isdecimal() or int(number or 0) >= counts.get(kind, 0):
         raise InputError(f"This machine has no device {name!r}. Use --device cpu, or leave it out.")
+    if kind == "cuda" and (problem := _cuda_problem(int(number) if number else None)):
+        raise InputError(
+            f"torch cannot run on {name}: {problem}. Use --device cpu, or install a torch that suits the GPU's driver."
+        )
     return torch.device(kind, int(number)) if number and kind != "cpu" else torch.device(kind)
+
+
+def _cuda_problem(index: int | None = None) -> str | None:
+    """Why a GPU cannot be used. `device_count` asks NVML, which counts one whatever its driver, or its age."""
+    if not torch.cuda.device_count():
+        return None
+    # Each process of torchrun has a GPU of its own, and must leave nothing on another's.
+    if index is None and (rank := int(os.environ.get("LOCAL_RANK", 0))) < torch.cuda.device_count():
+        index = rank or None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            torch.ones(1, device="cuda" if index is None else f"cuda:{index}")
+    except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
+        return first_line(error).partition(". ")[0].rstrip(".")
+    return None
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
 
 
 def has_native_bfloat16(device: torch.device) -> bool:
@@ -45,16 +80,20 @@ def has_native_bfloat16(device: torch.device) -> bool:
 
 @contextmanager
 def true_float32(device: torch.device) -> Iterator[None]:
-    """cuDNN uses TF32 by default, and a user's program may have lowered the precision of the others."""
-    backends: Any = torch.backends
-    switches = [backends.cudnn.conv, backends.cuda.matmul] if device.type == "cuda" else []
-    # Left as they are, these compute in float32, and most passes are spared the change.
-    switches += [own for own in (backends.mkldnn.conv, backends.mkldnn.matmul) if own.fp32_precision != "none"]
-    before = [switch.fp32_precision for switch in switches]
-    for switch in switches:
-        switch.fp32_precision = "ieee"
-    try:
+    """Compute float32 in full. cuDNN uses TF32 by default, and a user's program may have lowered the others."""
+    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    backends = [
+        backend
+        for backend in (("mkldnn", "cuda") if device.type == "cuda" else ("mkldnn",))
+        if any(read(backend, operation) not in ("none", "ieee") for operation in _OPERATIONS)
+    ]
+    # A switch that is not set reads as the one above it. So they are changed from the top, and only where they
+    # still differ: putting back an inherited value would cut a switch off from the caller's later settings.
+    switches = [("generic", "all")] if backends and read("generic", "all") != "none" else []
+    switches += [(backend, operation) for backend in backends for operation in ("all", *_OPERATIONS)]
+    with ExitStack() as undo:
+        for switch in switches:
+            if (before := read(*switch)) != "ieee":
+                undo.callback(write, *switch, before)
+                write(*switch, "ieee")
         yield
-    finally:
-        for switch, precision in zip(switches, before, strict=True):
-            switch.fp32_precision = precision
