@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from traso.errors import InputError, check_choice
 from traso.models.classifier import Classifier
+from traso.models.pooling import pool_to_cells
 from traso.runtime import Runtime
 
 _MOST_LAYERS = 5
@@ -87,9 +88,10 @@ def _pooled(output: Tensor, aspect: float) -> Tensor:
         # Some models put the channels last. The two axes of space are those with the image's proportions.
         first, last = (abs(math.log(output.shape[axis] / output.shape[axis + 1] / aspect)) for axis in (1, 2))
         maps = output.permute(0, 3, 1, 2) if first + 0.1 < last else output
-        return F.adaptive_avg_pool2d(maps, (min(2, maps.shape[2]), min(2, maps.shape[3]))).flatten(2)
+        return pool_to_cells(maps, min(2, maps.shape[2]), min(2, maps.shape[3])).flatten(2)
     flat = output.mean(1) if output.ndim == 3 else output.reshape(len(output), -1)
-    return (F.adaptive_avg_pool1d(flat, _WIDEST) if flat.shape[1] > _WIDEST else flat)[:, :, None]
+    # On the CPU, since MPS pools only to a size that divides the input's.
+    return (F.adaptive_avg_pool1d(flat.cpu(), _WIDEST) if flat.shape[1] > _WIDEST else flat)[:, :, None]
 
 
 def _modules(twin: nn.Module) -> dict[str, nn.Module]:

@@ -71,6 +71,9 @@ def scale(images: Tensor, variant: str, strength: float) -> Tensor:
 
 def _warp(images: Tensor, xx: float, xy: float, yx: float, yy: float) -> Tensor:
     """Take the pixel at (x, y) from (xx·x + xy·y, yx·x + yy·y), measured from the centre. Outside is black."""
+    if images.is_mps and images.requires_grad:
+        # Not every release of torch has this backward pass on MPS.
+        return _warp(images.cpu(), xx, xy, yx, yy).to(images.device)
     aspect = images.shape[2] / images.shape[3]
     matrix = images.new_tensor([[[xx, xy * aspect, 0], [yx / aspect, yy, 0]]])
     grid = F.affine_grid(matrix, [1, *images.shape[1:]], align_corners=False)

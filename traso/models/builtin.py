@@ -6,6 +6,7 @@ from functools import partial
 from torch import nn
 
 from traso.models.densenet import densenet_bc
+from traso.models.pooling import QuadrantPool
 from traso.models.resnets import BasicBlock, PreActBlock, ResNet, conv3x3
 
 
@@ -14,7 +15,7 @@ def small_cnn(*, num_classes: int = 10, in_chans: int = 3) -> nn.Sequential:
     for width_in, width, stride in ((in_chans, 16, 1), (16, 32, 2), (32, 64, 2)):
         layers += [conv3x3(width_in, width, stride), nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
     head = [nn.Flatten(), nn.Linear(64 * 4, 128), nn.ReLU(inplace=True), nn.Linear(128, num_classes)]
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(2), *head)
+    return nn.Sequential(*layers, QuadrantPool(), *head)
 
 
 def _narrow_resnet(depth: int) -> Callable[..., nn.Module]:

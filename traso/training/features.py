@@ -31,8 +31,9 @@ def adversarial_features(runtime: Runtime, images: Images, budget: Budget) -> tu
     (attack,) = plan_attacks(["pgd-10"], [budget])
     examples = Block.of(runtime, sample).attack(attack, seed=0, stop_early=False)["images"]
     found = torch.cat([_last_inputs(runtime, examples[rows]) for rows in runtime.batches(len(examples))])
-    found = F.adaptive_avg_pool1d(found, min(found.shape[1], _WIDEST)).nan_to_num()
-    return (found / found.abs().max().clamp_min(1e-30)).half().cpu(), sample.labels
+    # On the CPU, since MPS pools only to a size that divides the input's.
+    found = F.adaptive_avg_pool1d(found.cpu(), min(found.shape[1], _WIDEST)).nan_to_num()
+    return (found / found.abs().max().clamp_min(1e-30)).half(), sample.labels
 
 
 @torch.no_grad()

@@ -187,10 +187,11 @@ def criticalities(
         weight.requires_grad_(False).copy_(original)
         return highest
 
-    before, found = mean_loss(), dict[str, float]()
-    for name, highest in zip(weights, runtime.team.share(highest_loss, list(weights.values())), strict=True):
-        found[name] = highest - before
-        progress("weighing layers", len(found), len(weights))
+    with runtime.fast.tuning.arithmetic(runtime.device):
+        before, found = mean_loss(), dict[str, float]()
+        for name, highest in zip(weights, runtime.team.share(highest_loss, list(weights.values())), strict=True):
+            found[name] = highest - before
+            progress("weighing layers", len(found), len(weights))
     return found
 
 
