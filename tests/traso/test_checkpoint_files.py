@@ -1,17 +1,22 @@
 """Weights as training scripts leave them, and model files as projects lay them out."""
 
 import argparse
+import gzip
+import io
 import os
 import pickle
+import re
 import sys
+import zipfile
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_model
+from safetensors.torch import save_file, save_model
 from torch import nn
 
 from traso import InputError
@@ -126,3 +131,134 @@ def test_a_fine_tuned_model_takes_its_classes_from_its_weights(tmp_path, factory
 def test_class_names_as_people_keep_them(tmp_path, name, saved):
     (tmp_path / name).write_bytes(saved)
     assert read_class_names(tmp_path / name) == ("chat", "zèbre")
+
+
+def follow_hint(path):
+    """The key that the refusal offers, and offers again if need be, as a user would take it."""
+    with pytest.raises(InputError, match="--weights-key") as refusal:
+        loads(path)
+    return re.search(r"--weights-key ([\w.]*\w)", str(refusal.value))[1]
+
+
+NORMALISER = {"normalizer.mean": torch.zeros(3)}
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {"model": under("module.", under("model.") | under("attacker.model.") | NORMALISER), "epoch": 3},
+        {"model": under("model.") | NORMALISER},
+        under("module._orig_mod.", under("net._orig_mod.") | NORMALISER),
+        {"run.1": {"state_dict": under("wrapper.net.") | NORMALISER}},
+        {"state_dict": under("module."), "state_dict_ema": OTHER},
+        {"models": {"student": STATE, "teacher": OTHER}},
+        [STATE, OTHER],
+    ],
+)
+def test_the_key_that_a_refusal_offers_loads_the_weights(tmp_path, saved):
+    torch.save(saved, tmp_path / "net.pt")
+    assert loads(tmp_path / "net.pt", STATE, follow_hint(tmp_path / "net.pt"))
+
+
+def test_a_copy_of_the_weights_or_an_optimiser_is_no_second_model(tmp_path):
+    optimiser = {"state": {0: {"momentum_buffer": torch.ones(2)}}, "param_groups": []}
+    for saved in ({"model": STATE, "best": dict(STATE), "optimizer": optimiser}, (STATE, optimiser, 3)):
+        torch.save(saved, tmp_path / "net.pt")
+        assert loads(tmp_path / "net.pt")
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("protocol", [1, 3, 4, 5])
+def test_every_pickle_protocol_loads_and_runs_nothing(tmp_path, protocol, zipped):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    settings = [{"a"}, b"\xff", "long" * 99, 2**70, True, np.arange(3), np.float32(1)]
+    settings += [argparse.Namespace(out=Path("runs")), frozenset("b")] * (protocol > 3)
+    for name, notes in (("net.pt", settings), ("trap.pt", Trap())):
+        saved = {"notes": notes, "model": STATE}
+        torch.save(saved, tmp_path / name, pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
+    assert loads(tmp_path / "net.pt")
+    with pytest.raises(InputError, match=r"would run \w+\.mkdir"):
+        read_weights(tmp_path / "trap.pt")
+    assert not (tmp_path / "ran").exists()
+
+
+SAVERS = {
+    "zip": partial(torch.save, STATE),
+    "legacy": partial(torch.save, STATE, _use_new_zipfile_serialization=False),
+    "legacy 4": partial(torch.save, STATE, _use_new_zipfile_serialization=False, pickle_protocol=4),
+    "safetensors": partial(save_file, STATE),
+}
+
+
+@pytest.mark.parametrize("name", ["net.bin", "net.safetensors"])
+@pytest.mark.parametrize("kind", SAVERS)
+def test_a_file_is_known_by_its_contents_and_called_cut_off_if_it_is(tmp_path, kind, name):
+    SAVERS[kind](path := tmp_path / name)
+    assert loads(path)
+    whole = path.read_bytes()
+    for size in (*range(200, 2000, 37), len(whole) // 2, len(whole) - 1):
+        path.write_bytes(whole[:size])
+        with pytest.raises(InputError, match="cut off"):
+            read_weights(path)
+
+
+def zipped(*names):
+    with zipfile.ZipFile(contents := io.BytesIO(), "w") as archive:
+        for name in names:
+            archive.writestr(name, "")
+    return contents.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("contents", "words"),
+    [
+        (b"", "is empty"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
+        (b"\n<!DOCTYPE html><title>Virus scan warning</title>", "web page"),
+        (b"Invalid username or password.", "is text, beginning 'Invalid username"),
+        (b'{"metadata": {}, "weight_map": {}}', "several files"),
+        (b"\x08\x07\x12\x07pytorch\x1a\x032.1:\x00", "ONNX"),
+        (b"\x89HDF\r\n\x1a\n" + bytes(50), "Keras"),
+        (zipped("config.json", "model.weights.h5"), "Keras"),
+        (b"\x1c\0\0\0TFL3" + bytes(50), "TensorFlow Lite"),
+        (zipped("run/net.pt"), "Unpack"),
+        (gzip.compress(b"net", mtime=0), "Unpack"),
+        (b"\xff\xd8\xff\xe0\0\x10JFIF", "neither"),
+    ],
+    ids=range(12),
+)
+def test_other_files_are_called_what_they_are(tmp_path, contents, words):
+    (tmp_path / "net.pt").write_bytes(contents)
+    with pytest.raises(InputError, match=words) as refusal:
+        read_weights(tmp_path / "net.pt")
+    assert "cut off" not in str(refusal.value)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("words", "save"),
+    [
+        ("TorchScript", lambda net, file: torch.jit.save(torch.jit.script(net), file)),
+        (
+            "torch.export",
+            lambda net, file: torch.export.save(torch.export.export(net, (torch.ones(1, 3, 9, 9),)), file),
+        ),
+        ("NumPy", lambda net, file: np.savez(file, **net.state_dict())),
+        ("would run", lambda net, file: torch.save(net, file, pickle_protocol=4)),
+        ("written by pickle", pickle.dump),
+    ],
+)
+def test_the_code_that_a_refusal_offers_gives_the_weights(tmp_path, monkeypatch, words, save):
+    monkeypatch.chdir(tmp_path)
+    (network := small_cnn(num_classes=4).eval()).load_state_dict(STATE)
+    with Path("net.pt2").open("wb") as file:
+        save(network, file)
+    with pytest.raises(InputError, match=words) as refusal:
+        read_weights(Path("net.pt2"))
+    opened = eval(str(refusal.value).split("`")[1], {"torch": torch, "numpy": np, "pickle": pickle})
+    if opened is not None:
+        torch.save(opened.state_dict(), "weights.pt")
+    assert loads(Path("weights.pt"))

@@ -2,7 +2,9 @@
 
 import logging
 import re
+import shlex
 from collections import Counter
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
@@ -14,12 +16,25 @@ _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 _OF_TRAINING = re.compile(r"\w*(criterion|loss|metric|acc|f1|auc|auroc|(class|pos)_weight)", re.IGNORECASE)
 
 
+class NestedState(State):
+    """A state dict, with the keys that lead to it in its file. A hint for --weights-key must begin with those."""
+
+    def __init__(self, state: State, keys: Sequence[str]) -> None:
+        super().__init__(state)
+        self.parents = list(keys)
+
+
+def without_wrappers(state: State) -> State:
+    """By the names that the weights had before DataParallel or torch.compile."""
+    return {_WRAPPERS.sub("", str(key)): value for key, value in state.items()}
+
+
 def renamed_for(network: nn.Module, state: State) -> State:
     """Undo what DataParallel, torch.compile or a training module around the network did to the names."""
     own = {_WRAPPERS.sub("", key): key for key in network.state_dict()}
-    state = {_WRAPPERS.sub("", key): value for key, value in state.items()}
+    state, parents = without_wrappers(state), state.parents if isinstance(state, NestedState) else []
     if own.keys().isdisjoint(state):
-        state = _inner_part(state, set(own))
+        state = _inner_part(state, set(own), parents)
     return {own.get(key, key): value for key, value in state.items()}
 
 
@@ -40,7 +55,7 @@ def load_weights(network: nn.Module, state: State) -> None:
     network.load_state_dict(own | state)
 
 
-def _inner_part(state: State, names: set[str]) -> State:
+def _inner_part(state: State, names: set[str], parents: list[str]) -> State:
     """The weights under the prefix that most of the network's names have there, such as Lightning's `model.`."""
     cuts = ((key, dot.end()) for key in state for dot in re.finditer(r"\.", key))
     prefixes = Counter(key[:cut] for key, cut in cuts if key[cut:] in names)
@@ -51,7 +66,8 @@ def _inner_part(state: State, names: set[str]) -> State:
     if parts := [key for key in rest if not _OF_TRAINING.match(key)]:
         raise InputError(
             f"The checkpoint has tensors outside {prefix[:-1]}, such as {parts[0]}. If those are a part of the model, "
-            f"give a Python file that builds all of it. If not, add --weights-key {prefix[:-1]}."
+            "give a Python file that builds all of it, or a normalisation as --mean and --std. "
+            f"To leave them out, add --weights-key {shlex.quote('.'.join([*parents, prefix[:-1]]))}."
         )
     if rest:
         log.warning("The weights are those under %s. Left out: %s.", prefix[:-1], ", ".join(rest[:6]))
