@@ -72,7 +72,7 @@ def plan_attacks(
             )
         own = {key: value for key, value in settings.items() if key in method.defaults} | fixed
         for key, value in own.items():
-            _check_setting(name, key, value, method.defaults[key])
+            _check_setting(name, key, value, method.defaults[key], is_own=source is not None)
         if target is not None and not method.targeted:
             aimed = ", ".join(key for key, known in METHODS.items() if known.targeted)
             raise InputError(f"{name} takes no target. These do: {aimed}.")
@@ -121,16 +121,20 @@ def _find_method(name: str, methods: Mapping[str, Method]) -> tuple[str, Method,
     return name, method, {"steps": int(counted[2])} if counted else {}, None
 
 
-def _check_setting(attack: str, key: str, value: Any, default: Any) -> None:
+def _check_setting(attack: str, key: str, value: Any, default: Any, *, is_own: bool) -> None:
+    """In a user's own attack a name may mean anything, so only the type of its default counts."""
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    if key in _COUNTS:
+    known = None if is_own else key
+    if known in _COUNTS:
         fits, expected = type(value) is int and 1 <= value <= _MAX_COUNT, f"a count from 1 to {_MAX_COUNT:,}"
-    elif key in ("step_size", "alpha", "lr", "c"):
+    elif known in ("step_size", "alpha", "lr", "c"):
         fits, expected = is_number and value > 0, "a number above 0"
     elif isinstance(default, bool):
         fits, expected = isinstance(value, bool), "true or false"
+    elif known in ("confidence", "overshoot"):
+        fits, expected = is_number and value >= 0, "a number, 0 or more"
     elif isinstance(default, int | float):
-        fits, expected = (is_number and (value >= 0 or key not in ("confidence", "overshoot")), "a number, 0 or more")
+        fits, expected = is_number, "a number"
     else:
         return
     if not fits:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,11 +16,11 @@ from traso.budget import SLACK, Budget
 from traso.callbacks import Journal, Progress, no_journal, no_progress
 from traso.data.dataset import NO_LABEL
 from traso.data.images import Images
-from traso.errors import InputError
+from traso.errors import InputError, blame_input
 from traso.models.outputs import predict
 from traso.runtime import Runtime
 from traso.runtime.devices import true_float32
-from traso.seeds import generator
+from traso.seeds import generator, seeded
 
 Arrays = dict[str, Tensor]
 _FINDING = "finding/"
@@ -76,7 +77,10 @@ class Block:
             # Asking also makes every twin go around whatever hides the gradients.
             whole.findings["bypassed"] += bool(self.runtime.gradients.surrogate)
             # The attack gets a copy of the images, which it may spoil.
-            with true_float32(self.runtime.device):
+            with true_float32(self.runtime.device), ExitStack() as stack:
+                if attack.source:
+                    stack.enter_context(blame_input(f"The attack {attack.name} failed"))
+                    stack.enter_context(seeded(seed, "own attack", int(self.source.index[0])))
                 found, task = attack.method.run(whole[rows], **attack.settings), whole[rows]
             if not torch.is_tensor(found) or found.shape != task.images.shape:
                 raise InputError(f"{attack.name} must return a tensor of shape {tuple(task.images.shape)}.")
