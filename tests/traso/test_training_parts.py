@@ -8,12 +8,16 @@ import pytest
 import torch
 from torch import nn
 
+import traso
 from tests.models import Linear, Wrapped, task_for
 from traso.budget import Budget
+from traso.data.images import Images
 from traso.runtime.team import Team
 from traso.search.strategy import Strategy
+from traso.seeds import generator, seeded
 from traso.training import examples
 from traso.training.addons import averaging_share, class_handicaps, perturbed_weights, update_average
+from traso.training.augment import mirroring_keeps_classes
 from traso.training.losses import OBJECTIVES, Batch
 from traso.training.methods import METHODS, make_recipe
 
@@ -126,3 +130,46 @@ def test_the_common_preset_gives_every_method_one_optimiser():
 def test_handicaps_are_the_logarithms_of_the_classes_shares():
     labels = torch.tensor([0] * 8 + [1] * 2 + [3])
     assert class_handicaps(labels, 4).tolist() == pytest.approx([0, log(1 / 4), 0, log(1 / 8)])
+
+
+@pytest.mark.parametrize(
+    ("method", "rates"),
+    [
+        # The first epoch at each rate, counted from 1.
+        ("trades", {1: 0.1, 75: 0.01}),
+        ("mart", {1: 0.01, 75: 1e-3, 90: 1e-4, 100: 1e-5}),
+        ("fat", {1: 0.1, 60: 0.01, 90: 1e-3, 110: 5e-4}),
+        ("gairat", {1: 0.1, 60: 0.01, 90: 1e-3, 110: 5e-4}),
+        # These count from 0.
+        ("mail", {1: 0.01, 76: 1e-3, 91: 1e-4, 101: 1e-5}),
+        ("pgd-at", {1: 0.1, 101: 0.01, 151: 1e-3}),
+    ],
+)
+def test_rates_drop_in_the_authors_epochs(method, rates):
+    recipe, batches = make_recipe(method, "paper"), 390
+    for epoch in range(1, recipe.epochs + 1):
+        expected = rates[max(first for first in rates if first <= epoch)]
+        for step in ((epoch - 1) * batches, epoch * batches - 1):
+            assert recipe.rate(step / (recipe.epochs * batches)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("name", "first"), [("gairat", 60), ("mail", 76)])
+def test_weighting_begins_in_the_authors_epoch(name, first):
+    before, after = (OBJECTIVES[name].loss(batch(done / 120))[0].item() for done in (first - 1.01, first - 1))
+    assert before == pytest.approx(-log(0.2))
+    assert after != pytest.approx(-log(0.2))
+
+
+def test_classes_that_are_each_others_mirror_images_are_learnt():
+    labels, pixels = torch.arange(200) % 2, 0.5 * torch.rand(200, 1, 6, 6, generator=generator(0))
+    pixels[torch.arange(200), :, :, 5 * labels] += 0.5
+    with seeded(0):
+        model = nn.Sequential(nn.Flatten(), nn.Linear(36, 2))
+    how = {"method": "standard", "epochs": 3, "batch_size": 16, "eps": 0.3, "checkpoint": "final"}
+    assert traso.train(model, pixels, labels, **how).metrics["val/clean_accuracy"] == 1
+    assert traso.train(model, pixels, labels, flips=True, **how).metrics["val/clean_accuracy"] < 0.9
+    assert mirroring_keeps_classes(Images.of(pixels.transpose(2, 3), labels))
+
+
+def test_digits_are_not_mirrored(digits_test):
+    assert not mirroring_keeps_classes(digits_test)

@@ -1,8 +1,17 @@
-"""Random shifts and flips of a whole batch, on its device."""
+"""Random shifts and flips of a whole batch, on its device, and whether the data allows flips."""
+
+import math
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from traso.data.images import Images
+
+# The sample that is mirrored: its most images and pixel values, and the side to which it is shrunk.
+_MOST_IMAGES, _MOST_VALUES, _SIDE = 1000, 1 << 25, 16
+# Standard errors in McNemar's test. Chance goes so far in three data sets of 100,000.
+_CLEARLY = 4
 
 
 def augment(images: Tensor, generator: torch.Generator, *, flips: bool) -> Tensor:
@@ -16,3 +25,20 @@ def augment(images: Tensor, generator: torch.Generator, *, flips: bool) -> Tenso
         columns = torch.where(mirrored, columns.flip(1), columns)
     padded = F.pad(images, (pad, pad, pad, pad))
     return padded.take_along_dim(rows[:, None, :, None], 2).take_along_dim(columns[:, None, None, :], 3)
+
+
+def mirroring_keeps_classes(images: Images) -> bool:
+    """False where a mirrored image is clearly less often nearest to another of its class, as a digit or an arrow is."""
+    sample = images.sample(min(_MOST_IMAGES, _MOST_VALUES // math.prod(images.shape)), seed=0)
+    height, width = (min(side, _SIDE) for side in images.shape[1:])
+    small = torch.cat([F.adaptive_avg_pool2d(block.read(), (height, width)) for block in sample.blocks(64)])
+    # An image is not compared with itself or its copies, which only the unmirrored one would match.
+    same = sample.keys[:, None] == sample.keys
+
+    def hits(queries: Tensor) -> Tensor:
+        distances = torch.cdist(queries.flatten(1), small.flatten(1)).masked_fill(same, torch.inf)
+        return sample.labels[distances.argmin(1)] == sample.labels
+
+    plain, mirrored = hits(small), hits(small.flip(3))
+    lost, gained = int((plain & ~mirrored).sum()), int((mirrored & ~plain).sum())
+    return lost - gained <= _CLEARLY * math.sqrt(lost + gained)

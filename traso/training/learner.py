@@ -91,7 +91,7 @@ class Learner:
     def _attack(self, strategy: Strategy, images: Tensor, labels: Tensor, done: Tensor) -> list[Tensor]:
         recipe, runtime = self._recipe, self._runtime
         if recipe.augment:
-            images = augment(images, self.random, flips=recipe.flips)
+            images = augment(images, self.random, flips=bool(recipe.flips))
         if not self.objective.make:
             return [images, images]
         task = Task(runtime, images, labels, replace(recipe.budget, eps=strategy.eps), self.random)

@@ -19,6 +19,7 @@ from traso.search.optimize import optimize_strategy
 from traso.search.strategy import Search, Strategy
 from traso.seeds import derive_seed, generator, seeded
 from traso.training.addons import class_handicaps
+from traso.training.augment import mirroring_keeps_classes
 from traso.training.batches import Batches
 from traso.training.checkpoints import Checkpoints
 from traso.training.features import adversarial_features, feature_epochs
@@ -44,6 +45,10 @@ class Training:
         seed: int = 0,
         progress: Progress = no_progress,
     ) -> None:
+        if recipe.augment and recipe.flips is None:
+            recipe = replace(recipe, flips=mirroring_keeps_classes(images))
+            if not recipe.flips:
+                log.info("Mirrored, these images look less like their classes, so training does not mirror them.")
         unequal = are_unequal(images.labels)
         self.checkpoints = Checkpoints(balanced=unequal, keep_clean=recipe.loss == "clean")
         self.history: list[dict[str, float]] = []

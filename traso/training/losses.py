@@ -48,11 +48,11 @@ def mart(batch: Batch) -> Tensor:
 
 
 def gairat(batch: Batch) -> Tensor:
-    """After half of the run, images weigh more the sooner the attack broke them (Zhang et al., 2021)."""
+    """From epoch 60 of 120, images weigh more the sooner the attack broke them (Zhang et al., 2021)."""
     assert batch.survival is not None
     # Equal to (1 + tanh u) / 2, which would cancel to zero.
     weights = torch.sigmoid(2 * (-1 + 5 * (1 - 2 * batch.survival)))
-    return cross_entropy(batch) * torch.where(batch.done >= 60 / 120, weights / weights.mean(), 1)
+    return cross_entropy(batch) * torch.where(batch.done >= 59 / 120, weights / weights.mean(), 1)
 
 
 def mail(batch: Batch) -> Tensor:

@@ -39,7 +39,7 @@ METHODS = {
     "mart": _authors("mart", 120, "mart", lr=0.01, weight_decay=3.5e-3),
     "fat": _authors("fat", 120, "fat", weight_decay=2e-4),
     "gairat": _authors("gairat", 120, "fat", weight_decay=2e-4),
-    "mail": _authors("mail", 120, "mart", lr=0.01, weight_decay=3.5e-3),
+    "mail": _authors("mail", 120, "mail", lr=0.01, weight_decay=3.5e-3),
     "rift": _authors("ce", 200, "lr2"),
     "n-fgsm": Method("n-fgsm", own=_N_FGSM, published=_N_FGSM),
 }

@@ -42,7 +42,7 @@ class Recipe:
     balance: bool = True  # whether rare classes count as much as common ones
     rift_epochs: int = 0  # of fine-tuning one layer on clean images, after `epochs`
     augment: bool = True
-    flips: bool = True
+    flips: bool | None = None  # None: unless mirroring changes the images' classes
     strategy: Strategy | None = None  # to train on, until the next search if there is one
     # Of the search. What is None is sized to the run.
     rules: Rules = TRAINING
