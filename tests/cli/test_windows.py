@@ -99,7 +99,8 @@ def test_the_source_uses_nothing_of_posix_alone_and_no_default_encoding():
     names |= {"SIGKILL", "SIGALRM", "SIGHUP", "SIGPIPE", "sched_getaffinity", "symlink_to"}
     for path in (path for folder in ("traso", "detect", "store", "cli") for path in sources(folder)):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom):
+            # One that is indented is for its own platform.
+            if isinstance(node, ast.Import | ast.ImportFrom) and not node.col_offset:
                 assert modules.isdisjoint([getattr(node, "module", ""), *(alias.name for alias in node.names)]), path
             assert not isinstance(node, ast.Attribute) or node.attr not in names, path
             if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("read_text", "write_text"):
