@@ -13,6 +13,7 @@ import typer
 
 from traso.cli import options, pipe, terminal
 from traso.cli.terminal import Table, percent
+from traso.cli.text_files import check_unedited
 from traso.disk import home_path
 
 _EPS, _OTHER_SIZES = "0.1", "0.05,0.2"
@@ -42,6 +43,8 @@ def demo(
     Example: traso demo
     """
     started, root = time.perf_counter(), context.find_root().command
+    out = out or home_path(store) / "demo.html"
+    check_unedited(out, home_path(store), "report")
     common = ["--store", str(store), "--seed", str(seed), "--json"] + ["--no-track"] * no_track + ["--quiet"] * quiet
 
     def step(*arguments: str) -> dict[str, Any]:
@@ -67,7 +70,7 @@ def demo(
         shown += names(evaluations[name], "")[1:]
         shown += names(step("evaluate", *model, "--eps", _OTHER_SIZES), "")[1:]
     title = "Handwritten digits: a plain and a hardened model"
-    (page,) = step("report", *shown, "--out", str(out or home_path(store) / "demo.html"), "--title", title)["outputs"]
+    (page,) = step("report", *shown, "--out", str(out), "--title", title)["outputs"]
 
     metrics = {
         f"{name}/{key}": value for name, record in evaluations.items() for key, value in record["metrics"].items()

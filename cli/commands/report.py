@@ -8,8 +8,8 @@ from typer import Argument, Option
 
 from traso.cli import options
 from traso.cli.frame import Outcome, step_command
-from traso.cli.text_files import check_replaceable, write_text
-from traso.errors import InputError, look_up
+from traso.cli.text_files import check_unedited, note_written, write_text
+from traso.errors import InputError, check_choice
 
 if TYPE_CHECKING:
     from traso.cli.step import Step
@@ -39,13 +39,10 @@ def report(
     from traso.cli.report.collection import Collection
     from traso.cli.report.comparisons import compare
 
-    starts = {suffix: form.start for suffix, form in formats.FORMATS.items()} | {
-        ".html": page.START,
-        ".htm": page.START,
-    }
     paths = out or [Path("report.html")]
     for path in paths:
-        check_replaceable(path, look_up(path.suffix.lower(), starts, "ending of --out:"), "report")
+        check_choice(path.suffix.lower(), [*formats.FORMATS, ".html", ".htm"], "ending of --out:")
+        check_unedited(path, step.store.root, "report")
     found = Collection.of(_chosen(step, artifacts or []), step.store)
     step.call(f"of {len(found.artifacts)} artifacts")
     tables = compare(found)
@@ -56,6 +53,7 @@ def report(
             raise InputError(f"These artifacts give no table for {path}. Give an evaluation or an adversarial set.")
         with step.file(path) as draft:
             write_text(draft, form.write(tables) if form else composed().html())
+            note_written(draft, step.store.root)
         if form or upload or not step.tracker.is_remote:
             step.tracker.log_file(path)
         else:

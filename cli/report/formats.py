@@ -32,7 +32,7 @@ _LATEX = {
 @dataclass(frozen=True)
 class Format:
     name: str
-    start: str  # by which an earlier file of this kind is known
+    start: str
     body: Callable[[Sequence[Comparison]], str]
 
     def write(self, tables: Sequence[Comparison]) -> str:

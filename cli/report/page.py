@@ -29,7 +29,7 @@ from traso.cli.terminal import plain
 from traso.rates import Rate
 from traso.store.artifact import Artifact, name_of
 
-START = "<!doctype html>\n<!-- A report from traso -->"
+_START = "<!doctype html>\n<!-- A report from traso -->"
 # Of each kind of figure. The tables and the lineage leave nothing out.
 _MOST = 6
 _CAPTIONS = {
@@ -58,7 +58,7 @@ class Page:
         environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, finalize=_printable)
         environment.filters["data_uri"] = _data_uri
         template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
-        return START + template.render(self.parts)
+        return _START + template.render(self.parts)
 
     def for_server(self) -> "Page":
         """Without the user's images, and without the commands, which hold their paths."""

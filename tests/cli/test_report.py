@@ -158,6 +158,16 @@ def test_a_report_replaces_only_a_report_and_can_leave_the_images_out(cli, chain
         assert Page("report.html").pictures == pictures
 
 
+@pytest.mark.parametrize("name", ["r.csv", "r.tex"])
+def test_an_edited_report_is_kept(cli, chain, name):
+    command = ("report", chain["attack"].output, "--no-gallery", "--out", name)
+    assert [cli(*command).status for _ in range(2)] == [0, 0]
+    Path(name).write_bytes(edited := Path(name).read_bytes() + b"my note")
+    assert (cli(*command).refused("edited", "remove it"), Path(name).read_bytes()) == (True, edited)
+    Path(name).unlink()
+    assert cli(*command).status == 0
+
+
 def test_a_weaker_evaluation_never_hides_a_stronger_one(cli, chain):
     strong = cli("evaluate", "--attack", "pgd-20", "--adaptive-limit", 5, after=chain["calibrate"]).metrics
     weak = ("--attack", "pgd-1,pgd-2", "--step-size", 0.001, "--adaptive-limit", 1)
