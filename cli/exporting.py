@@ -50,8 +50,8 @@ def export_weights(step: "Step", out: Path, form: str) -> Outcome:
         else:
             with draft.open("wb") as file:
                 torch.save(weights, file)
-    if card.resize or (card.mean, card.std) != (ModelCard.mean, ModelCard.std):
-        steps = [f"{key} {facts[key]}" for key in ("resize", "input size", "mean", "std") if key in facts]
+    if card.resize or card.bgr or (card.mean, card.std) != (ModelCard.mean, ModelCard.std):
+        steps = [f"{key} {facts[key]}" for key in ("resize", "input size", "channels", "mean", "std") if key in facts]
         log.warning("These weights expect pixels in [0, 1], with %s.", "; ".join(steps))
     return Outcome({"tensors": len(weights)}, [Table("Weights", ["", ""], list(facts.items()))])
 
@@ -60,11 +60,13 @@ def export_guard(step: "Step", out: Path, form: str) -> Outcome:
     detector, model = step.inputs.detector_artifact(), step.inputs.model_artifact
     check_space((out, 2 * sum(artifact.path.stat().st_size for artifact in (model, detector))))
     with step.file(out) as draft:
-        guard = save_for_serving(draft, model, detector, step.workspace.draft())
+        guard, files = save_for_serving(draft, model, detector, step.workspace.draft())
     rows: list[list[object]] = [
         ["detector", guard.detector.fitted],
         ["false positives", f"at most {guard.fpr_bound:.2%}"],
     ]
+    if files:
+        log.warning("The export holds these files of yours, which it needs in order to answer: %s.", ", ".join(files))
     caption = "Serve it with: mlflow models serve --env-manager local --model-uri FOLDER"
     return Outcome({"fpr_bound": guard.fpr_bound}, [Table("MLflow model", ["", ""], rows, caption)])
 
@@ -114,7 +116,11 @@ def _write_pngs(step: "Step", folder: Path, stored: AdversarialSet, before: Arra
     clean = images_for(step.inputs.model, step.inputs.dataset).at_rows(stored.images.index)
     if len(clean) < len(stored.images) or clean.shape != stored.images.shape:
         raise InputError(f"{stored.name} is not of this model's test images. Attack them again.")
-    runtime, budget, after = step.runtime(clean), replace(stored.budget, quantize=True), Collected(len(clean))
+    runtime, budget, after = (
+        step.runtime(clean, labelled=False),
+        replace(stored.budget, quantize=True),
+        Collected(len(clean)),
+    )
     (folder / "images").mkdir(parents=True)
     for source in _reporting(step, clean.blocks(runtime.block_size), len(clean)):
         block, rows = Block.of(runtime, source), torch.isin(stored.images.index, source.index)

@@ -2,13 +2,16 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
 from traso.budget import Budget, choose_budgets
+from traso.cli.model_import import import_command, save_model
 from traso.cli.resolution import OPTIONS, Resolver
 from traso.data import sources
 from traso.data.dataset import Dataset
@@ -16,25 +19,31 @@ from traso.data.files import read_listing
 from traso.data.folders import list_unlabelled
 from traso.data.images import Images
 from traso.data.labels import are_names
+from traso.data.splits import unseen
 from traso.detect.detector import Detector
 from traso.disk import check_space
 from traso.errors import InputError
+from traso.evaluation.pairing_check import check_pairing
 from traso.evaluation.run import AdversarialSet
 from traso.models.building import assemble, describe
 from traso.models.classifier import Classifier
 from traso.models.pairing import framed_images, images_for
+from traso.runtime import Runtime, RuntimeOptions
+from traso.runtime.examination import Examination
 from traso.store import trust
 from traso.store.adversarial import read_adversarial, starts_from
 from traso.store.artifact import Artifact
 from traso.store.dataset import read_dataset, stored_size, write_dataset
 from traso.store.detector import check_guards, read_detector
-from traso.store.model import read_model, write_model
+from traso.store.examinations import keep_examination
+from traso.store.model import read_model
 from traso.usercode import SourceFile
 
 if TYPE_CHECKING:
     from traso.cli.step import Step
 
 log = logging.getLogger(__name__)
+_ENOUGH_TO_PAIR = 64
 
 
 class Inputs:
@@ -72,27 +81,35 @@ class Inputs:
 
     @cached_property
     def model(self) -> Classifier:
-        return read_model(self.model_artifact)
+        return read_model(self.model_artifact, store=self._step.store.root)
 
     @cached_property
     def dataset(self) -> Dataset:
         return read_dataset(self.dataset_artifact)
 
-    def test_images(self) -> Images:
-        """The test split, less any images that the model was trained on."""
-        images, trained_on = images_for(self.model, self.dataset), self.model_artifact.inputs.get("dataset")
-        # The split that a model was trained by stands as it is, even if it repeats a few images.
-        if "train" in self.dataset.splits and trained_on == [self.dataset_artifact.digest]:
-            return images
-        return self.unseen(images)
+    def runtime(self, images: Images, options: RuntimeOptions, *, labelled: bool) -> Runtime:
+        """The model's, read as it always was, and checked against the data if the images are of that."""
+        model, step = self.model, self._step
+        detector = next((read_detector(artifact) for artifact in self.used if artifact.kind == "detector"), None)
+        if detector is None and model.card.reading is None:
+            examination = Examination.of(model, images, len(self.dataset.classes) if labelled else 0)
+            keep_examination(step.store.root, self.model_artifact, examination, step.workspace.draft())
+            model.card = replace(model.card, reading=examination.reading)
+        runtime = Runtime(model, images, options, detector.reading_of(model) if detector else None)
+        if labelled:
+            sizes = {name: len(split) for name, split in self.dataset.splits.items()}
+            split = "test" if sizes["test"] >= _ENOUGH_TO_PAIR else max(sizes, key=sizes.__getitem__)
+            spell = partial(import_command, self.model_artifact)
+            check_pairing(runtime, model, images_for(model, self.dataset, split), (self.dataset, split), spell)
+        return runtime
 
-    def unseen(self, images: Images) -> Images:
-        unseen = images[~torch.isin(images.keys, self.model_artifact.keys("seen_keys"))]
-        if not len(unseen):
-            raise InputError("The model was trained on all of these images. Give it others.")
-        if len(unseen) < len(images):
-            log.warning("Using the %d of %d images that the model was not trained on.", len(unseen), len(images))
-        return unseen
+    def test_images(self) -> Images:
+        """The test split, less any images that are in the training split or that the model was trained on."""
+        in_training = [torch.from_numpy(split.keys) for name, split in self.dataset.splits.items() if name == "train"]
+        return self.unseen(images_for(self.model, self.dataset), *in_training)
+
+    def unseen(self, images: Images, *training_keys: Tensor) -> Images:
+        return unseen(images, torch.cat([self.model_artifact.keys("seen_keys"), *training_keys]))
 
     def image_files(self, path: Path, shape: Sequence[int] | None) -> Images:
         """Unlabelled images. They are brought to `shape`, if there is one, even for a model of no fixed size."""
@@ -155,11 +172,10 @@ class Inputs:
             )
         card, source = describe(spec)
         model, saved = assemble(card, source, None, self._step.seed), list[Artifact]()
-        if source:
-            trust.remember(source)
         arguments = ["import-model", spec, "--seed", str(self._step.seed)]
-        with self._step.writing("model", [], saved, arguments=arguments, on_the_way=True) as writer:
-            write_model(writer, model.card, model.state_dict())
+        save_model(
+            model, source, partial(self._step.writing, "model", [], saved, arguments=arguments, on_the_way=True), saved
+        )
         return saved[0]
 
 

@@ -19,7 +19,6 @@ from traso.cli.startup import importing
 from traso.data.images import Images
 from traso.disk import check_space, check_writable
 from traso.errors import InputError
-from traso.evaluation.reliability import warn_if_near_chance
 from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.team import Team
 from traso.store.artifact import Artifact
@@ -110,10 +109,8 @@ class Step:
 
     def runtime(self, images: Images, *, labelled: bool = True) -> Runtime:
         self.reserve(0)
-        runtime = Runtime(self.inputs.model, images, self.options)
+        runtime = self.inputs.runtime(images, self.options, labelled=labelled)
         self._agreed_inputs()
-        if labelled and images.are_labelled:
-            warn_if_near_chance(runtime, images)
         return runtime
 
     def journal(self, runtime: Runtime, *job: object) -> AbstractContextManager[Journal]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from traso.api import Names, Sizes, budgets_for, labelled, listed, one_budget
+from traso.api import Names, Sizes, budgets_for, labelled, listed, one_budget, paired
 from traso.attacks.methods import plan_attacks
 from traso.callbacks import Progress, no_progress
 from traso.data.loaders import Source, as_images
@@ -17,7 +17,7 @@ from traso.detect.guard import Guard
 from traso.detect.guarded import GuardedEvaluation, evaluate_guarded
 from traso.detect.scorers.methods import Method
 from traso.detect.scorers.scorer import is_two_sided
-from traso.runtime import Runtime, RuntimeOptions
+from traso.runtime import RuntimeOptions
 from traso.runtime.isolation import isolated
 
 
@@ -42,7 +42,7 @@ def calibrate(
     held = calibration.distinct(detector_part(data, "calibration"))
     if criterion == "fpr":
         calibration.checked_tail_count(len(held), fpr, is_two_sided(named.new(settings)))
-    runtime, budget = Runtime(model, data, options), one_budget(model, eps, norm)
+    runtime, budget = paired(model, data, options), one_budget(model, eps, norm)
     fitting = Fitting(runtime, lambda: detector_part(data, "fit"), (), budget, seed, progress)
     fitted = calibration.fit(named, fitting, settings, criterion)
     return Guard(model, calibration.calibrate(runtime, fitted, held, progress=progress).detector(fpr, criterion))
@@ -66,7 +66,8 @@ def evaluate_guard(
 ) -> GuardedEvaluation:
     """As `evaluate`, with the detector's figures and the attack that knows it."""
     budgets, data = budgets_for(guard.model, eps, norm, quantize=quantize), labelled(images, labels)
-    runtime, planned = Runtime(guard.model, data, options), plan_attacks(listed(attacks), budgets, settings)
+    planned = plan_attacks(listed(attacks), budgets, settings)
+    runtime = paired(guard.model, data, options, guard.detector.reading_of(guard.model))
     how: dict[str, Any] = {"seed": seed, "progress": progress}
     return evaluate_guarded(runtime, guard.detector, data, planned, budgets, (), adaptive_limit, **how)
 
@@ -85,5 +86,5 @@ def sweep(
 ) -> dict[str, sweeping.Distances]:
     """Each transformation against the detection paper's sixteen attacks."""
     data, parsed = as_images(images, labels), sweeping.parse_sweep(listed(transforms))
-    found = sweeping.sweep(Runtime(model, data, options), parsed, data, (), examples, seed, progress)
+    found = sweeping.sweep(paired(model, data, options), parsed, data, (), examples, seed, progress)
     return {str(transform): distances for transform, distances in found.items()}

@@ -22,6 +22,7 @@ from traso.detect.thresholds import Thresholds, best_share, cuts_by_score
 from traso.errors import InputError, blame_input, check_choice
 from traso.runtime import Runtime
 from traso.runtime.collecting import Collected
+from traso.runtime.examination import Examination
 from traso.seeds import seeded
 
 CRITERIA = ("fpr", "score")
@@ -37,6 +38,7 @@ class Calibration:
     scores: Tensor  # theirs, in the same order
     shape: tuple[int, ...]
     seen_keys: Tensor
+    examination: Examination | None = None
 
     def detector(self, fpr: float = 0.05, criterion: str = "fpr") -> Detector:
         two_sided, clean = is_two_sided(self.fitted.scorer), self.fitted.fit_scores.get("clean")
@@ -55,7 +57,7 @@ class Calibration:
                 f"With {self.fitted}, the scores of clean images are all alike or not finite. "
                 "Try another --transform or --method, and check the model."
             )
-        return Detector(self.fitted, thresholds, self.shape, self.seen_keys)
+        return Detector(self.fitted, thresholds, self.shape, self.seen_keys, self.examination)
 
 
 def distinct(images: Images) -> Images:
@@ -107,7 +109,7 @@ def calibrate(
     if fitted.method.source:
         _check_independence(runtime, fitted, images, found["scores"])
     seen = images.keys if from_outside else images.keys[:0]
-    return Calibration(fitted, images.index, found["scores"], images.shape, seen)
+    return Calibration(fitted, images.index, found["scores"], images.shape, seen, runtime.examination)
 
 
 def _check_independence(runtime: Runtime, fitted: Fitted, images: Images, scores: Tensor) -> None:

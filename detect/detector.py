@@ -1,17 +1,21 @@
 """A fitted method with its thresholds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from traso.data.images import Images
 from traso.detect.scorers.methods import Method
 from traso.detect.scorers.scorer import Scorer, layers_of
 from traso.detect.thresholds import Thresholds
 from traso.detect.view import View, measure
 from traso.errors import InputError, blame_input
+from traso.models.outputs import Reading
+from traso.models.probe import probe_images
 from traso.runtime import Runtime
+from traso.runtime.examination import Examination, examine
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,34 @@ class Detector:
     thresholds: Thresholds
     shape: tuple[int, ...]  # of the images that it was calibrated on
     seen_keys: Tensor  # of calibration images from outside the test split
+    examination: Examination | None = None  # of its model. One from before 0.4.0 has none
+
+    def reading_of(self, model: nn.Module) -> Reading:
+        """How the model was read for the thresholds. It is refused if it no longer answers as it did then."""
+        if self.examination is None:
+            return self._unrecorded_reading(model)
+        if not self.examination.holds_for(model):
+            raise InputError(
+                "The model does not answer as it did when the detector was calibrated, so the guarantee would not "
+                "hold. Calibrate a detector for this model."
+            )
+        return self.examination.reading
+
+    def _unrecorded_reading(self, model: nn.Module) -> Reading:
+        """Such a detector took the first part of the output, in batches, and sigmoids for logits or probabilities."""
+        reading = examine(model, Images.of(probe_images(self.shape)), output="0").reading
+        if reading.batches == "one":
+            raise InputError(
+                "The model's answer for an image depends on its batch, and this detector was calibrated in batches. "
+                "Calibrate it again."
+            )
+        # Between logits that lie in [0, 1], the KL divergence is at most a half.
+        took_logs = self.fitted.method.name in ("dual", "single") and bool(self.thresholds.reference.max() > 0.5)
+        return (
+            replace(reading, scale="probabilities" if took_logs else "logits")
+            if reading.scale == "sigmoids"
+            else reading
+        )
 
     def scores(self, runtime: Runtime, images: Tensor, logits: Tensor | None = None) -> Tensor:
         return self.settled(runtime, images, self.fitted.scores(runtime, images, logits))

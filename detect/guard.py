@@ -22,10 +22,10 @@ from traso.detect.detector import Detector
 from traso.errors import InputError, check_choice
 from traso.models.classifier import Classifier
 from traso.models.pairing import unread_images
+from traso.models.probe import probe_images
 from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.copying import copy_model
 from traso.runtime.isolation import isolated
-from traso.seeds import generator
 
 File = str | Path | bytes | Image
 # A pass sets torch's precision and hangs hooks on the model, so a server's threads take turns.
@@ -50,9 +50,9 @@ class Guard(nn.Module):
     def __init__(self, model: nn.Module, detector: Detector, *, on_error: str = "stop") -> None:
         super().__init__()
         # A copy, since the guarantee holds for these weights alone.
-        self.model, self.detector = copy_model(model).eval().requires_grad_(False), detector
+        self.model, self.detector = copy_model(model).float().eval().requires_grad_(False), detector
         self.on_error = check_choice(on_error, ("stop", "skip"), "on_error")
-        self.register_buffer("_place", next(model.parameters(), torch.zeros(0)).new_zeros(0), persistent=False)
+        self.register_buffer("_place", next(self.model.parameters(), torch.zeros(0)).new_zeros(0), persistent=False)
         self.register_load_state_dict_pre_hook(_refuse_other_weights)
         self._runtimes: dict[torch.device, Runtime] = {}
 
@@ -106,8 +106,8 @@ class Guard(nn.Module):
         if any(weight.is_floating_point() and weight.itemsize < 4 for weight in self.parameters()):
             raise InputError("A guard judges in float32, and its weights have been rounded. Load it again.")
         if device not in self._runtimes:
-            sample = Images.of(torch.rand(4, *self.detector.shape, generator=generator("guard")))
-            self._runtimes[device] = Runtime(self.model, sample, RuntimeOptions(str(device)))
+            sample, reading = Images.of(probe_images(self.detector.shape)), self.detector.reading_of(self.model)
+            self._runtimes[device] = Runtime(self.model, sample, RuntimeOptions(str(device)), reading)
         return self._runtimes[device]
 
 

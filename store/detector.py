@@ -10,6 +10,7 @@ from traso.detect.thresholds import Thresholds
 from traso.errors import InputError, blame_input
 from traso.store import trust
 from traso.store.artifact import Artifact
+from traso.store.examinations import encode_examination, examination_in
 from traso.store.writer import Writer
 
 # Their one fitted value has a setting of its own.
@@ -27,6 +28,8 @@ def write_detector(writer: Writer, calibration: Calibration, thresholds: Thresho
         writer.put_all("fit/distance/", {str(n): scores for n, scores in enumerate(fitted.fit_scores.values())})
     writer.put_all("", {"fit/keys": fitted.keys} if len(fitted.keys) else {})
     writer.put_all("state/", arrays)
+    if calibration.examination:
+        writer.provenance["examination"] = encode_examination(calibration.examination)
     if method.name in _OF_ONE_TRANSFORM:
         writer.settings["transform"] = plain.pop("transform")
     writer.settings |= {"method": method.name, "source": method.source and method.source.digest, "state": plain}
@@ -45,7 +48,7 @@ def read_calibration(artifact: Artifact, recall: trust.Recall = trust.recall) ->
     held, fit, settings = artifact.group("calibration/"), artifact.arrays, artifact.settings
     with blame_input(f"{artifact.path} is no whole detector"):
         name, needed = settings["method"], needed_file(artifact)
-        method = Method(name, needed and recall(*needed))
+        method = Method(name, needed and next(recall(*needed)))
         plain = settings.get("state", {}) | ({"transform": settings["transform"]} if name in _OF_ONE_TRANSFORM else {})
         names = artifact.texts("fit/sets") if "fit/sets" in fit else []
         fitted = Fitted(
@@ -56,12 +59,16 @@ def read_calibration(artifact: Artifact, recall: trust.Recall = trust.recall) ->
             {family: artifact.tensor(f"fit/distance/{number}") for number, family in enumerate(names)},
         )
         seen = artifact.keys("calibration/keys")
-        return Calibration(fitted, held["source_index"], held["distance"], tuple(settings["shape"]), seen)
+        return Calibration(
+            fitted, held["source_index"], held["distance"], tuple(settings["shape"]), seen, examination_in(artifact)
+        )
 
 
 def read_detector(artifact: Artifact, recall: trust.Recall = trust.recall) -> Detector:
     calibration = read_calibration(artifact, recall)
-    return Detector(calibration.fitted, read_thresholds(artifact), calibration.shape, calibration.seen_keys)
+    return Detector(
+        calibration.fitted, read_thresholds(artifact), calibration.shape, calibration.seen_keys, calibration.examination
+    )
 
 
 def read_thresholds(artifact: Artifact) -> Thresholds:

@@ -1,6 +1,6 @@
 """The `model` artifact: weights and preprocessing, and for a trained model its other checkpoints and its history."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,26 +12,34 @@ from traso.errors import InputError, check_choice
 from traso.models.building import build
 from traso.models.classifier import Classifier, ModelCard
 from traso.models.weights import State, load_weights
+from traso.runtime.examination import Examination
 from traso.store import trust
 from traso.store.artifact import Artifact
 from traso.store.budgets import decode_budget, encode_budget
+from traso.store.examinations import encode_examination, examination_in
 from traso.store.writer import Writer
 from traso.training.loop import Training
 from traso.training.losses import find_objective
 from traso.training.recipe import Recipe
 from traso.training.rift import Rift
 
+# Written only where they are set, so that a model without them has the digest that it always had.
+_RARE = ("head", "neighbours", "pad", "output", "bgr", "exif", "resize_all", "class_order", "stated", "reading")
+
 
 def stored_size(model: Classifier) -> int:
     return sum(4 * weight.numel() for weight in model.state_dict().values())
 
 
-def write_model(writer: Writer, card: ModelCard, weights: State, seen_keys: Tensor | None = None) -> None:
+def write_model(
+    writer: Writer, card: ModelCard, weights: State, examination: Examination | None, seen_keys: Tensor | None = None
+) -> None:
     """`seen_keys` are those of the images that it was trained and validated on."""
-    writer.settings["model"] = asdict(card) | {"budget": card.budget and encode_budget(card.budget)}
-    for rare in ("head", "neighbours"):
-        if not getattr(card, rare):
-            del writer.settings["model"][rare]
+    facts, usual = asdict(replace(card, reading=None)), ModelCard(card.architecture)
+    facts = {key: value for key, value in facts.items() if key not in _RARE or value != getattr(usual, key)}
+    writer.settings["model"] = facts | {"budget": card.budget and encode_budget(card.budget)}
+    # Not in the digest, since each processor rounds the probe's scores in its own way.
+    writer.provenance |= {"examination": encode_examination(examination)} if examination else {}
     writer.put_all("weights/", _storable(weights))
     if seen_keys is not None and len(seen_keys):
         writer.put("seen_keys", seen_keys)
@@ -77,12 +85,29 @@ def read_weights(artifact: Artifact, checkpoint: str | None = None) -> State:
     return artifact.group("weights/")
 
 
-def read_model(artifact: Artifact, recall: trust.Recall = trust.recall) -> Classifier:
+def read_model(artifact: Artifact, recall: trust.Recall = trust.recall, store: Path | None = None) -> Classifier:
+    """The model, from the first place at which it still answers as it did when it was examined."""
     # The weights first: reading them checks the digest, and with it the card.
     weights, card, needed = read_weights(artifact), read_card(artifact), needed_file(artifact)
-    network = build(card, needed and recall(*needed))
-    load_weights(network, weights)
-    return Classifier(network, card)
+    examination, errors = examination_in(artifact, store), []
+    for source in recall(*needed) if needed else [None]:
+        try:
+            load_weights(network := build(card, source), weights)
+        except InputError as error:
+            errors.append(error)
+            continue
+        model = Classifier(network, replace(card, reading=examination.reading if examination else None))
+        if examination is None or examination.holds_for(model):
+            return model
+        depends_on = f"A file or a setting that {needed[1]} reads" if needed else "The library that builds it"
+        fix = f", or add --trust and the {needed[1]} of an unchanged copy" if needed else ""
+        errors.append(
+            InputError(
+                f"{artifact.name} no longer answers as it did when it was stored. {depends_on} has changed. Put that "
+                f"back{fix}. To take it as it now is, export its weights (traso export), and import those."
+            )
+        )
+    raise errors[0]
 
 
 def needed_file(artifact: Artifact) -> trust.Needed | None:

@@ -33,7 +33,18 @@ class _Attack(_Part):
     name: str
 
 
+class StoredExamination(_Part):
+    part: Count
+    width: Annotated[int, Field(gt=0, le=1 << 30)]
+    scale: Literal["logits", "probabilities", "sigmoids"]
+    batches: Literal["any", "two or more", "one"]
+    rivals: Annotated[list[Count], Field(max_length=1000)]
+    shape: Annotated[list[Annotated[int, Field(gt=0, le=8192)]], Field(min_length=3, max_length=3)]
+    scores: Annotated[list[Annotated[list[Number], Some]], Some]
+
+
 class _Provenance(_Part):
+    examination: StoredExamination | None = None
     created: str = ""
     command: str = ""
     arguments: list[str] = []
@@ -70,6 +81,13 @@ class _Card(BaseModel):
     budget: _Budget | None
     head: str | None = None
     neighbours: dict[str, Digest] = {}
+    pad: bool = False
+    output: str | None = None
+    bgr: bool | None = None
+    exif: bool | None = None
+    resize_all: bool | None = None
+    class_order: str | None = None
+    stated: list[str] = []
 
 
 class _Recipe(_Part):

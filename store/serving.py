@@ -5,18 +5,27 @@ import math
 import re
 import shutil
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from importlib.metadata import requires, version
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import traso
 from traso.detect.guard import Guard
+from traso.errors import InputError
+from traso.models.outputs import Logits
+from traso.models.probe import probe_images
+from traso.runtime.examination import Examination
 from traso.store import detector as stored_detector
-from traso.store import mlflow_link, trust
+from traso.store import mlflow_link
 from traso.store import model as stored_model
 from traso.store.artifact import Artifact
+from traso.store.bundling import least_bundle
 from traso.usercode import SourceFile
 
 _ANSWERS = {
@@ -30,21 +39,44 @@ _ANSWERS = {
 }
 
 
-def save_for_serving(folder: Path, model: Artifact, detector: Artifact, scratch: Path) -> Guard:
-    """It holds all the code that it needs: traso's own, and the user's files."""
+def save_for_serving(folder: Path, model: Artifact, detector: Artifact, scratch: Path) -> tuple[Guard, list[str]]:
+    """It holds traso's code, and those of the user's files that it needs, whose names are returned."""
     guard = Guard(stored_model.read_model(model), stored_detector.read_detector(detector))
+    probe, names = probe_images(guard.detector.shape), []
+    expected, examination = (
+        guard(probe).distance,
+        Examination.of_examined(Logits(guard.model, guard.detector.reading_of(guard.model)), probe.shape[1:]),
+    )
+
+    def model_answers(source: SourceFile) -> bool:
+        return examination.holds_for(stored_model.read_model(model, lambda *_: iter([source])))
+
+    def detector_answers(source: SourceFile) -> bool:
+        found = Guard(guard.model, stored_detector.read_detector(detector, lambda *_: iter([source])))(probe)
+        return torch.allclose(found.distance, expected, equal_nan=True)
+
     (data := scratch / "guard").mkdir(parents=True)
-    for artifact, kind in ((model, stored_model), (detector, stored_detector)):
+    for artifact, kind, answers in (
+        (model, stored_model, model_answers),
+        (detector, stored_detector, detector_answers),
+    ):
         shutil.copyfile(artifact.path, data / f"{artifact.kind}.h5")
         if needed := kind.needed_file(artifact):
-            source = trust.lay_out(trust.recall(*needed), needed[2], data / needed[0])
-            (data / f"{needed[0]}.txt").write_text(source.path.relative_to(data).as_posix(), encoding="utf-8")
+            if (bundle := least_bundle(needed, answers, scratch / "trials")) is None:
+                raise InputError(
+                    f"Away from its folder, {needed[1]} fails or answers otherwise, so it cannot be served. Have it "
+                    f'name each file that it reads from its own place, as in Path(__file__).parent / "config.json", '
+                    f"and make the {artifact.kind} again."
+                )
+            source = bundle.write(data / artifact.kind)
+            (data / f"{artifact.kind}.txt").write_text(source.path.relative_to(data).as_posix(), encoding="utf-8")
+            names += bundle.names
     mlflow_link.configure()
     from mlflow import pyfunc
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, Schema
 
-    answers = Schema([ColSpec(kind, name, required=name != "distance") for name, kind in _ANSWERS.items()])
+    columns = Schema([ColSpec(kind, name, required=name != "distance") for name, kind in _ANSWERS.items()])
     # It asks for an example input, which would have to be one of the user's images.
     with warnings.catch_warnings(action="ignore"):
         pyfunc.save_model(
@@ -53,10 +85,10 @@ def save_for_serving(folder: Path, model: Artifact, detector: Artifact, scratch:
             data_path=str(data),
             # traso is on no package index, where its name would find someone else's package.
             code_paths=[str(Path(traso.__file__).parent)],
-            signature=ModelSignature(Schema([ColSpec("binary", "image")]), answers),
+            signature=ModelSignature(Schema([ColSpec("binary", "image")]), columns),
             pip_requirements=_requirements(stored_model.read_card(model).architecture),
         )
-    return guard
+    return guard, list(dict.fromkeys(names))
 
 
 class _Served:
@@ -88,13 +120,15 @@ def _load_pyfunc(path: str) -> _Served:
     """MLflow calls this by its name. Whoever serves an MLflow model has chosen to run the code in it."""
     data = Path(path)
 
-    def bundled(digest: str, name: str, neighbours: Mapping[str, str]) -> SourceFile:
-        return SourceFile.read(data / (data / f"{digest}.txt").read_text(encoding="utf-8"))
+    def bundled(kind: str, *needed: Any) -> Iterator[SourceFile]:
+        yield replace(SourceFile.read(data / (data / f"{kind}.txt").read_text(encoding="utf-8")), is_copy=True)
 
-    model = stored_model.read_model(Artifact.open(data / "model.h5"), bundled)
-    return _Served(
-        Guard(model, stored_detector.read_detector(Artifact.open(data / "detector.h5"), bundled), on_error="skip")
-    )
+    model = stored_model.read_model(Artifact.open(data / "model.h5"), partial(bundled, "model"))
+    detector = stored_detector.read_detector(Artifact.open(data / "detector.h5"), partial(bundled, "detector"))
+    guard = Guard(model, detector, on_error="skip")
+    # A model that answers otherwise on this machine is refused now, and not at the first request.
+    guard(probe_images(detector.shape))
+    return _Served(guard)
 
 
 def _requirements(architecture: str) -> list[str]:

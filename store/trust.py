@@ -1,10 +1,11 @@
 """The Python files that this user has named. They are kept for the user, since stores are passed around."""
 
 import hashlib
+import itertools
 import os
 import re
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from platformdirs import user_data_path
@@ -14,7 +15,8 @@ from traso.usercode import SourceFile
 
 # A file's SHA-256, its name, and the SHA-256 of each of its neighbours.
 Needed = tuple[str, str, Mapping[str, str]]
-Recall = Callable[[str, str, Mapping[str, str]], SourceFile]
+Recall = Callable[[str, str, Mapping[str, str]], Iterator[SourceFile]]
+_MOST_ORIGINS = 20
 
 
 def needed(digest: str | None, reference: str, neighbours: Mapping[str, str]) -> Needed | None:
@@ -25,27 +27,30 @@ def remember(source: SourceFile) -> None:
     """Keep copies, of its neighbours too, so that a model still loads after they have been edited or moved."""
     for neighbour in source.neighbours().values():
         _write(_folder() / "neighbours" / f"{neighbour.digest}.py", neighbour.code)
-    _write(_folder() / f"{source.digest}.origin", os.fsencode(source.path))
+    # Copies of a project share its files' hashes, and may differ in whatever else those read.
+    origins = [os.fsencode(path) for path in dict.fromkeys([source.path, *_origins(source.digest)])]
+    _write(_folder() / f"{source.digest}.origin", b"\0".join(origins[:_MOST_ORIGINS]))
     _write(_folder() / f"{source.digest}.py", source.code)
 
 
-def recall(digest: str, name: str, neighbours: Mapping[str, str]) -> SourceFile:
-    """The file as it was, where it finds its neighbours as they were."""
+def recall(digest: str, name: str, neighbours: Mapping[str, str]) -> Iterator[SourceFile]:
+    """The file as it was, with its neighbours as they were: at each place where it was named, the latest first."""
     code = _kept(_folder(), digest)
-    if code is None:
+    if code is None or not _origins(digest):
         raise InputError(
             f"This needs a Python file, {name} (SHA-256 {digest[:16]}…), that you have not named before. "
             "If you trust that file, add --trust and its path."
         )
-    source = SourceFile(Path(os.fsdecode((_folder() / f"{digest}.origin").read_bytes())), code)
-    places = [source.path.parent / path for path in neighbours if _is_module(path)]
-    if [_digest_at(place) for place in places] == list(neighbours.values()):
-        return source
-    tree = hashlib.sha256(repr((digest, sorted(neighbours.items()))).encode()).hexdigest()
-    return lay_out(source, neighbours, _folder() / "projects" / tree)
+    sources = [SourceFile(path, code) for path in _origins(digest)]
+    places = [[source.path.parent / path for path in neighbours if _is_module(path)] for source in sources]
+    in_place = [list(map(_digest_at, own)) == list(neighbours.values()) for own in places]
+    yield from itertools.compress(sources, in_place)
+    if not all(in_place):
+        tree = hashlib.sha256(repr((digest, sorted(neighbours.items()))).encode()).hexdigest()
+        yield _lay_out(sources[0], neighbours, _folder() / "projects" / tree)
 
 
-def lay_out(source: SourceFile, neighbours: Mapping[str, str], folder: Path) -> SourceFile:
+def _lay_out(source: SourceFile, neighbours: Mapping[str, str], folder: Path) -> SourceFile:
     """Write the file and its neighbours under `folder`, placed as they were among each other."""
     levels = 1 + max((path.split("/").count("..") for path in neighbours), default=0)
     home = folder.joinpath(*source.path.parent.parts[1:][-levels:])
@@ -62,7 +67,12 @@ def lay_out(source: SourceFile, neighbours: Mapping[str, str], folder: Path) -> 
             )
         _write(place, code)
     _write(home / source.path.name, source.code)
-    return SourceFile(home / source.path.name, source.code)
+    return SourceFile(home / source.path.name, source.code, is_copy=True)
+
+
+def _origins(digest: str) -> list[Path]:
+    listed = _folder() / f"{digest}.origin"
+    return [Path(os.fsdecode(path)) for path in listed.read_bytes().split(b"\0")] if listed.is_file() else []
 
 
 def _is_module(path: str) -> bool:

@@ -25,6 +25,7 @@ class Writer:
         self.path = path
         self.settings: dict[str, Any] = {}
         self.results: dict[str, Any] = {}
+        self.provenance: dict[str, Any] = {}  # what the digest leaves out
         self.inherited: dict[str, list[str]] = {}  # lineage that is known only by its digests
         self._file = h5py.File(path, "x", locking=False, rdcc_nbytes=0)
         self._hashes: dict[str, ArrayHash] = {}
@@ -55,7 +56,12 @@ class Writer:
             lineage.setdefault(source.kind, []).append(source.digest)
         arrays = {name: hashed.describe(self._file[name]) for name, hashed in self._hashes.items()}
         digest = digest_of(kind, arrays, lineage, self.settings, self.results)
-        parts = {"inputs": lineage, "settings": self.settings, "results": self.results, "provenance": provenance}
+        parts = {
+            "inputs": lineage,
+            "settings": self.settings,
+            "results": self.results,
+            "provenance": {**provenance, **self.provenance},
+        }
         self._file.attrs.update({key: to_json(value) for key, value in parts.items()})
         self._file.attrs.update(kind=kind, format_version=FORMAT_VERSION, digest=digest, run_id=run_id)
         self._file.close()

@@ -13,11 +13,14 @@ from traso.budget import Budget, choose_budgets, parse_number
 from traso.callbacks import Progress, no_progress
 from traso.data.images import Images
 from traso.data.loaders import Source, as_images
+from traso.data.splits import unseen
 from traso.errors import InputError, check_choice
 from traso.evaluation import run
-from traso.evaluation.reliability import warn_if_near_chance
+from traso.evaluation.pairing_check import check_pairing
 from traso.evaluation.result import Evaluation
+from traso.models.building import with_stated
 from traso.models.classifier import Classifier, ModelCard
+from traso.models.outputs import Reading
 from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.collecting import Collected
 from traso.runtime.copying import copy_model
@@ -48,19 +51,32 @@ class Trained:
 def classifier(
     network: nn.Module,
     *,
-    mean: float | Sequence[float] = 0.0,
-    std: float | Sequence[float] = 1.0,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
     resize: int | None = None,
     input_size: tuple[int, int, int] | None = None,
-    interpolation: str = "bilinear",
+    interpolation: str | None = None,
     classes: Sequence[str] = (),
+    bgr: bool | None = None,
+    output: int | str | None = None,
+    trust_labels: bool = False,
 ) -> Classifier:
-    """A copy of a network that expects normalised images, as a model that takes raw ones."""
-    if resize and not input_size:
+    """A copy of a network that expects normalised images, as a model that takes raw ones.
+
+    What is given here is obeyed. What is not, a step checks against its labelled images. `output` is the name or place
+    of the scores among what the network returns, and `trust_labels` says that no other order of classes is to be tried.
+    A model that this function or `load_model` made keeps all that is not given anew.
+    """
+    card = network.card if isinstance(network, Classifier) else ModelCard(type(network).__name__)
+    if resize and not (input_size or card.input_size):
         raise InputError("resize is the shorter side before the crop, so it needs input_size, the shape after it.")
-    mean, std = (tuple(np.ravel(values).tolist()) for values in (mean, std))
-    card = ModelCard(type(network).__name__, {}, None, mean, std, input_size, resize, interpolation)
-    return Classifier(copy_model(network), replace(card, classes=tuple(classes)))
+    given: dict[str, Any] = {"resize": resize, "input_size": input_size, "interpolation": interpolation, "bgr": bgr}
+    given |= {key: tuple(np.ravel(own).tolist()) for key, own in (("mean", mean), ("std", std)) if own is not None}
+    given |= {"classes": tuple(classes) or None, "class_order": "index" if trust_labels else None}
+    given = {key: value for key, value in given.items() if value is not None}
+    given |= {} if output is None else {"output": str(output), "reading": None}
+    copy = copy_model(network.network if isinstance(network, Classifier) else network)
+    return Classifier(copy, with_stated(card.told(**given), given))
 
 
 @isolated()
@@ -83,7 +99,7 @@ def attack(
     (planned,) = plan_attacks([method], [one_budget(model, eps, norm, quantize=quantize)], settings, target)
     data = as_images(images, labels)
     return dict(
-        Collected(len(data), generate(Runtime(model, data, options), data, planned, seed=seed, progress=progress))
+        Collected(len(data), generate(paired(model, data, options), data, planned, seed=seed, progress=progress))
     )
 
 
@@ -105,9 +121,7 @@ def evaluate(
     """Clean and robust accuracy, with the verdict on each image."""
     budgets = budgets_for(model, eps, norm, quantize=quantize)
     planned, data = plan_attacks(listed(attacks), budgets, settings), labelled(images, labels)
-    runtime = Runtime(model, data, options)
-    warn_if_near_chance(runtime, data)
-    return run.evaluate(runtime, data, planned, budgets, seed=seed, progress=progress)
+    return run.evaluate(paired(model, data, options), data, planned, budgets, seed=seed, progress=progress)
 
 
 @isolated()
@@ -145,7 +159,10 @@ def train(
     if validation is None:
         data, held = split_validation(data)
     else:
-        held = validation_sample(labelled(*validation) if isinstance(validation, tuple) else labelled(validation, None))
+        held = labelled(*validation) if isinstance(validation, tuple) else labelled(validation, None)
+        held = validation_sample(unseen(held, data.keys, "validation"))
+    if fine_tune:
+        paired(model, data, options)
     training = start_training(model, data, held, recipe, options=options, seed=seed, progress=progress)
     for _ in training:
         pass
@@ -178,8 +195,15 @@ def optimize_strategy(
     """Search, on training images, for the PGD attack that would train this model best."""
     size, rules = SearchSize(population, generations, probe_size), single_search_rules(preset).told((), None, engine)
     probe, budget = labelled(images, labels).sample(probe_size, seed), one_budget(model, eps, norm)
-    search = search_once(Runtime(model, probe, options), probe, budget, lr, rules, size, seed, progress)
+    search = search_once(paired(model, probe, options), probe, budget, lr, rules, size, seed, progress)
     return search.found_for(budget)
+
+
+def paired(model: nn.Module, images: Images, options: RuntimeOptions | None, reading: Reading | None = None) -> Runtime:
+    """The model's runtime, once it is known to go with the images."""
+    runtime = Runtime(model, images, options, reading)
+    check_pairing(runtime, model, images)
+    return runtime
 
 
 def labelled(images: Source, labels: Tensor | None) -> Images:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from statistics import NormalDist
 
 import torch
+from scipy.special import bdtrc
 from torch import Tensor
 
 Z = NormalDist().inv_cdf(0.975)
@@ -38,6 +39,36 @@ class Rate:
             return "none to count"
         low, high = self.interval
         return f"{self.count / self.total:.2%} ({self.count}/{self.total}; {low:.1%} to {high:.1%})"
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """An accuracy beside that of chance: of the same answers in a random order."""
+
+    rate: Rate
+    chance: float
+
+    @classmethod
+    def of(cls, predictions: Tensor, labels: Tensor, classes: int) -> "Agreement":
+        """Images of one class are judged against a blind guess."""
+        answers, truths = (own[own >= 0].bincount(minlength=classes).double() for own in (predictions, labels))
+        chance = float(answers @ truths) / len(labels) ** 2 if truths.count_nonzero() > 1 else 1 / classes
+        return cls(Rate.of(predictions == labels), chance)
+
+    @property
+    def kappa(self) -> float:
+        """Cohen's kappa: 0 at chance, and 1 if every answer is right."""
+        return (self.rate.count / self.rate.total - self.chance) / (1 - self.chance)
+
+    @property
+    def p_value(self) -> float:
+        """How likely chance is to do as well."""
+        return float(bdtrc(self.rate.count - 1, self.rate.total, self.chance))
+
+    @property
+    def is_near_chance(self) -> bool:
+        """Hardly above chance; or modest, on so few images that chance could well match it."""
+        return self.kappa <= 0.1 or (self.kappa < 0.4 and self.p_value > 0.05)
 
 
 def rates_by_class(hits: Tensor, labels: Tensor) -> dict[int, Rate]:

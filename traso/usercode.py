@@ -1,22 +1,29 @@
 """Objects that a user names as `FILE.py:NAME`."""
 
+import ast
 import hashlib
 import os
+import re
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import invalidate_caches
-from itertools import takewhile
+from itertools import product, takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from traso.errors import InputError, blame_input, check_choice
 
+_CODE_AND_SETTINGS = (".py", ".json", ".yaml", ".yml", ".toml", ".ini", ".cfg")
+
 
 @dataclass(frozen=True)
 class SourceFile:
     path: Path
     code: bytes
+    is_copy: bool = False  # laid out by traso with its neighbours alone, which then come before any namesakes
 
     @classmethod
     def read(cls, path: Path) -> "SourceFile":
@@ -40,6 +47,21 @@ class SourceFile:
     def neighbour_digests(self) -> dict[str, str]:
         return {name: file.digest for name, file in sorted(self.neighbours().items())}
 
+    def related(self) -> set[Path]:
+        """The files of its project that its code imports or names anywhere, even in what has not run yet."""
+        found, waiting = {self.path}, [self]
+        while waiting:
+            for path in set(_mentioned(waiting.pop(), _roots(self.path.parent))) - found:
+                found.add(path)
+                waiting += [SourceFile.read(path)] if path.suffix == ".py" else []
+        return found - {self.path}
+
+    @property
+    def fingerprint(self) -> str:
+        """Its digest, which also changes with the code and the settings that it is `related` to."""
+        files = [SourceFile.read(path).digest for path in sorted(self.related()) if path.suffix in _CODE_AND_SETTINGS]
+        return hashlib.sha256("".join([self.digest, *files]).encode()).hexdigest() if files else self.digest
+
 
 def names_file(spec: str) -> bool:
     return spec.endswith(".py") or spec.rpartition(":")[0].endswith(".py")
@@ -52,10 +74,49 @@ def read_reference(spec: str) -> tuple[SourceFile, str]:
     return SourceFile.read(Path(path)), name
 
 
+def forget_runs() -> None:
+    """Have every file run afresh when it is next loaded, and import its neighbours afresh."""
+    while _runs:
+        _forget_last_run()
+
+
+def _forget_last_run() -> None:
+    (run := next(reversed(_runs.values()))).make_way()
+    _runs.popitem()
+    # The last of that name, since the program may have had the folder on its path already.
+    if (folder := str(run.roots[0])) in sys.path:
+        del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]
+
+
+def _roots(folder: Path) -> tuple[Path, Path]:
+    """A file's folder, and the one above its package."""
+    return folder, [folder, *takewhile(lambda above: (above / "__init__.py").is_file(), folder.parents)][-1].parent
+
+
+def _mentioned(source: SourceFile, roots: tuple[Path, Path]) -> Iterator[Path]:
+    nodes: list[ast.AST] = []
+    with suppress(SyntaxError, ValueError):
+        nodes = list(ast.walk(ast.parse(source.code)))
+    places = []
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            level, above = getattr(node, "level", 0), getattr(node, "module", None) or ""
+            bases = source.path.parents[level - 1 : level] if level else roots
+            for base, parts in product(bases, (f"{above}.{alias.name}".strip(".").split(".") for alias in node.names)):
+                packages = [base.joinpath(*parts[: depth + 1]) for depth in range(len(parts)) if parts[0] != "traso"]
+                places += [path for own in packages for path in (own.with_name(f"{own.name}.py"), own / "__init__.py")]
+    texts = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    names = [text for text in texts if re.fullmatch(r"[\w.-][\w ./-]{0,199}", text) and ".." not in text]
+    folders = [roots[0], source.path.parent]
+    folders += [folder / name for folder in folders for name in names if os.path.isdir(folder / name)]  # noqa: PTH112
+    places += [folder / name for folder in folders for name in names]
+    return filter(os.path.isfile, places)
+
+
 @dataclass
 class _Run:
     module: ModuleType
-    roots: tuple[Path, Path]  # its folder, and the one above its package
+    roots: tuple[Path, Path]
     before: set[str]  # the modules that were there already
     found: dict[str, SourceFile] = field(default_factory=dict)
 
@@ -84,27 +145,30 @@ _runs: dict[SourceFile, _Run] = {}
 def _run(source: SourceFile) -> _Run:
     if source in _runs:
         return _runs[source]
-    folder = source.path.parent
-    top = [folder, *takewhile(lambda above: (above / "__init__.py").is_file(), source.path.parents)][-1]
+    folder, above = _roots(source.path.parent)
     module = ModuleType(f"traso_user_{source.digest[:16]}")
-    module.__file__, module.__package__ = str(source.path), ".".join(folder.relative_to(top.parent).parts)
+    module.__file__, module.__package__ = str(source.path), ".".join(folder.relative_to(above).parts)
     sys.modules[module.__name__] = module
     for last in list(_runs.values())[-1:]:
         last.make_way()
     # After the libraries, so that the file's neighbours hide none, and before the folders of earlier files.
-    earlier = [str(run.roots[0]) for run in _runs.values()]
-    place = next((n for n, entry in enumerate(sys.path) if entry in earlier and n), len(sys.path))
-    sys.path[place:place] = [str(folder), str(top.parent)]
+    earlier = {str(run.roots[0]): file.is_copy for file, run in _runs.items()}
+    places = (n for n, entry in enumerate(sys.path) if entry in earlier and (n or earlier[entry]))
+    place = 0 if source.is_copy else next(places, len(sys.path))
+    sys.path[place:place] = [str(folder), str(above)]
     invalidate_caches()
-    run = _Run(module, (folder, top.parent), set(sys.modules))
+    run = _runs[source] = _Run(module, (folder, above), set(sys.modules))
     try:
         with blame_input(f"{source.path} failed when imported"):
             exec(compile(source.code, source.path, "exec"), vars(module))
-    except SystemExit:
-        raise InputError(
-            f'{source.path} exits when imported. Put what it does as a script under `if __name__ == "__main__":`.'
-        ) from None
+    except BaseException as error:
+        _forget_last_run()
+        if isinstance(error, SystemExit):
+            raise InputError(
+                f'{source.path} exits when imported. Put what it does as a script under `if __name__ == "__main__":`.'
+            ) from None
+        raise
     finally:
         # The folder above may be anyone's, such as /tmp.
-        del sys.path[sys.path.index(str(top.parent), place)]
-    return _runs.setdefault(source, run)
+        del sys.path[sys.path.index(str(above), place)]
+    return run

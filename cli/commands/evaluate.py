@@ -105,7 +105,9 @@ def evaluate(
         with step.output("evaluation") as writer:
             write_evaluation(writer, result, attacks, metrics, adaptive)
     for finding in result.findings.values():
-        log.warning("%s%s", "The robust accuracy is unreliable. " * finding.unreliable, finding.text)
+        log.warning(
+            "%s%s", "The robust accuracy is unreliable. " * (finding.unreliable and bool(result.columns)), finding.text
+        )
     if adaptive and not adaptive.reliable:
         log.warning("The adaptive attack is unreliable: the ensemble, from which it starts, left doubt.")
     classes = inputs.model.card.classes or inputs.dataset.classes
@@ -151,6 +153,8 @@ def _unmet(result: "Evaluation", gates: dict[str, float | None]) -> list[str]:
         assert rate is not None  # a gate on it always has an attack
         if "one_answer" in result.findings:
             unmet.append(f"the {kind} accuracy means nothing: the model gives one answer for every image.")
+        elif "near_chance" in result.findings:
+            unmet.append(f"the {kind} accuracy means nothing: the model is right about as often as chance.")
         elif rate.count / rate.total < least:
             unmet.append(f"the {kind} accuracy is {rate}, below {least:.2%}.")
         elif kind == "robust" and not result.reliable:

@@ -1,6 +1,9 @@
 """`traso import-model`."""
 
 import logging
+import os
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,11 +19,16 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _SPEC = "A built-in name such as resnet18, torchvision:NAME, timm:NAME, FILE.py:FACTORY, a model artifact, or -."
+_ORDER = "How classes that are no names of the model stand for its outputs: index, text, natural, from-1 or background."
 _WEIGHTS, _IMAGES = "Weights and classes", "Preprocessing"
 
 
 def _option(metavar: str, help_text: str, panel: str) -> Any:
     return Option(metavar=metavar, help=help_text, rich_help_panel=panel)
+
+
+def _switch(name: str, help_text: str) -> Any:
+    return Option(f"--{name}/--no-{name}", help=help_text, rich_help_panel=_IMAGES, show_default=False)
 
 
 @step_command("import-model", writes="model")
@@ -36,7 +44,13 @@ def import_model(
     checkpoint: Annotated[
         str | None, _option("NAME", "Of a trained model artifact: final, adv, sum, early or clean.", _WEIGHTS)
     ] = None,
-    classes: Annotated[Path | None, _option("FILE", "The outputs' names: one a line, or JSON.", _WEIGHTS)] = None,
+    classes: Annotated[
+        str | None, _option("FILE|A,B,…", "The outputs' names: a file with one a line or JSON, or a list.", _WEIGHTS)
+    ] = None,
+    class_order: Annotated[str | None, _option("NAME", _ORDER, _WEIGHTS)] = None,
+    output: Annotated[
+        str | None, _option("PART", "Which part of what the network returns has the scores: 1, or a key.", _WEIGHTS)
+    ] = None,
     mean: Annotated[str | None, _option("R,G,B", "Subtracted from pixels in [0, 1].", _IMAGES)] = None,
     std: Annotated[str | None, _option("R,G,B", "What they are then divided by.", _IMAGES)] = None,
     input_size: Annotated[str | None, _option("C,H,W", "The shape of one image.", _IMAGES)] = None,
@@ -45,44 +59,45 @@ def import_model(
     ] = None,
     crop: Annotated[str | None, _option("N|H,W", "And then cut to this, from the centre.", _IMAGES)] = None,
     interpolation: Annotated[str | None, _option("NAME", "bilinear, bicubic, lanczos or nearest.", _IMAGES)] = None,
+    bgr: Annotated[bool | None, _switch("bgr", "It takes blue, green, red, as from OpenCV.")] = None,
+    exif: Annotated[bool | None, _switch("exif", "Files are turned upright by their tag, as by default.")] = None,
+    resize_all: Annotated[bool | None, _switch("resize-all", "Images of the crop's own size are resized too.")] = None,
 ) -> Outcome:
     """Put a model and its preprocessing in the store.
 
     Example: traso import-model net.py:build --weights net.pt --mean 0.5 --std 0.25 --resize 256 --crop 224
     """
-    import torch
-
-    from traso.models.building import assemble, describe
+    from traso.cli.model_import import save_model
+    from traso.models.building import assemble, describe, with_stated
     from traso.models.checkpoint_files import read_weights
-    from traso.models.class_names import read_class_names
     from traso.models.classifier import Classifier, ModelCard
-    from traso.models.outputs import Logits
     from traso.models.weights import load_weights
+    from traso.runtime.examination import takes
     from traso.store import model as stored
-    from traso.store import trust
 
     given: dict[str, Any] = {"mean": tuple(options.numbers(mean)), "std": tuple(options.numbers(std))}
-    given |= {"input_size": options.shape(input_size), "classes": read_class_names(classes) if classes else None}
-    given = {key: value for key, value in (given | {"interpolation": interpolation}).items() if value}
+    given |= {"input_size": options.shape(input_size), "classes": _class_names(classes), "interpolation": interpolation}
+    given |= {"class_order": class_order, "output": output, "bgr": bgr, "exif": exif, "resize_all": resize_all}
+    given = {key: value for key, value in given.items() if value not in (None, ())}
     if weights_key and not weights:
         raise InputError("--weights-key picks from a file. Give one with --weights.")
     if crop and input_size:
         raise InputError("--input-size is the shape after the crop, so give that or --crop.")
 
     def told(card: ModelCard) -> ModelCard:
-        return card.told(**given).reframed(options.sides(resize), options.sides(crop), sized=bool(input_size))
+        card = card.told(**given).reframed(options.sides(resize), options.sides(crop), sized=bool(input_size))
+        sizes = {"resize": resize, "input_size": resize or crop}
+        return with_stated(card, [*given, *(key for key, value in sizes.items() if value)])
 
     state, seen = read_weights(weights, weights_key) if weights else None, None
     piped = [artifact for artifact in step.inputs.piped if artifact.kind == "model"]
     if (parent := piped[-1] if piped and spec == "-" else step.store.find(spec)) is not None:
         if parent.kind != "model":
             raise InputError(f"{spec} is of kind {parent.kind}, and no model.")
-        network = stored.read_model(step.inputs.use(parent)).network
-        load_weights(network, state or stored.read_weights(parent, checkpoint))
-        model, seen = Classifier(network, told(stored.read_card(parent))), parent.keys("seen_keys")
-        if (size := model.card.input_size) and size != stored.read_card(parent).input_size:
-            # Refused now, if it cannot take them.
-            Logits(model, torch.zeros(2, *size))
+        original, source = stored.read_model(step.inputs.use(parent), store=step.store.root), None
+        load_weights(original.network, state or stored.read_weights(parent, checkpoint))
+        card = replace(original.card, reading=None) if output or weights else original.card
+        model, seen = Classifier(original.network, told(card)), parent.keys("seen_keys")
         # Whatever the original was trained on, this one was too.
         step.inherited = {kind: digests for kind, digests in parent.inputs.items() if kind == "dataset"}
     elif checkpoint:
@@ -92,15 +107,25 @@ def import_model(
         model = assemble(told(card), source, state, step.seed)
         if source and not weights:
             log.info("No --weights were given, so the model has those that %s gives it.", card.architecture)
-        if (weights or source) and (model.card.mean, model.card.std) == (ModelCard.mean, ModelCard.std):
+        if (weights or source) and not (mean or std) and (card.mean, card.std) == (ModelCard.mean, ModelCard.std):
             log.info("No --mean or --std was given, so the network gets raw pixels in [0, 1].")
-        if source:
-            trust.remember(source)
+    # --resize and --crop say nothing of the channels.
+    if (size := model.card.input_size) and not (input_size or card.input_size or takes(model, size)):
+        grey = (1, *size[1:])
+        model.card = replace(model.card, input_size=grey) if takes(model, grey) else model.card
     card, parameters = model.card, sum(weight.numel() for weight in model.parameters())
     step.call(checkpoint or card.architecture)
     step.reserve(stored.stored_size(model))
-    with step.output("model") as writer:
-        stored.write_model(writer, card, model.state_dict(), seen)
+    save_model(model, source, partial(step.output, "model"), step.outputs, seen)
     rows: list[list[object]] = [["architecture", card.architecture], ["parameters", f"{parameters:,}"]]
     rows += [[name, value] for name, value in (card.describe() | {"checkpoint": checkpoint}).items() if value]
     return Outcome({"parameters": parameters}, [Table("Model", ["", ""], rows)])
+
+
+def _class_names(given: str | None) -> tuple[str, ...]:
+    from traso.models.class_names import read_class_names
+
+    if given is None:
+        return ()
+    is_list = "," in given and not os.path.exists(given)  # noqa: PTH110
+    return tuple(name.strip() for name in given.split(",")) if is_list else read_class_names(Path(given))

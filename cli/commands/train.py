@@ -112,6 +112,7 @@ def train(
 
     from traso.budget import Budget, choose_budgets
     from traso.cli.training_run import see_through, until
+    from traso.runtime.examination import Examination
     from traso.search.strategy import Strategy
     from traso.store.budgets import decode_budget
     from traso.store.model import encode_recipe, stored_size, write_model, write_training
@@ -120,6 +121,7 @@ def train(
     from traso.training.methods import make_recipe
     from traso.training.rift import start_training
     from traso.training.validation import training_images
+    from traso.usercode import names_file, read_reference
 
     deadline = time.monotonic() + options.seconds(max_time)
     progress, inputs = until(deadline, step.progress, step.team), step.inputs
@@ -154,12 +156,16 @@ def train(
             "RiFT needs a model that is trained on these classes. Fine-tune it with another --method first."
         )
     images, validation = training_images(model, inputs.dataset)
+    if fine_tuning and model is inputs.model:
+        # Refused now, if the pairing is wrong: the weights would learn it.
+        step.runtime(images)
     seen = [images.keys, validation.keys, *([inputs.model_artifact.keys("seen_keys")] if fine_tuning else [])]
     if "train" not in inputs.dataset.splits:
         log.info("The data has no split, so a fifth is held out, and later steps test this model on it.")
 
     settings = encode_recipe(recipe)
-    snapshot = step.snapshot(repr(model.card), settings, *model.card.neighbours.values())
+    of_source = [read_reference(arch)[0].fingerprint] if arch and names_file(arch) else []
+    snapshot = step.snapshot(repr(model.card), settings, *model.card.neighbours.values(), *of_source)
     saved = step.team.broadcast(snapshot.load() if step.team.leads else {})
     if resume:
         step.begin(saved.get("run_id"))
@@ -172,7 +178,7 @@ def train(
     )
     finished = see_through(step, training, recipe.all_epochs, snapshot, saved)
     finished = finished and not any(step.team.gather(time.monotonic() > deadline))
-    conclude(training, checkpoint, model, validation, budget, step.options, step.progress, in_time=finished)
+    trained = conclude(training, checkpoint, model, validation, budget, step.options, step.progress, in_time=finished)
     if not step.team.leads:
         return None
 
@@ -180,7 +186,8 @@ def train(
     if best.scores["val/balanced_clean_accuracy"] <= 0.02 + 1 / len(validation.labels.unique()):
         log.warning("The trained model is no better than chance. Try a lower --lr or --eps, or more --epochs.")
     with step.output("model") as writer:
-        write_model(writer, replace(model.card, budget=budget), best.weights, torch.cat(seen).unique())
+        card, examination = replace(model.card, budget=budget), Examination.of(trained, validation)
+        write_model(writer, card, best.weights, examination, torch.cat(seen).unique())
         write_training(writer, training, checkpoint)
         writer.settings["recipe"] = settings
     if training.searches:

@@ -54,6 +54,10 @@ FINDINGS = {
         unreliable=True,
     ),
     "one_answer": Finding("The model gives the same answer for every image.", unreliable=True),
+    "near_chance": Finding(
+        "The clean accuracy is near chance. Check the model's weights, its preprocessing and the order of its classes.",
+        unreliable=True,
+    ),
 }
 # These count images, and matter only if so many could move the figure by more than AutoAttack allows Square.
 _COUNTING_IMAGES = ("masked", "zero_gradients", "broken_by_square", "still_breaking", "unmoved")

@@ -22,17 +22,19 @@ class Framing:
     interpolation: str = "bilinear"
     squash: bool = False  # scale each side on its own
     exif: bool = True  # turn a file upright by its EXIF tag
+    resize_all: bool = False  # also an image of the input's size, which is otherwise taken to be framed already
+    pad: bool = False  # a `resize` below the input's size leaves a black border
 
     def __call__(self, image: Image.Image) -> Array:
         channels, height, width = self.shape
         image = image.convert("L" if channels == 1 else "RGB")
-        # An image of the model's own size has been framed already.
-        if image.size != (width, height):
-            cover = max(width / image.width, height / image.height, (self.resize or 0) / min(image.size))
-            scaled = (int(image.width * cover + 1e-6), int(image.height * cover + 1e-6))
+        if self.resize_all or image.size != (width, height):
+            covering = 0 if self.pad and self.resize else max(width / image.width, height / image.height)
+            scale = max(covering, (self.resize or 0) / min(image.size))
+            scaled = (int(image.width * scale + 1e-6), int(image.height * scale + 1e-6))
             if self.squash and self.resize:
                 scaled = (width * self.resize // min(width, height), height * self.resize // min(width, height))
-            left, top = round((scaled[0] - width) / 2), round((scaled[1] - height) / 2)
+            left, top = _margin(scaled[0] - width), _margin(scaled[1] - height)
             image = image.resize(scaled, Image.Resampling[self.interpolation.upper()])
             image = image.crop((left, top, left + width, top + height))
         return to_pixels(image)
@@ -44,3 +46,8 @@ class Framing:
         framed = decode_each(files, rows.tolist(), self, errors, exif=self.exif)
         black = np.zeros(self.shape, np.uint8)
         return np.stack([framed.get(row, black) for row in rows.tolist()])
+
+
+def _margin(excess: int) -> int:
+    """Where torchvision's CenterCrop starts, before the image's edge if it pads."""
+    return round(excess / 2) if excess >= 0 else -(-excess // 2)

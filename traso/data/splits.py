@@ -1,12 +1,15 @@
 """Parts of a data set. They follow from the pixels, so no seed, order or sample moves an image."""
 
+import logging
 import math
 
 import torch
 from torch import Tensor
 
 from traso.data.images import Images
+from traso.errors import InputError
 
+log = logging.getLogger(__name__)
 DETECTOR_PARTS = {"fit": (0.0, 0.2), "calibration": (0.2, 0.5), "report": (0.5, 1.0)}
 _HALF_KEY = 1 << 32
 
@@ -44,3 +47,19 @@ def hold_out(images: Images, share: float) -> tuple[Images, Images]:
     """The images kept, and those held out."""
     chosen = held_out(images.labels, images.keys, share)
     return images[~chosen], images[chosen]
+
+
+def unseen(images: Images, training_keys: Tensor, what: str = "test") -> Images:
+    """Those that are not also training images. A model is surer of these, which would flatter every figure."""
+    kept = images[~torch.isin(images.keys, training_keys)]
+    if not len(kept):
+        raise InputError(
+            f"All of the {what} images are among those that the model was trained on, or in the data's training "
+            "split. Give it others."
+        )
+    if len(kept) < len(images):
+        log.warning(
+            "Using the %d of %d %s images that the model was not trained on. The other %d are also training images.",
+            len(kept), len(images), what, len(images) - len(kept),
+        )  # fmt: skip
+    return kept

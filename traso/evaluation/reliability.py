@@ -1,6 +1,5 @@
 """Whether an evaluation's figures can be believed."""
 
-import logging
 from collections import Counter
 from collections.abc import Sequence
 
@@ -8,30 +7,14 @@ from traso.attacks.findings import Finding, explain
 from traso.attacks.masking import differentiates_inside, has_zero_gradient, unbounded_attack_succeeds
 from traso.attacks.methods import Attack, without_thorough
 from traso.attacks.task import Task
-from traso.attacks.verify import Block
 from traso.budget import Budget
 from traso.data.images import Images
 from traso.evaluation.result import Evaluation
-from traso.rates import Rate
+from traso.rates import Agreement
 from traso.runtime import Runtime
 from traso.seeds import generator
 
-log = logging.getLogger(__name__)
 _SAMPLE, _FEW = 64, 8
-
-
-def warn_if_near_chance(runtime: Runtime, images: Images) -> None:
-    """Wrong labels or preprocessing give a believable figure and no error, so say it before the work starts."""
-    if len(images) < _SAMPLE // 2:
-        return
-    rate = Rate.of(Block.of(runtime, images.sample(_SAMPLE, seed=0)).correct)
-    if rate.count / rate.total <= 0.1 + 0.9 / runtime.classes:
-        log.warning(
-            "The model gets %d of %d clean images right, which is near chance. "
-            "Check its --weights, --mean, --std and --classes.",
-            rate.count,
-            rate.total,
-        )
 
 
 def assess(
@@ -63,4 +46,5 @@ def assess(
         # An attack cannot have missed anything where nothing stands.
         findings = {key: finding for key, finding in findings.items() if not finding.unreliable}
     one_answer = len(result.predictions.unique()) == 1 < len(result.labels.unique())
-    return findings | explain({"one_answer": one_answer}, len(images))
+    near_chance = not one_answer and Agreement.of(result.predictions, result.labels, runtime.classes).is_near_chance
+    return findings | explain({"one_answer": one_answer, "near_chance": near_chance}, len(images))

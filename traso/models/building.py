@@ -2,10 +2,9 @@
 
 import inspect
 import logging
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import replace
 
-import torch
 from torch import nn
 
 from traso.errors import InputError, blame_input, check_choice, look_up
@@ -13,8 +12,8 @@ from traso.models.builtin import ARCHITECTURES
 from traso.models.classifier import Classifier, ModelCard
 from traso.models.heads import replace_head
 from traso.models.libraries import timm_facts, timm_with, torchvision_facts, torchvision_with
-from traso.models.outputs import Logits
 from traso.models.weights import State, load_weights, renamed_for
+from traso.runtime.examination import takes
 from traso.seeds import seeded
 from traso.usercode import SourceFile, names_file, read_reference
 
@@ -39,6 +38,21 @@ def describe(spec: str) -> tuple[ModelCard, SourceFile | None]:
             f"Unknown model {spec!r}. Give FILE.py:FACTORY, timm:NAME, torchvision:NAME or a built-in name."
         )
     return ModelCard(check_choice(spec, ARCHITECTURES, "model")), None
+
+
+def unstated(card: ModelCard) -> set[str]:
+    """Which of its normalisation, size and resize a model has only by default, or from its library."""
+    is_published = card.architecture.startswith(("timm:", "torchvision:"))
+    usual = describe(card.architecture)[0] if is_published else ModelCard(card.architecture)
+    # A new size keeps the library's margin, which does not make that the user's.
+    margin = usual.told(input_size=card.input_size).resize if card.input_size else None
+    same = {key for key in ("mean", "std", "input_size") if getattr(card, key) == getattr(usual, key)}
+    return (same | ({"resize"} if (card.resize, card.squash) == (margin, usual.squash) else set())) - set(card.stated)
+
+
+def with_stated(card: ModelCard, given: Iterable[str]) -> ModelCard:
+    """Note those of the fields that the user gave which could be taken for defaults."""
+    return replace(card, stated=tuple(sorted({*card.stated, *unstated(card).intersection(given)})))
 
 
 def build(card: ModelCard, source: SourceFile | None = None, *, pretrained: bool = False, seed: int = 0) -> nn.Module:
@@ -79,9 +93,8 @@ def for_its_size(card: ModelCard, weights: State | None = None) -> ModelCard:
         return card
     if card.input_size[1:] == (describe(card.architecture)[0].input_size or card.input_size)[1:]:
         return card
-    with suppress(InputError):
-        # Some take any size as they are.
-        Logits(native := build(replace(card, arguments={})).eval(), torch.zeros(2, 3, *card.input_size[1:]))
+    # Some take any size as they are.
+    if takes(native := build(replace(card, arguments={})), (3, *card.input_size[1:])):
         saved = renamed_for(native, weights or {})
         if all(saved.get(key, own).shape == own.shape for key, own in native.named_parameters() if "pos_emb" in key):
             return card

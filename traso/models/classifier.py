@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from traso.budget import Budget
 from traso.data.dataset import Shape
 from traso.data.framing import INTERPOLATIONS, Framing
+from traso.data.labels import CLASS_ORDERS
 from traso.errors import InputError, check_choice
+from traso.models.outputs import Reading
 
 MAX_SIDE = 8192
 
@@ -31,6 +33,15 @@ class ModelCard:
     head: str | None = None  # the layer that was replaced, so as to have an output for each of `classes`
     # The SHA-256 of each file beside FILE.py that it imports, by its path from there.
     neighbours: dict[str, str] = field(default_factory=dict, repr=False)
+    pad: bool = False  # `resize` is below the input size, and leaves a black border
+    output: str | None = None  # the name or place of the scores, among the parts that the network returns
+    # These are None unless the user said so. What is not said is checked against the data.
+    bgr: bool | None = None  # the network takes its channels in OpenCV's order
+    exif: bool | None = None
+    resize_all: bool | None = None
+    class_order: str | None = None
+    stated: tuple[str, ...] = ()  # other fields for which the user gave the value that they had anyway
+    reading: Reading | None = field(default=None, repr=False, compare=False)  # from its examination
 
     def __post_init__(self) -> None:
         counts = {len(self.mean), len(self.std), self.input_size[0] if self.input_size else 1} - {1}
@@ -41,6 +52,7 @@ class ModelCard:
         if not all(0 < side <= MAX_SIDE for side in (*(self.input_size or ()), self.resize or 1)):
             raise InputError(f"An input size or a resize must be from 1 to {MAX_SIDE} pixels.")
         check_choice(self.interpolation, INTERPOLATIONS, "interpolation")
+        check_choice(self.class_order or "index", CLASS_ORDERS, "class order")
 
     def told(self, **facts: Any) -> "ModelCard":
         """With what the user says in place of what was known. A new input size keeps the margin of the crop."""
@@ -62,7 +74,7 @@ class ModelCard:
         stretched = [side * shorter // min(height, width) for side in (height, width)]
         if shorter < min(height, width) or (squash and list(resize) != stretched):
             raise InputError("--resize must be as large as the crop or larger, and with two sides of its proportions.")
-        return replace(card, resize=shorter, squash=squash)
+        return replace(card, resize=shorter, squash=squash, pad=False)
 
     def describe(self) -> dict[str, str]:
         """What a network's user must know, in words."""
@@ -73,12 +85,15 @@ class ModelCard:
         facts |= {name: ", ".join(f"{value:.6g}" for value in getattr(self, name)) for name in ("mean", "std")}
         if self.classes:
             facts["classes"] = f"{len(self.classes)}: {', '.join(self.classes[:5])}{', …' * (len(self.classes) > 5)}"
-        return facts | ({"replaced layer": self.head} if self.head else {})
+        rare = {"replaced layer": self.head, "output": self.output, "class order": self.class_order}
+        rare |= {"channels": "BGR" if self.bgr else None, "EXIF rotation": "ignored" if self.exif is False else None}
+        return facts | {name: value for name, value in rare.items() if value}
 
     def framing(self, shape: Sequence[int]) -> Framing:
         """How files become images of that shape."""
         size = (shape[0], shape[1], shape[2])
-        return Framing(size, self.told(input_size=size).resize, self.interpolation, self.squash)
+        resize, exif = self.told(input_size=size).resize, self.exif is not False
+        return Framing(size, resize, self.interpolation, self.squash, exif, bool(self.resize_all), self.pad)
 
 
 class Classifier(nn.Module):
@@ -95,4 +110,4 @@ class Classifier(nn.Module):
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.network((images - self.mean) / self.std)
+        return self.network(((images.flip(1) if self.card.bgr else images) - self.mean) / self.std)

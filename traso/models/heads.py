@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from traso.errors import InputError
 from traso.models.classifier import Classifier
-from traso.models.outputs import Logits
+from traso.models.pairing import count_outputs
 from traso.runtime.copying import copy_model
 from traso.seeds import seeded
 
@@ -36,9 +36,9 @@ def with_new_head(model: Classifier, classes: tuple[str, ...], sample: Tensor, s
     if head:
         with seeded(seed, "head"):
             replace_head(network, head, len(classes))
-    adapted = Classifier(network, replace(model.card, classes=classes, head=head))
+    adapted = Classifier(network, replace(model.card, classes=classes, head=head, class_order=None, reading=None))
     try:
-        fits = Logits(adapted, sample).classes == len(classes)
+        fits = count_outputs(adapted, sample, len(classes)) == len(classes)
     except InputError:
         fits = False
     if not (head and fits):

@@ -29,6 +29,7 @@ def timm_facts(name: str) -> dict[str, Any]:
         "std": tuple(config.std),
         "input_size": tuple(config.input_size),
         "resize": int(min(config.input_size[1:]) / config.crop_pct),
+        "pad": config.crop_pct > 1,
         "interpolation": config.interpolation,
         "squash": check_choice(config.crop_mode, ("center", "squash"), "timm crop mode") == "squash",
         "classes": tuple(timm.data.ImageNetInfo(subset).label_descriptions()) if subset else (),

@@ -1,68 +1,98 @@
 """Whatever a model returns, read as logits."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from traso.errors import InputError, blame_input
+from traso.errors import InputError
 
-_TINY = torch.finfo(torch.float32).tiny
+_TINY, _BELOW_ONE = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).eps / 2
+Scale = Literal["logits", "probabilities", "sigmoids"]
+Batches = Literal["any", "two or more", "one"]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a model is run, and how its output is read."""
+
+    part: int  # the place of the scores among all that it returns
+    width: int
+    scale: Scale = "logits"
+    batches: Batches = "any"  # the numbers of images that it answers rightly for
+    rivals: tuple[int, ...] = ()  # other parts of the same width
+
+    @property
+    def classes(self) -> int:
+        return max(2, self.width)
+
+    def describe(self) -> list[str]:
+        """A sentence for each way in which the model is not a plain one."""
+        said = {
+            f"Its scores are part {self.part} of what it returns.": self.part or self.rivals,
+            "It gives one score, which is read as class 1 against class 0.": self.width == 1,
+            "It gives probabilities, whose logarithms are used as logits.": self.scale == "probabilities",
+            "It gives a sigmoid for each class, whose log-odds are used as logits.": self.scale == "sigmoids",
+            "It fails on a batch, or its answer depends on the batch, so it gets one image at a time.": (
+                self.batches == "one"
+            ),
+        }
+        return [sentence for sentence, applies in said.items() if applies]
 
 
 class Logits(nn.Module):
     """Gives one logit for each class, whether the model does or gives probabilities or a single score."""
 
-    def __init__(self, model: nn.Module, sample: Tensor) -> None:
+    def __init__(self, model: nn.Module, reading: Reading) -> None:
         super().__init__()
-        self.model = model
-        with blame_input(f"The model cannot take images of shape {tuple(sample.shape[1:])}"), torch.no_grad():
-            output = model(sample.clone())
-            scores = _scores(output, len(sample))
-            self.single = scores.shape[1] == 1
-            # A lone logit can lie in [0, 1] by chance, but not on wild inputs as well.
-            tried = [scores]
-            if self.single:
-                tried += [_scores(model((sample - 0.5) * gain), len(sample)) for gain in (-100, 100)]
-        in_range = all(bool(((values >= 0) & (values <= 1)).all()) for values in tried)
-        self.probabilities = in_range and (self.single or bool(((scores.sum(1) - 1).abs() < 1e-3).all()))
-        self.classes = max(2, scores.shape[1])
-        self.reading = self._reading(output, scores)
+        self.model, self.reading = model, reading
 
     def forward(self, images: Tensor) -> Tensor:
-        scores = _scores(self.model(images), len(images))
-        if self.single:
-            scores = torch.cat([1 - scores if self.probabilities else torch.zeros_like(scores), scores], 1)
-        return scores.clamp_min(_TINY).log() if self.probabilities else scores
+        scores, scale = self.scores(images), self.reading.scale
+        if self.reading.width == 1:
+            scores = torch.cat([torch.zeros_like(scores) if scale == "logits" else 1 - scores, scores], 1)
+        if scale == "logits":
+            return scores
+        logits = log_of(scores)
+        return logits - (1 - scores).clamp_min(_BELOW_ONE / 2).log() if scale == "sigmoids" else logits
 
-    def _reading(self, output: Any, scores: Tensor) -> str | None:
-        """How the output was read, where it was not plain logits."""
-        parts = []
-        if not torch.is_tensor(output):
-            parts.append(f"returns a {type(output).__name__}, from which its scores are taken")
-        if self.single:
-            parts.append("gives one score, which is read as class 1 against class 0")
-        if self.probabilities:
-            parts.append("gives probabilities, whose logarithms are used as logits")
-        elif not self.single and bool((scores.logsumexp(1).abs() < 1e-4).all()):
-            parts.append("gives log-probabilities, which are used as logits")
-        return f"The model {', and '.join(parts)}." if parts else None
+    def scores(self, images: Tensor) -> Tensor:
+        """The model's own scores, one row an image. In training mode it gets whole batches."""
+        if self.reading.batches == "one" and len(images) > 1 and not self.training:
+            return torch.cat([self.scores(image.clone()) for image in images.split(1)])
+        if self.reading.batches == "two or more" and len(images) == 1:
+            return self.scores(torch.cat([images, images]))[:1]
+        return as_scores(list(parts_of(self.model(images)).values())[self.reading.part], len(images))
 
 
-def _scores(output: Any, count: int) -> Tensor:
-    if isinstance(output, Mapping):
-        output = output.get("logits", output)
-    elif hasattr(output, "logits"):
-        output = output.logits
-    elif isinstance(output, tuple | list):
-        output = output[0]
-    if not torch.is_tensor(output) or not output.is_floating_point():
-        found = output.dtype if torch.is_tensor(output) else type(output).__name__
-        raise InputError(f"The model must return scores for each class, but returned {found}.")
-    if output.ndim > 2 and output.shape[2:].numel() != 1:
-        raise InputError(f"Expected scores of shape (images, classes), got {tuple(output.shape)}.")
-    return output.reshape(count, -1).float()
+def log_of(probabilities: Tensor) -> Tensor:
+    return probabilities.clamp_min(_TINY).log()
+
+
+def parts_of(output: Any) -> dict[str, Any]:
+    """All that a model returned, by name or by place. A part called `logits` comes first."""
+    if torch.is_tensor(output):
+        return {"0": output}
+    if isinstance(output, tuple | list) and not hasattr(output, "_fields"):
+        return {str(place): part for place, part in enumerate(output)}
+    named = output._asdict() if isinstance(output, tuple) else output  # type: ignore[attr-defined]
+    named = named if isinstance(named, Mapping) else getattr(output, "__dict__", None) or {"0": output}
+    first = {"logits": output.logits} if hasattr(output, "logits") else {"logits": None} if "logits" in named else {}
+    return {str(name): part for name, part in {**first, **named}.items()}
+
+
+def as_scores(part: Any, count: int) -> Tensor:
+    """A part of the output for so many images, as float32 of shape (images, width)."""
+    if not torch.is_tensor(part) or not part.is_floating_point():
+        found = part.dtype if torch.is_tensor(part) else type(part).__name__
+        raise InputError(f"The model must return a tensor of scores for each class, but returned {found}.")
+    # squeeze() takes away the axis of a batch of one.
+    has_rows = part.shape[:1] == (count,) or (count == 1 and part.ndim < 2)
+    if not has_rows or sum(side > 1 for side in part.shape[1:]) > 1:
+        raise InputError(f"Expected scores of shape ({count} images, classes), got {tuple(part.shape)}.")
+    return part.reshape(count, -1).float()
 
 
 def predict(logits: Tensor) -> Tensor:

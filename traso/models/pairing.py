@@ -1,6 +1,5 @@
 """A data set's images and labels as one model needs them."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,13 +12,11 @@ from traso.data.dataset import NO_LABEL, Dataset, Files, Shape, Split
 from traso.data.decoding import to_image
 from traso.data.framing import Framing
 from traso.data.images import Images
-from traso.data.labels import are_names, match_classes
+from traso.data.labels import are_names, are_numbers, match_classes
 from traso.data.pixels import Array
 from traso.errors import InputError
 from traso.models.classifier import Classifier, ModelCard
-from traso.models.outputs import Logits
-
-log = logging.getLogger(__name__)
+from traso.runtime.examination import examine, takes
 
 
 def input_shape(card: ModelCard, dataset: Dataset) -> Shape:
@@ -60,48 +57,38 @@ def two_images(card: ModelCard, dataset: Dataset) -> Tensor:
     return framed_images(card, dataset)[torch.zeros(2, dtype=torch.long)].read()
 
 
+def count_outputs(model: Classifier, sample: Tensor, classes: int = 0) -> int:
+    """The model's number of classes. It is refused if it cannot take the images."""
+    if model.card.reading and takes(model, sample.shape[1:]):
+        return model.card.reading.classes
+    return examine(model, Images.of(sample), classes=classes).reading.classes
+
+
 def images_for(model: Classifier, dataset: Dataset, split: str = "test") -> Images:
     card, images = model.card, framed_images(model.card, dataset, split)
     if not dataset.classes:
         return images
-    outputs = Logits(model, two_images(card, dataset)).classes
+    outputs = count_outputs(model, two_images(card, dataset), len(dataset.classes))
     if card.classes and len(card.classes) != outputs:
         raise InputError(f"The model has {outputs} outputs but {len(card.classes)} class names. Check --classes.")
-    return replace(images, labels=_outputs_for(images.labels, dataset, card.classes, outputs))
+    classes, places = classes_to_match(card, dataset, images.labels)
+    return replace(images, labels=torch.tensor(match_classes(classes, card.classes, outputs, card.class_order))[places])
 
 
-def _outputs_for(labels: Tensor, dataset: Dataset, model_classes: Sequence[str], outputs: int) -> Tensor:
-    if are_names(model_classes) and tuple(model_classes) != dataset.classes:
-        # A class without images needs no output.
-        present, places = labels.unique(return_inverse=True)
-        return torch.tensor(match_classes([dataset.classes[label] for label in present], model_classes, outputs))[
-            places
-        ]
-    matched = match_classes(dataset.classes, model_classes, outputs)
-    if (
-        dataset.from_files
-        and are_names(dataset.classes)
-        and not are_names(model_classes)
-        and matched == list(range(outputs))
-    ):
-        if list(dataset.classes) != sorted(dataset.classes):
-            raise InputError(
-                "The classes are numbers but no indices, and the model has no class names. Its outputs could be in "
-                "numeric order (1, 2, …, 10), or in torchvision's (1, 10, 2, …). Name them with import-model --classes."
-            )
-        log.warning(
-            "The model has no class names, so its outputs are taken to be the folders in order (%s, …). "
-            "If they are not, name them with import-model --classes.",
-            ", ".join(dataset.classes[:3]),
-        )
-    return torch.tensor(matched)[labels]
+def classes_to_match(card: ModelCard, dataset: Dataset, labels: Tensor) -> tuple[Sequence[str], Tensor]:
+    """The classes that need an output, and each image's place among them. Only an order needs the empty ones."""
+    if tuple(card.classes) == dataset.classes or not (are_names(card.classes) or are_numbers(dataset.classes)):
+        return dataset.classes, labels
+    everywhere = [torch.from_numpy(split.labels) for split in dataset.splits.values()]
+    present = (labels if are_names(card.classes) else torch.cat(everywhere)).unique()
+    return [dataset.classes[label] for label in present], torch.searchsorted(present, labels)
 
 
 def _fetcher(split: Split, framing: Framing, shape: Shape | None) -> Callable[[Array], Array]:
     images = split.images
     if isinstance(images, Files):
         return partial(framing.of_files, images, None)
-    if shape == framing.shape:
+    if shape == framing.shape and not framing.resize_all:
         return images.__getitem__
     if images[np.zeros(1, dtype=int)].dtype != np.uint8 or shape is None or shape[0] not in (1, 3):
         raise InputError(f"Only 8-bit grey or RGB arrays are resized. Give images of shape {framing.shape}.")

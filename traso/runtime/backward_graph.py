@@ -28,6 +28,11 @@ def has_custom_backward(logits: Tensor) -> bool:
     return any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in _nodes(logits))
 
 
+def leaves_of(logits: Tensor) -> set[Tensor]:
+    """The tensors that a backward pass from the logits would give a gradient."""
+    return {node.variable for node in _nodes(logits) if hasattr(node, "variable")}
+
+
 def with_soft_scripted_relus(model: Callable[[Tensor], Tensor], temperature: float, images: Tensor) -> Tensor:
     """TorchScript runs no Python, so `Softening` misses its operations. The dispatcher still sees them."""
     slopes: dict[int, tuple[Tensor, Tensor]] = {}

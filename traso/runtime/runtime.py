@@ -12,11 +12,13 @@ from torch import Tensor, nn
 
 from traso.data.images import Images
 from traso.errors import InputError, blame_input
-from traso.models.outputs import Logits
-from traso.runtime.agreement import Response, same_logits
+from traso.models.outputs import Logits, Reading
+from traso.runtime.agreement import Response
+from traso.runtime.backward_graph import leaves_of
 from traso.runtime.copying import copy_model
 from traso.runtime.cost import measure_cost
 from traso.runtime.devices import RuntimeOptions, choose_device, has_native_bfloat16, true_float32
+from traso.runtime.examination import Examination, examine
 from traso.runtime.folding import find_folds
 from traso.runtime.graphs import Recorder
 from traso.runtime.kernels import has_kernels
@@ -45,24 +47,35 @@ class Runtime:
     The model that was passed in is never run or changed.
     """
 
-    def __init__(self, model: nn.Module, images: Images, options: RuntimeOptions | None = None) -> None:
+    def __init__(
+        self, model: nn.Module, images: Images, options: RuntimeOptions | None = None, reading: Reading | None = None
+    ) -> None:
         self.options = options or RuntimeOptions()
         self.device, self.team = choose_device(self.options.device), self.options.team
         self._passes_of: dict[nn.Module, Passes] = {}
         self.passes: Counter[str] = Counter()
         sample = images[:_CHECKED_IMAGES].read(self.device)
-        self._plain = Logits(copy_model(model).to(self.device, torch.float32).eval(), sample[:2]).eval()
-        self.shape, self.classes, self.reading = sample.shape[1:], self._plain.classes, self._plain.reading
-        if self.reading:
-            log.info(self.reading)
+        self._plain = examine(model, images, self.device, classes=int(images.labels.max()) + 1, known=reading)
+        self.reading, self.shape, self.classes = self._plain.reading, sample.shape[1:], self._plain.reading.classes
+        if said := self.reading.describe():
+            log.info("The model is not a plain one. %s", " ".join(said))
         if int(images.labels.max()) >= self.classes:
-            raise InputError(f"The labels reach {int(images.labels.max())}, but the model has {self.classes} classes.")
+            raise InputError(
+                f"The labels reach {int(images.labels.max())}, but the model has {self.classes} classes, "
+                "which count from 0."
+            )
         self.cost = measure_cost(self._plain, sample[:2])
         self.batch_size = self.options.batch_size or self.cost.batch_size(self.device)
+        if self.reading.batches == "one":
+            self.batch_size = 1
         self.block_size = self.cost.block_size(self.device)
         checked = _CHECKED_IMAGES // 2 if self.cost.multiply_adds > _LARGE_MODEL else _CHECKED_IMAGES
         self._sample = sample[: min(checked, self.batch_size)]
         self.exact, self._response = self._exact_twin()
+
+    @cached_property
+    def examination(self) -> Examination:
+        return Examination.of_examined(self._plain, self.shape)
 
     @cached_property
     def gradients(self) -> Gradients:
@@ -96,6 +109,10 @@ class Runtime:
         twin = Twin(self._plain, replace(self.exact.tuning, folds={}), self.passes)
         twin.surrogate = self.exact.surrogate
         return twin
+
+    def reading_part(self, part: int) -> Twin:
+        """A twin that takes its scores from another part of the model's output."""
+        return Twin(Logits(self._plain.model, replace(self.reading, part=part)), Tuning(), self.passes)
 
     def batches(self, count: int) -> Iterator[slice]:
         return (slice(start, start + self.batch_size) for start in range(0, count, self.batch_size))
@@ -148,14 +165,18 @@ class Runtime:
         """A copy to train, by way of `forward`. `load` hands its weights back to the twins."""
         model = copy_model(self._plain)
         self.fast.tuning.arrange(model)
-        if self.gradients.has_cuts and any(weight.requires_grad for weight in model.parameters()):
-            with torch.enable_grad():
-                is_cut_off = not self.forward(model, self._sample).requires_grad
-            if is_cut_off:
-                raise InputError(
-                    "No gradient reaches the model's weights, so it cannot be trained. "
-                    "Take no_grad, inference_mode or detach out of its forward()."
-                )
+        with torch.enable_grad():
+            reached = leaves_of(self.forward(model, self._sample[:2]))
+        if any(isinstance(weight, nn.Parameter) for weight in reached - set(model.parameters())):
+            raise InputError(
+                "The model uses weights that are not among its parameters(), so it would be trained only in part. "
+                "Make each layer an attribute of the model, or put it in an nn.ModuleList; or freeze those weights."
+            )
+        if not reached and any(weight.requires_grad for weight in model.parameters()):
+            raise InputError(
+                "No gradient reaches the model's weights, so it cannot be trained. "
+                "Take no_grad, inference_mode or detach out of its forward()."
+            )
         return model.train()
 
     def forward(self, trainable: nn.Module, images: Tensor) -> Tensor:
@@ -182,13 +203,6 @@ class Runtime:
         plain = Twin(self._plain, Tuning(), self.passes)
         with blame_input("The model fails when gradients are taken", "It must run on images that require them."):
             response = Response.of(plain, self._sample)
-        with torch.no_grad():
-            again = plain(self._sample)
-        if not same_logits(again, response.logits):
-            raise InputError(
-                "The model is random: two passes over the same images gave different outputs, so no verdict "
-                "would hold. Turn its noise or dropout off in eval mode, or fix its seed inside forward()."
-            )
         found = find_folds(self._plain.model)
         folds = {f"model.{norm}": conv and f"model.{conv}" for norm, conv in found.items()}
         fastest = [Tuning(True, folds=folds, kernels=True)] * has_kernels(self.device)

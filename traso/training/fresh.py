@@ -3,14 +3,15 @@
 import logging
 from dataclasses import replace
 
+import torch
+
 from traso.data.dataset import Dataset
 from traso.data.labels import are_names, match_classes
 from traso.errors import InputError
 from traso.models.building import build, describe, for_its_size
 from traso.models.classifier import Classifier, ModelCard
 from traso.models.heads import with_new_head
-from traso.models.outputs import Logits
-from traso.models.pairing import two_images
+from traso.models.pairing import classes_to_match, count_outputs, two_images
 from traso.training.validation import training_images
 from traso.usercode import SourceFile
 
@@ -42,7 +43,7 @@ def fresh_model(
     card = for_its_size(card)
     model, sample = Classifier(build(card, source, seed=seed), card), two_images(card, dataset)
     # A user's factory may not take the number of classes.
-    if Logits(model, sample).classes != len(dataset.classes):
+    if count_outputs(model, sample, len(dataset.classes)) != len(dataset.classes):
         model = with_new_head(model, dataset.classes, sample, seed)
     count = max(16, min(_STATISTICS_IMAGES, (1 << 24) // (size[0] * size[1] * size[2])))
     pixels = training_images(model, dataset)[0].sample(count, seed=0).read().double()
@@ -56,7 +57,7 @@ def model_to_fine_tune(model: Classifier, dataset: Dataset, seed: int, *, new_he
     """By default it gets a new head where the data's classes are not among its own."""
     _check_classes(dataset)
     sample = two_images(model.card, dataset)
-    outputs = Logits(model, sample).classes
+    outputs = count_outputs(model, sample, len(dataset.classes))
     if new_head is False or (new_head is None and _has_classes(model.card, outputs, dataset)):
         return model
     log.warning(
@@ -73,10 +74,13 @@ def _check_classes(dataset: Dataset) -> None:
 
 def _has_classes(card: ModelCard, outputs: int, dataset: Dataset) -> bool:
     # Labels 0, 1 and 2 fit any larger model, which does not make them its first three classes.
-    if not are_names(dataset.classes):
+    if not (are_names(dataset.classes) or card.class_order):
         return len(dataset.classes) == outputs
+    if not are_names(card.classes) and len(dataset.classes) == outputs:
+        return True
+    labels = torch.cat([torch.from_numpy(split.labels) for split in dataset.splits.values()])
     try:
-        match_classes(dataset.classes, card.classes, outputs)
+        match_classes(classes_to_match(card, dataset, labels)[0], card.classes, outputs, card.class_order)
     except InputError:
         return False
     return True

@@ -1,0 +1,107 @@
+"""Whether a model and its data are paired as they should be, by trying the usual alternatives on a sample."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from scipy.special import bdtr
+from torch import Tensor, nn
+
+from traso.data.dataset import Dataset
+from traso.data.images import Images
+from traso.errors import InputError
+from traso.evaluation.alternatives import Alternative, Sample, alternatives, harmless_changes, learnt_order
+from traso.rates import Agreement, Rate
+from traso.runtime import Runtime
+
+log = logging.getLogger(__name__)
+# How a user says these things of a model, as a command or a call.
+Spelling = Callable[[Mapping[str, Any]], str]
+_FIRST_LOOK, _LONGEST_FIRST_LOOK, _ERRORS_TO_SEE = 32, 128, 8
+# No test on fewer images can reach even the second level.
+_LEVEL, _LEVEL_FROM_CHANCE, _FEWEST = 1e-4, 1e-2, 7
+# What an alternative must gain, as a share of the images and of the errors; and how far above chance it must be.
+_LEAST_GAIN, _LEAST_MENDED, _LEAST_KAPPA = 0.03, 0.15, 0.25
+_AT_ONCE = 8
+
+
+def _as_call(facts: Mapping[str, Any]) -> str:
+    return f"traso.classifier(model, {', '.join(f'{key}={value!r}' for key, value in facts.items())})"
+
+
+def check_pairing(
+    runtime: Runtime,
+    model: nn.Module,
+    images: Images,
+    source: tuple[Dataset, str] | None = None,
+    spell: Spelling = _as_call,
+) -> None:
+    """Refuse a pairing if a usual alternative to something that the user did not state is clearly more accurate.
+
+    `source` is the data set and the split that the images are all of, if they can be framed and labelled anew.
+    """
+    if not images.are_labelled or len(sample := Sample(runtime, images)) < _FEWEST:
+        return
+    present, every = sample.present, torch.arange(len(sample))
+    found = [own for own in alternatives(sample, model, source) if _is_better(sample, own, present, every)]
+    if not found and (order := learnt_order(sample, model, source)):
+        found = [order] if _is_better(sample, order, present, every[len(every) // 2 :]) else []
+    rows = every[: max(runtime.block_size, _LONGEST_FIRST_LOOK // 2)]
+    best = _most_accurate([own for family in found for own in (*family.variants(), family)], rows)
+    # Almost any change mends adversarial examples, and that is no fault of the pairing.
+    if best and all(_is_better(sample, best, harmless, every) for harmless in harmless_changes(sample)):
+        now, then = (Rate.of(own.hits(rows)) for own in (present, best))
+        raise InputError(
+            f"The model gets {now.count} of {now.total} images right, but {then.count} {best.how}. "
+            f"To take that: {best.instead or spell(best.take)}. To go on as it is: {spell(best.keep)}"
+        )
+    rows = every[:_FIRST_LOOK]
+    agreement = Agreement.of(present.predictions(rows), present.labels[rows], runtime.classes)
+    if len(rows) == _FIRST_LOOK and agreement.is_near_chance:
+        log.warning(
+            "The model gets %d of %d clean images right, which is near chance. "
+            "Check its --weights, --mean, --std and --classes.",
+            int(present.hits(rows).sum()),
+            len(rows),
+        )
+
+
+def _is_better(sample: Sample, new: Alternative, old: Alternative, rows: Tensor) -> bool:
+    """A paired sign test on ever more of the rows, which gives up as soon as `new` falls behind.
+
+    It runs on the errors of `old` first. A right pairing has few, and an alternative mends fewer.
+    """
+    count = _FIRST_LOOK
+    while count < min(len(rows), _LONGEST_FIRST_LOOK) and (~old.hits(rows[:count])).sum() < _ERRORS_TO_SEE:
+        count *= 2
+    while True:
+        seen = rows[:count]
+        hits = old.hits(seen)
+        wins, losses = int(new.hits(seen[~hits]).sum()), 0
+        needed = max(_LEAST_GAIN * len(seen), _LEAST_MENDED * int((~hits).sum()))
+        bearable = wins - (needed / 2 if count > _FIRST_LOOK else 0 if wins else 1)
+        for some in seen[hits].split(_AT_ONCE):
+            losses += int((~new.hits(some)).sum()) if losses <= bearable else 0
+        if losses > bearable:
+            return False
+        if wins - losses >= needed and _is_clear(sample, new, old, seen, bdtr(losses, wins + losses, 0.5)):
+            return True
+        if count >= len(rows):
+            return False
+        count *= 2
+
+
+def _is_clear(sample: Sample, new: Alternative, old: Alternative, rows: Tensor, p_value: float) -> bool:
+    """A few images are enough if they take a model from chance to far above it."""
+    before, after = (Agreement.of(own.predictions(rows), own.labels[rows], sample.classes) for own in (old, new))
+    # A model that knows nothing can be right more often, by favouring a larger class.
+    if after.kappa < max(_LEAST_KAPPA, before.kappa + _LEAST_GAIN):
+        return False
+    return p_value < _LEVEL or (p_value < _LEVEL_FROM_CHANCE and before.is_near_chance and after.p_value < _LEVEL)
+
+
+def _most_accurate(candidates: list[Alternative], rows: Tensor) -> Alternative | None:
+    """The first, and so most usual, of those within a point of the best."""
+    accuracies = [float(own.hits(rows).float().mean()) for own in candidates]
+    return next((own for own, got in zip(candidates, accuracies, strict=True) if got >= max(accuracies) - 0.01), None)

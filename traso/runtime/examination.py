@@ -1,0 +1,262 @@
+"""The one examination of a model: how its output is read, and whether an image's answer is its own."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from traso.data.images import Images
+from traso.errors import InputError, blame_input, check_choice, suppress_failure
+from traso.models.classifier import Classifier
+from traso.models.outputs import Batches, Logits, Reading, Scale, as_scores, log_of, parts_of
+from traso.models.probe import Probe, probe_images
+from traso.runtime.agreement import same_logits
+from traso.runtime.copying import M, copy_model
+from traso.runtime.devices import true_float32
+
+_CPU = torch.device("cpu")
+_BATCH, _SCALE_IMAGES = 3, 64
+# Kernels round differently for each size of batch, by less than this.
+_BATCH_ERROR = 1e-3
+_USUAL_SIDES = (32, 28, 224, 64, 8, 16, 48, 96, 128, 256, 299, 384, 4, 12, 24, 100, 112, 150, 160, 192, 227, 240, 512)
+
+
+@dataclass(frozen=True)
+class Examination:
+    """What is stored with a model and with a detector."""
+
+    reading: Reading
+    probe: Probe
+
+    @classmethod
+    def of(cls, model: nn.Module, images: Images, classes: int = 0) -> "Examination":
+        return cls.of_examined(examine(model, images, classes=classes), images.shape)
+
+    @classmethod
+    def of_examined(cls, model: Logits, shape: Sequence[int]) -> "Examination":
+        with true_float32(_CPU):
+            return cls(model.reading, Probe.of(_plain_copy(model, _CPU), shape))
+
+    def holds_for(self, model: nn.Module) -> bool:
+        """Whether the model still gives the scores that it gave on the probe."""
+        with suppress_failure():
+            return self.probe.matches(self.of_examined(Logits(model, self.reading), self.probe.shape).probe)
+        return False
+
+
+def examine(
+    model: nn.Module,
+    images: Images,
+    device: torch.device = _CPU,
+    *,
+    classes: int = 0,
+    known: Reading | None = None,
+    output: str | None = None,
+) -> Logits:
+    """A float32 copy of the model in eval mode, which gives logits. A random or stateful model is refused.
+
+    `classes` is their number, if the data tells. A reading that is `known`, or that the model's card has, is kept.
+    Otherwise the scores are the part that `output` or the card names, if either does.
+    """
+    plain, card = _plain_copy(model, device), model.card if isinstance(model, Classifier) else None
+    known = known or (card.reading if card and output is None else None)
+    real = images[:_BATCH].read(device)
+    # The faint image shows up a model that scales by its batch's extremes, which real images often share.
+    batch = torch.cat([real, probe_images(real.shape[1:])[:1].to(device)])
+    with (
+        blame_input(f"The model cannot take images of shape {tuple(batch.shape[1:])}"),
+        torch.no_grad(),
+        true_float32(device),
+        _guarding_strangers(plain),
+    ):
+        before = [tensor.clone() for tensor in plain.buffers()]
+        parts, widths, batches, ran = _first_pass(plain, batch)
+        if known and widths.get(known.part) == known.width:
+            reading = replace(known, batches="one" if batches == "one" else known.batches)
+        else:
+            stated, classes = output or (card.output if card else None), len(card.classes if card else ()) or classes
+            known, part = None, _choose_part(list(parts), widths, stated, classes, ran)
+            rivals = tuple(place for place, width in widths.items() if width == widths[part] and place != part)
+            reading = Reading(part, widths[part], batches=batches, rivals=rivals)
+        examined = Logits(plain, reading).eval()
+        scores = examined.scores(batch.clone())
+        if reading.batches == "one":
+            _check_repeats(model, examined, batch, scores, examined.scores(batch.clone()), before)
+        else:
+            first = as_scores(list(parts.values())[reading.part], len(batch))
+            _check_repeats(model, examined, batch, first, scores, before)
+        if not known or (known.scale != "logits" and not _are_probabilities(scores)):
+            examined.reading = replace(examined.reading, scale=_scale(examined, scores, images, device))
+        if reading.batches == "any":
+            examined.reading = replace(examined.reading, batches=_batches(examined, batch, scores))
+    return examined
+
+
+def examine_without_data(model: Classifier) -> Examination | None:
+    """On the probe alone, at the model's own size or the first usual one that it takes.
+
+    None if it takes no usual size, or only data can tell which part of its output has the scores.
+    """
+    card = model.card
+    channels = [max(len(card.mean), len(card.std))] if len(card.mean + card.std) > 2 else [3, 1]
+    shapes = [card.input_size] if card.input_size else [(c, side, side) for side, c in product(_USUAL_SIDES, channels)]
+    shape = shapes[0] if card.input_size else next((shape for shape in shapes if takes(model, shape)), None)
+    with suppress(UnclearOutputError):
+        return Examination.of(model, Images.of(probe_images(shape))) if shape else None
+    return None
+
+
+def takes(model: nn.Module, shape: Sequence[int]) -> bool:
+    """Whether a model on the CPU gives scores for images of this shape."""
+    with suppress_failure(), torch.no_grad():
+        return bool(_first_pass(_plain_copy(model, _CPU), probe_images(shape)[:2])[1])
+    return False
+
+
+class UnclearOutputError(InputError):
+    """More than one part of a model's output could be its scores."""
+
+
+def _plain_copy(model: M, device: torch.device) -> M:
+    return copy_model(model).to(device, torch.float32).eval()
+
+
+@contextmanager
+def _guarding_strangers(copy: nn.Module) -> Iterator[None]:
+    """Stop a layer that is no part of the copy, and so still the user's own, from updating its statistics."""
+    own, thread = set(copy.modules()), threading.get_ident()
+
+    def check(layer: nn.Module, inputs: Any) -> None:
+        if (
+            layer not in own
+            and layer.training
+            and list(layer.buffers(recurse=False))
+            and threading.get_ident() == thread
+        ):
+            raise InputError(
+                f"The model runs a {type(layer).__name__} that is not among its modules(), where eval() would reach "
+                "it. Make that layer an attribute of the model, or put it in an nn.ModuleList."
+            )
+
+    with nn.modules.module.register_module_forward_pre_hook(check):
+        yield
+
+
+def _first_pass(model: nn.Module, batch: Tensor) -> tuple[dict[str, Any], dict[int, int], Batches, int]:
+    """The parts of the output; the width of each that could be scores; and that of the last weighted layer to run."""
+    ran = [0]
+
+    def note(layer: nn.Module, inputs: Any, output: Any) -> None:
+        ran.extend([len(layer.weight)] if isinstance(layer, nn.Linear | nn.Conv2d) else [])
+
+    def run(images: Tensor) -> tuple[dict[str, Any], dict[int, int]]:
+        with nn.modules.module.register_module_forward_hook(note):
+            parts, widths = parts_of(model(images.clone())), {}
+        for place, part in enumerate(parts.values()):
+            with suppress(InputError):
+                widths[place] = as_scores(part, len(images)).shape[1]
+        if not widths:
+            as_scores(next(iter(parts.values()), None), len(images))
+        return parts, widths
+
+    try:
+        return *run(batch), "any", ran[-1]
+    except Exception:
+        with suppress_failure():
+            return *run(batch[:1]), "one", ran[-1]
+        raise
+
+
+def _choose_part(names: list[str], widths: dict[int, int], stated: str | None, classes: int, last_layer: int) -> int:
+    """The one stated, or called logits, or as wide as the classes; or the first, where all else speaks for it."""
+    if stated is not None:
+        by_name = {names[place]: place for place in widths} | {str(place): place for place in widths}
+        return by_name[check_choice(stated, by_name, "part of the model's output")]
+    if names[0] == "logits" and 0 in widths:
+        return 0
+    exact = [place for place, width in widths.items() if width == classes]
+    single = [place for place, width in widths.items() if width == 1 and classes == 2]
+    if fitting := exact or single or (list(widths) if len(set(widths.values())) == 1 else []):
+        return fitting[0]
+    if widths.get(0) == last_layer == min(widths.values()) >= classes:
+        return 0
+    listed = ", ".join(f"{names[place]} is {width} wide" for place, width in widths.items())
+    raise UnclearOutputError(
+        f"The model returns several parts ({listed}), and it is unclear which has the scores. Say which, as in "
+        f"import-model MODEL --output {names[max(widths)]}, or traso.classifier(model, output={names[max(widths)]!r})."
+    )
+
+
+def _check_repeats(
+    model: nn.Module, examined: Logits, batch: Tensor, first: Tensor, second: Tensor, buffers: list[Tensor]
+) -> None:
+    """Refuse a model that gives the same batch two answers. A drift counts however slow it is."""
+    if torch.equal(first.nan_to_num(), second.nan_to_num()):
+        return
+    drifts = not all(map(torch.equal, buffers, examined.model.buffers()))
+    if _same_scores(first, second, 1e-4) and not drifts:
+        return
+    fresh = [Logits(_plain_copy(model, batch.device), examined.reading).eval().scores(batch.clone()) for _ in range(2)]
+    if _same_scores(fresh[0], fresh[1], 1e-4):
+        raise InputError(
+            "The model keeps state: its answer depends on earlier passes, so no verdict would hold. "
+            "Reset that state at the start of forward(), and stop any layer from learning in eval mode."
+        )
+    raise InputError(
+        "The model is random: two passes over the same images gave different outputs, so no verdict "
+        "would hold. Turn its noise or dropout off in eval mode, or fix its seed inside forward()."
+    )
+
+
+def _scale(examined: Logits, scores: Tensor, images: Images, device: torch.device) -> Scale:
+    """Logits can lie in [0, 1] by chance, but not on wild inputs as well. Sigmoids can sum to 1, but not on all."""
+    if not _are_probabilities(scores):
+        return "logits"
+    probe, tried = probe_images(images.shape).to(device), [scores]
+    for gain in (1, -100, 100):
+        # A model may insist on pixels in [0, 1].
+        with suppress_failure():
+            tried.append(examined.scores(0.5 + (probe - 0.5) * gain))
+    tried += [examined.scores(some.read(device)) for some in images.sample(_SCALE_IMAGES, seed=0).blocks(8)]
+    if not _are_probabilities(scores := torch.cat(tried)):
+        return "logits"
+    # A softmax in half precision is this far from summing to 1.
+    return "sigmoids" if scores.shape[1] > 1 and ((scores.sum(1) - 1).abs() > 1e-2).any() else "probabilities"
+
+
+def _batches(examined: Logits, batch: Tensor, scores: Tensor) -> Batches:
+    """The sizes of batch in which an image gets the scores that it got among the others."""
+    failed = []
+    for batches in ("any", "two or more"):
+        alone = Logits(examined.model, replace(examined.reading, batches=batches)).eval()
+        failed.append(True)
+        with suppress_failure():
+            found = torch.cat([alone.scores(image.clone()) for image in batch[-2:].split(1)])
+            failed[-1] = False
+            if _same_scores(found, scores[-2:], _BATCH_ERROR):
+                return batches
+    if failed[0]:
+        raise InputError(
+            "The model's answer for an image depends on the rest of its batch, and it cannot take one image alone. "
+            "Give its BatchNorm running statistics (track_running_stats=True), and use them in eval mode."
+        )
+    return "one"
+
+
+def _are_probabilities(scores: Tensor) -> bool:
+    return not bool(((scores < 0) | (scores > 1 + 1e-6)).any()) and not bool(scores.isnan().all())
+
+
+def _same_scores(scores: Tensor, reference: Tensor, tolerance: float) -> bool:
+    if scores.shape != reference.shape:
+        return False
+    # A sure model's probabilities hide a change that their logarithms show.
+    if _are_probabilities(reference):
+        scores, reference = log_of(scores), log_of(reference)
+    width = max(2, scores.shape[1])
+    return same_logits(scores.expand(-1, width), reference.expand(-1, width), tolerance)
