@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from statistics import NormalDist
 
 import torch
-from scipy.special import bdtrc
 from torch import Tensor
 
 Z = NormalDist().inv_cdf(0.975)
@@ -63,12 +62,18 @@ class Agreement:
     @property
     def p_value(self) -> float:
         """How likely chance is to do as well."""
-        return float(bdtrc(self.rate.count - 1, self.rate.total, self.chance))
+        return binomial_tail(self.rate.count, self.rate.total, self.chance)
 
     @property
     def is_near_chance(self) -> bool:
         """Hardly above chance; or modest, on so few images that chance could well match it."""
         return self.kappa <= 0.1 or (self.kappa < 0.4 and self.p_value > 0.05)
+
+
+def binomial_tail(count: int, total: int, chance: float) -> float:
+    """The probability of `count` successes or more."""
+    trials = torch.distributions.Binomial(total, torch.tensor(chance, dtype=torch.float64))
+    return float(trials.log_prob(torch.arange(count, total + 1, dtype=torch.float64)).exp().sum())
 
 
 def rates_by_class(hits: Tensor, labels: Tensor) -> dict[int, Rate]:

@@ -239,7 +239,7 @@ def test_dressed_up_logits_give_the_plain_figure(name, digits_model, sample, tru
     result = traso.evaluate(Wrapped(digits_model, after=DRESSED[name]), *sample, eps=EPS)
     assert result.robust_accuracy.count == truth
     assert result.reliable
-    assert ("The model " in caplog.text) != name.startswith("logits")
+    assert ("The model " in caplog.text) == name.startswith("prob")
 
 
 @pytest.mark.parametrize("after", [lambda z: z.diff(), lambda z: z.diff()[:, 0], lambda z: z.diff().sigmoid()])

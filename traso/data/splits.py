@@ -54,8 +54,8 @@ def unseen(images: Images, training_keys: Tensor, what: str = "test") -> Images:
     kept = images[~torch.isin(images.keys, training_keys)]
     if not len(kept):
         raise InputError(
-            f"All of the {what} images are among those that the model was trained on, or in the data's training "
-            "split. Give it others."
+            f"The model was trained on all of these {what} images, or they are also in the data's training split. "
+            "Give it others."
         )
     if len(kept) < len(images):
         log.warning(

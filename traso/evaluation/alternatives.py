@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -140,16 +139,18 @@ def learnt_order(sample: Sample, model: nn.Module, source: Source | None) -> Alt
         return None
     present, half = sample.present, torch.arange(len(sample) // 2)
 
-    def best_outputs(rows: Tensor) -> Tensor:
+    def confusion(rows: Tensor) -> Tensor:
         pairs = present.labels[rows] * len(names) + present.predictions(rows).clamp_min(0)
-        counts = pairs.bincount(minlength=len(names) ** 2).view(len(names), -1)
-        return torch.from_numpy(linear_sum_assignment(2 * counts + torch.eye(len(names)), maximize=True)[1])
+        return pairs.bincount(minlength=len(names) ** 2).view(len(names), -1)
 
-    first = half[: 2 * _FOR_STATISTICS]
-    fitted = float((best_outputs(first)[present.labels[first]] == present.predictions(first)).float().mean())
-    if fitted < max(0.5, float(present.hits(first).float().mean()) + 0.05):
+    first = confusion(half[: 2 * _FOR_STATISTICS])
+    # No order does better than each class's commonest answer, nor than each answer's commonest class.
+    at_best, total = min(int(first.amax(axis).sum()) for axis in (0, 1)), int(first.sum())
+    if at_best < max(total / 2, int(first.trace()) + 0.05 * total):
         return None
-    outputs = best_outputs(half)
+    from scipy.optimize import linear_sum_assignment
+
+    outputs = torch.from_numpy(linear_sum_assignment(2 * confusion(half) + torch.eye(len(names)), maximize=True)[1])
     take = {"classes": tuple(names[label] for label in outputs.argsort())}
     how = "with its outputs in another order"
     return Alternative(present.predictions, outputs[present.labels], how, take, {"class_order": "index"})

@@ -5,14 +5,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from scipy.special import bdtr
 from torch import Tensor, nn
 
 from traso.data.dataset import Dataset
 from traso.data.images import Images
 from traso.errors import InputError
 from traso.evaluation.alternatives import Alternative, Sample, alternatives, harmless_changes, learnt_order
-from traso.rates import Agreement, Rate
+from traso.rates import Agreement, Rate, binomial_tail
 from traso.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -85,7 +84,7 @@ def _is_better(sample: Sample, new: Alternative, old: Alternative, rows: Tensor)
             losses += int((~new.hits(some)).sum()) if losses <= bearable else 0
         if losses > bearable:
             return False
-        if wins - losses >= needed and _is_clear(sample, new, old, seen, bdtr(losses, wins + losses, 0.5)):
+        if wins - losses >= needed and _is_clear(sample, new, old, seen, binomial_tail(wins, wins + losses, 0.5)):
             return True
         if count >= len(rows):
             return False

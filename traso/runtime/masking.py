@@ -58,7 +58,7 @@ class Gradients:
 def examine_gradients(twin: Twin, response: Response) -> Gradients:
     """`response` is the model's own. One whose gradients are plainly sound costs about three passes."""
     seen = _inspect(twin, response.images[:1])
-    base = Surrogate(finite=not seen.is_finite, skip_squashing=seen.is_squashed and _may_saturate(response.logits))
+    base = Surrogate(finite=not seen.is_finite, skip_squashing=seen.is_squashed and _may_saturate(twin, response))
     predicts = _predicts(twin, response)
     if predicts and not (seen.has_cuts or seen.has_custom_backward):
         return Gradients(base)
@@ -99,9 +99,10 @@ def _inspect(twin: Twin, image: Tensor) -> _Seen:
     return seen
 
 
-def _may_saturate(logits: Tensor) -> bool:
+def _may_saturate(twin: Twin, response: Response) -> bool:
     """The logarithms of a softmax are as good as its input until they reach a floor. A sigmoid gives out sooner."""
-    return logits.shape[1] == 2 or bool(logits.abs().max() <= 1) or bool(logits.min() < _NEAR_FLOOR)
+    logits, is_sigmoid = response.logits, twin.model.reading.scale == "sigmoids"
+    return is_sigmoid or logits.shape[1] == 2 or bool(logits.abs().max() <= 1) or bool(logits.min() < _NEAR_FLOOR)
 
 
 @torch.no_grad()

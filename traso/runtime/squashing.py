@@ -35,10 +35,11 @@ class Squashing(TorchFunctionMode):
         return found[0] if len(found) == 1 else None
 
     def explains(self, logits: Tensor) -> bool:
-        """Whether the model ends in that function, or its logarithm, and does not just have one as a gate."""
+        """Whether the model ends in that function, as its output is read, and does not just have one as a gate."""
         if (scores := self.scores(logits)) is None:
             return False
-        endings = ((logits, scores.sigmoid()), (logits, scores.tanh()), (logits.exp(), scores.softmax(1)))
+        endings = [(own, scores.sigmoid()) for own in (logits, logits.sigmoid())]
+        endings += [(logits, scores.tanh()), (logits.exp(), scores.softmax(1))]
         return any(torch.allclose(*pair, rtol=0, atol=_ROUNDING) for pair in endings)
 
     def skipped(self, logits: Tensor) -> Tensor:

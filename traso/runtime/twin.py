@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from traso.models.outputs import Logits
 from traso.runtime.copying import copy_model
 from traso.runtime.devices import true_float32
 from traso.runtime.folding import Folds, folded_state, remove_norms
@@ -49,7 +50,7 @@ class Tuning:
 
 
 class Twin(nn.Module):
-    def __init__(self, model: nn.Module, tuning: Tuning, passes: Counter[str]) -> None:
+    def __init__(self, model: Logits, tuning: Tuning, passes: Counter[str]) -> None:
         super().__init__()
         self.model, self.tuning, self.passes = copy_model(model), tuning, passes
         # Compiled for one batch size; the rest of a job's batches run as they are.
