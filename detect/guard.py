@@ -16,7 +16,7 @@ from traso.data.decoding import read_file
 from traso.data.framing import Framing
 from traso.data.images import Images
 from traso.data.loaders import Source, as_images
-from traso.data.pixels import Array, Pixels, as_array, as_float
+from traso.data.pixels import Array, PixelRange, Pixels, as_array, as_float
 from traso.detect.detection import Verdicts, check_shape, detect, judge, side_names
 from traso.detect.detector import Detector
 from traso.errors import InputError, check_choice
@@ -47,11 +47,14 @@ class Answers:
 class Guard(nn.Module):
     """Takes NCHW images, a DataLoader or image files, and gives the verdicts of `traso detect`."""
 
-    def __init__(self, model: nn.Module, detector: Detector, *, on_error: str = "stop") -> None:
+    def __init__(
+        self, model: nn.Module, detector: Detector, *, on_error: str = "stop", pixel_range: PixelRange | None = None
+    ) -> None:
         super().__init__()
         # A copy, since the guarantee holds for these weights alone.
         self.model, self.detector = copy_model(model).float().eval().requires_grad_(False), detector
         self.on_error = check_choice(on_error, ("stop", "skip"), "on_error")
+        self.pixel_range = pixel_range  # of files with more than 8 bits
         self.register_buffer("_place", next(self.model.parameters(), torch.zeros(0)).new_zeros(0), persistent=False)
         self.register_load_state_dict_pre_hook(_refuse_other_weights)
         self._runtimes: dict[torch.device, Runtime] = {}
@@ -97,7 +100,11 @@ class Guard(nn.Module):
         if isinstance(self.model, Classifier):
             framing = self.model.card.framing(self.detector.shape)
         names = [str(file) if isinstance(file, str | Path) else f"number {row}" for row, file in enumerate(files)]
-        source = Files(lambda row: read_file(Path(f)) if isinstance(f := files[row], str | Path) else f, names)
+        source = Files(
+            lambda row: read_file(Path(f)) if isinstance(f := files[row], str | Path) else f,
+            names,
+            pixel_range=self.pixel_range,
+        )
         images = unread_images(source, framing, errors if self.on_error == "skip" else None)
         return detect(self._runtime(), self.detector, images)
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import traso
 from tests.pictures import save_digits
 
 
@@ -29,7 +30,7 @@ def test_index_means_the_same_for_images_and_for_data(detect, digits_test, tmp_p
     assert indices.items() <= {f"000{n}.png": str(i) for n, i in enumerate([0, -1, 1, 2, 3, 4])}.items()
 
 
-def test_12_bit_files_get_the_verdicts_of_their_8_bit_twins(cli, detect, digits_test, tmp_path):
+def test_12_bit_files_get_the_verdicts_of_their_8_bit_twins(cli, chain, detect, digits_test, tmp_path):
     paths = save_digits(digits_test[:4], tmp_path / "in")
     detect("--images", "in")
     expected = column("distance")
@@ -40,6 +41,11 @@ def test_12_bit_files_get_the_verdicts_of_their_8_bit_twins(cli, detect, digits_
     stored = cli("import-data", "in", "--pixel-range", "0,4095").output
     for given in (("--images", "in", "--pixel-range", "0,4095"), ("--data", stored)):
         assert (detect(*given).status, column("distance")) == (0, expected)
+    guard = traso.load_guard(chain["calibrate"].output)
+    with pytest.raises(traso.InputError, match="pixel_range"):
+        guard(paths)
+    guard.pixel_range = (0, 4095)
+    assert guard(paths).distance.tolist() == pytest.approx(list(map(float, expected.values())), abs=1e-5)
 
 
 def test_an_edited_file_of_verdicts_is_kept(detect):

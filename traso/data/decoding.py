@@ -33,7 +33,7 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _MOST_THREADS = 8
-_RANGE_FIX = "Give the values of black and white, with --pixel-range of import-data or of detect --images"
+_RANGE_FIX = "Give black and white, as --pixel-range of import-data or detect --images, or a Guard's pixel_range"
 
 
 def read_file(path: Path) -> bytes:
