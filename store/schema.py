@@ -64,6 +64,7 @@ class _Dataset(_Part):
     channels: Annotated[int, Field(gt=0, le=1 << 20)]
     size: Annotated[list[Count], Field(min_length=2, max_length=2)] | None
     flips: bool
+    pixel_range: Annotated[list[Number], Field(min_length=2, max_length=2)] | None = None
 
 
 class _Card(BaseModel):
