@@ -18,7 +18,7 @@ from traso.seeds import seeded
 
 NET = """from torch import nn
 def build():
-    layers = [nn.Conv2d(3, 32, 5, padding=2), nn.ReLU(), nn.AvgPool2d(2), nn.Conv2d(32, 48, 5), nn.ReLU()]
+    layers = [nn.Conv2d(3, 32, 5, padding=2), nn.Softplus(), nn.AvgPool2d(2), nn.Conv2d(32, 48, 5), nn.ReLU()]
     return nn.Sequential(*layers, nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(48, 12))
 """
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

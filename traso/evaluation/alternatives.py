@@ -263,9 +263,11 @@ def _framings(sample: Sample, card: ModelCard, open_fields: set[str], source: So
         yield framed(card.reframed((height, width), ()), "if images are squeezed to fit, and not cropped", take, keep)
     if "input_size" in open_fields:
         usual = [*([dataset.size] if dataset.size else []), *((side, side) for side in _SIDES)]
-        tried = [dataset.size, (height // 2, width // 2), (64, 64)]
-        tried = [size for size in tried if size and 16 <= size[0] < height]
+        smaller = [size for size in usual if size[0] < height]
+        for size in dict.fromkeys([dataset.size, (height // 2, width // 2), (64, 64)]):
+            if size and 16 <= size[0] < height:
+                yield replace(sized(size), variants=lambda: list(map(sized, smaller)))
         # A model of no stated size gets the files' size, which may well be below the one that it learnt at.
-        tried += [(2 * height, 2 * width)] if card.input_size is None and height < 224 else []
-        near = [size for size in usual if size != (height, width) and size[0] <= 8 * height]
-        yield from (replace(sized(size), variants=lambda: list(map(sized, near))) for size in dict.fromkeys(tried))
+        if card.input_size is None and height < 224:
+            larger = [size for size in usual if height < size[0] <= 8 * height]
+            yield replace(sized((2 * height, 2 * width)), variants=lambda: list(map(sized, larger)))

@@ -17,7 +17,7 @@ from traso.runtime import Runtime
 log = logging.getLogger(__name__)
 # How a user says these things of a model, as a command or a call.
 Spelling = Callable[[Mapping[str, Any]], str]
-_FIRST_LOOK, _LONGEST_FIRST_LOOK, _ERRORS_TO_SEE = 32, 128, 8
+_FIRST_LOOK, _LONGEST_FIRST_LOOK, _ERRORS_TO_SEE = 32, 128, 5
 # No test on fewer images can reach even the second level.
 _LEVEL, _LEVEL_FROM_CHANCE, _FEWEST = 1e-4, 1e-2, 7
 # What an alternative must gain, as a share of the images and of the errors; and how far above chance it must be.
@@ -101,6 +101,8 @@ def _is_clear(sample: Sample, new: Alternative, old: Alternative, rows: Tensor, 
 
 
 def _most_accurate(candidates: list[Alternative], rows: Tensor) -> Alternative | None:
-    """The first, and so most usual, of those within a point of the best."""
-    accuracies = [float(own.hits(rows).float().mean()) for own in candidates]
-    return next((own for own, got in zip(candidates, accuracies, strict=True) if got >= max(accuracies) - 0.01), None)
+    """The first, and so most usual, of those within a point of the best. Those far behind are dropped early."""
+    for some, margin in ((rows[:_FIRST_LOOK], 0.2), (rows, 0.01)):
+        accuracies = [float(own.hits(some).float().mean()) for own in candidates]
+        candidates = [own for own, got in zip(candidates, accuracies, strict=True) if got >= max(accuracies) - margin]
+    return next(iter(candidates), None)

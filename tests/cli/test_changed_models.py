@@ -1,0 +1,144 @@
+"""A stored model is known by its answers on the probe, and an export holds no more than gives those answers."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import traso
+from traso.models.probe import probe_images
+from traso.store.artifact import Artifact
+from traso.store.serving import _load_pyfunc
+from traso.usercode import SourceFile, forget_runs
+
+NET = """import json
+from pathlib import Path
+from torch import nn
+import settings
+from sizes import WIDTH, TOKEN
+CLOUD = {"password": "secret-0", "activation": "ReLU"}
+class Net(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Flatten(), nn.Linear(64, WIDTH), getattr(nn, CLOUD["activation"])(), nn.Linear(WIDTH, 10))
+        self.gain = json.loads((Path(__file__).parent / "config.json").read_text())["gain"]
+    def forward(self, x):
+        from late import shifted
+        return super().forward(shifted(x) * self.gain)
+def upload():
+    return settings.KEY, TOKEN, Path("keys.txt").read_text()
+"""
+FILES = {
+    "net.py": NET,
+    "settings.py": "KEY = 'secret-1'  # secret-2",
+    "sizes.py": "WIDTH = 16\nTOKEN = 'é secret-3'",
+    "late.py": "def shifted(x):\n    return x - 0.3",
+    "keys.txt": "secret-4",
+}
+
+
+@pytest.fixture(autouse=True)
+def _as_in_a_new_process():
+    yield
+    forget_runs()
+
+
+def project(folder, gain, **changed):
+    Path(folder).mkdir()
+    for name, text in (FILES | {"config.json": json.dumps({"gain": gain})}).items():
+        Path(folder, name).write_text(changed.get(Path(name).stem, text), encoding="utf-8")
+    return f"{folder}/net.py:Net"
+
+
+def test_copies_of_a_project_with_other_settings_stay_two_models(cli):
+    paths = [cli("import-model", project(f"copy{gain}", gain)).output for gain in (1, 5)]
+    assert Artifact.open(Path(paths[0])).digest != Artifact.open(Path(paths[1])).digest
+    assert [traso.load_model(path).network.gain for path in paths] == [1, 5]
+    assert cli("import-model", "copy5/net.py:Net").output == paths[1]
+
+
+def test_a_model_whose_settings_changed_is_refused_and_each_remedy_works(cli):
+    model = cli("import-model", project("mine", 1)).output
+    shutil.copytree("mine", "backup")
+    Path("mine/config.json").write_text('{"gain": 2}')
+    run = ("evaluate", "--model", model, "--data", "digits", "--attack", "none")
+    assert cli(*run).refused("no longer answers", "--trust", "export its weights")
+    with pytest.raises(traso.InputError, match="no longer answers"):
+        traso.load_model(model)
+    cli("export", model, "--out", "weights.pt")
+    assert traso.load_model(cli("import-model", "mine/net.py:Net", "--weights", "weights.pt").output).network.gain == 2
+    assert cli(*run, "--trust", "backup/net.py").status == 0
+
+
+def test_a_model_of_no_usual_size_is_examined_on_first_use(cli):
+    Path("odd").mkdir()
+    Path("odd/gain").write_text("1")
+    Path("odd/net.py").write_text(
+        "from torch import nn\nclass Net(nn.Linear):\n    def __init__(self):\n        super().__init__(35, 2)\n"
+        "    def forward(self, x):\n        return super().forward(x.flatten(1) * int(open('odd/gain').read()))"
+    )
+    np.savez("odd.npz", x=probe_images((1, 5, 7)), y=[0, 1, 0, 1])
+    run = ("evaluate", "--model", cli("import-model", "odd/net.py:Net").output, "--data", "odd.npz", "--attack", "none")
+    assert cli(*run).status == 0
+    Path("odd/gain").write_text("3")
+    assert cli(*run).refused("no longer answers")
+
+
+def detector_of(cli, spec):
+    return cli("calibrate", "--data", "digits", "--transform", "translate:1", after=cli("import-model", spec))
+
+
+def test_an_export_holds_what_the_model_needs_and_no_secret(cli):
+    step = detector_of(cli, project("mine", 2))
+    expected = traso.load_guard(step.output)(probe_images((1, 8, 8))).distance
+    exported = cli("export", "--out", "served", after=step)
+    assert "answer: config.json, late.py, net.py, sizes.py." in exported.stderr
+    assert not any(b"secret-" in path.read_bytes() for path in Path("served").rglob("*") if path.is_file())
+    shutil.rmtree("mine")
+    forget_runs()
+    assert torch.equal(_load_pyfunc("served/data/guard")._guard(probe_images((1, 8, 8))).distance, expected)
+
+
+def test_an_export_that_could_not_answer_is_refused(cli):
+    net = NET.replace('Path(__file__).parent / "config.json"', 'Path("mine/config.json")')
+    assert cli("export", "--out", "served", after=detector_of(cli, project("mine", 2, net=net))).refused("__file__")
+    assert not Path("served").exists()
+
+
+@pytest.mark.parametrize(("name", "changes"), [("late.py", True), ("config.json", True), ("keys.txt", False)])
+def test_a_fingerprint_follows_code_and_settings(name, changes, cli):
+    project("mine", 1)
+    before = SourceFile.read(Path("mine/net.py")).fingerprint
+    Path("mine", name).write_text("2")
+    assert (SourceFile.read(Path("mine/net.py")).fingerprint != before) == changes
+
+
+def test_a_run_is_new_after_an_edit_to_what_its_loss_imports(cli):
+    Path("loss.py").write_text(
+        "def loss(batch):\n    from weights import SHARE\n"
+        "    return SHARE * batch.cross_entropy(batch.model(batch.examples))"
+    )
+    outputs = []
+    for share in (1, 1, 0.25):
+        Path("weights.py").write_text(f"SHARE = {share}")
+        forget_runs()
+        run = ("--data", "digits", "--loss", "loss.py:loss", "--epochs", 1, "--limit", 64, "--steps", 1, "--resume")
+        outputs.append(traso.load_model(cli("train", *run).output).state_dict())
+    assert [all(map(torch.equal, outputs[0].values(), own.values())) for own in outputs[1:]] == [True, False]
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_test_images_that_are_in_the_training_split_are_left_out(trained, cli, chain, digits):
+    images, labels = digits.splits["train"].images[np.arange(300)], digits.splits["train"].labels[:300]
+    arrays = {"x_train": images[:200], "y_train": labels[:200], "x_test": images[120:], "y_test": labels[120:]}
+    np.savez("leaky.npz", **arrays, x_val=images[180:250], y_val=labels[180:250])
+    if trained:
+        model = cli("train", "--data", "leaky.npz", "--method", "standard", "--epochs", 1)
+        assert "50 of 70 validation images" in model.stderr
+    else:
+        model = cli("import-model", "small-cnn", "--input-size", "1,8,8")
+    result = cli("evaluate", "--data", "leaky.npz", "--attack", "none", after=model)
+    assert result.metrics["n"] == (50 if trained else 100)
+    assert f"The other {130 if trained else 80} are also training images" in result.stderr
