@@ -26,6 +26,7 @@ _LARGEST_PART = 0.4
 def find_layers(runtime: Runtime, sample: Tensor, named: Sequence[str] = ()) -> list[str]:
     """The layers that were `named`, or else the outputs of the stem and of the stages, five at most, in order."""
     modules, ran = _modules(runtime.unfolded), list[str]()
+    sample = sample[:1] if runtime.reading.batches == "one" else sample
 
     def note(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         if torch.is_tensor(output) and output.is_floating_point() and output.shape[:1] == sample.shape[:1]:
@@ -66,13 +67,12 @@ def run_with_features(runtime: Runtime, images: Tensor, layers: Sequence[str]) -
     folded = {
         name.removeprefix("model.").removeprefix("network.") for name in runtime.exact.tuning.folds.values() if name
     }
-    twin, found = runtime.unfolded if folded & set(layers) else runtime.exact, dict[str, Tensor]()
+    twin, found = runtime.unfolded if folded & set(layers) else runtime.exact, {name: list[Tensor]() for name in layers}
 
     def keep(name: str, module: nn.Module, inputs: Any, output: Tensor) -> None:
         # The model may go on to change its output in place.
-        found[name] = _pooled(
-            output.clone() if output.requires_grad or output.ndim == 2 else output, images.shape[2] / images.shape[3]
-        )
+        own = output.clone() if output.requires_grad or output.ndim == 2 else output
+        found[name].append(_pooled(own, images.shape[2] / images.shape[3]))
 
     with ExitStack() as hooks:
         modules = _modules(twin)
@@ -80,7 +80,8 @@ def run_with_features(runtime: Runtime, images: Tensor, layers: Sequence[str]) -
             hooks.enter_context(
                 modules[check_choice(name, modules, "layer")].register_forward_hook(partial(keep, name))
             )
-        return twin(images), [found[name] for name in layers]
+        # The model may get its images one at a time, or a lone one twice.
+        return twin(images), [torch.cat(found[name])[: len(images)] for name in layers]
 
 
 def _pooled(output: Tensor, aspect: float) -> Tensor:

@@ -13,7 +13,6 @@ from traso.budget import Budget, choose_budgets, parse_number
 from traso.callbacks import Progress, no_progress
 from traso.data.images import Images
 from traso.data.loaders import Source, as_images
-from traso.data.splits import unseen
 from traso.errors import InputError, check_choice
 from traso.evaluation import run
 from traso.evaluation.pairing_check import check_pairing
@@ -160,7 +159,7 @@ def train(
         data, held = split_validation(data)
     else:
         held = labelled(*validation) if isinstance(validation, tuple) else labelled(validation, None)
-        held = validation_sample(unseen(held, data.keys, "validation"))
+        held = validation_sample(held, data)
     if fine_tune:
         paired(model, data, options)
     training = start_training(model, data, held, recipe, options=options, seed=seed, progress=progress)

@@ -47,7 +47,9 @@ def _as_in_a_new_process():
 
 def project(folder, gain, **changed):
     Path(folder).mkdir()
-    for name, text in (FILES | {"config.json": json.dumps({"gain": gain})}).items():
+    # Another test's project would be a copy of this one.
+    own = {"net.py": f"{NET}# {Path.cwd().name}", "config.json": json.dumps({"gain": gain})}
+    for name, text in (FILES | own).items():
         Path(folder, name).write_text(changed.get(Path(name).stem, text), encoding="utf-8")
     return f"{folder}/net.py:Net"
 
@@ -130,7 +132,7 @@ def test_a_run_is_new_after_an_edit_to_what_its_loss_imports(cli):
 
 
 @pytest.mark.parametrize("trained", [False, True])
-def test_test_images_that_are_in_the_training_split_are_left_out(trained, cli, chain, digits):
+def test_test_images_that_are_in_the_training_split_are_left_out(trained, cli, digits):
     images, labels = digits.splits["train"].images[np.arange(300)], digits.splits["train"].labels[:300]
     arrays = {"x_train": images[:200], "y_train": labels[:200], "x_test": images[120:], "y_test": labels[120:]}
     np.savez("leaky.npz", **arrays, x_val=images[180:250], y_val=labels[180:250])

@@ -46,7 +46,7 @@ class Attack:
     budget: Budget
     settings: Mapping[str, Any] = field(default_factory=dict)
     target: int | str | None = None  # a class, or "random"
-    source: str | None = None  # the SHA-256 of a user's file
+    source: str | None = None  # the fingerprint of a user's file
 
     def describe(self) -> dict[str, Any]:
         """All that decides its examples, apart from the budget and the seed."""
@@ -110,7 +110,7 @@ def column_names(named: Sequence[tuple[str, Budget]]) -> list[str]:
 def _find_method(name: str, methods: Mapping[str, Method]) -> tuple[str, Method, dict[str, int], str | None]:
     if names_file(name):
         source, function = read_reference(name)
-        return function, Method(source.load(function)), {}, source.digest
+        return function, Method(source.load(function)), {}, source.fingerprint
     if name.startswith("torchattacks:"):
         return name, torchattacks_method(name.partition(":")[2]), {}, None
     name = name.lower()

@@ -48,8 +48,7 @@ def check_pairing(
         found = [order] if _is_better(sample, order, present, every[len(every) // 2 :]) else []
     rows = every[: max(runtime.block_size, _LONGEST_FIRST_LOOK // 2)]
     best = _most_accurate([own for family in found for own in (*family.variants(), family)], rows)
-    # Almost any change mends adversarial examples, and that is no fault of the pairing.
-    if best and all(_is_better(sample, best, harmless, every) for harmless in harmless_changes(sample)):
+    if best and not _are_adversarial(sample, best, rows):
         now, then = (Rate.of(own.hits(rows)) for own in (present, best))
         raise InputError(
             f"The model gets {now.count} of {now.total} images right, but {then.count} {best.how}. "
@@ -98,6 +97,12 @@ def _is_clear(sample: Sample, new: Alternative, old: Alternative, rows: Tensor, 
     if after.kappa < max(_LEAST_KAPPA, before.kappa + _LEAST_GAIN):
         return False
     return p_value < _LEVEL or (p_value < _LEVEL_FROM_CHANCE and before.is_near_chance and after.p_value < _LEVEL)
+
+
+def _are_adversarial(sample: Sample, best: Alternative, rows: Tensor) -> bool:
+    """Whether a harmless change gains half as much. Almost any change mends such images, whatever the pairing."""
+    halfway = (sample.present.hits(rows).sum() + best.hits(rows).sum()) / 2
+    return any(changed.hits(rows).sum() >= halfway for changed in harmless_changes(sample))
 
 
 def _most_accurate(candidates: list[Alternative], rows: Tensor) -> Alternative | None:

@@ -66,7 +66,7 @@ def mail(batch: Batch) -> Tensor:
 class Objective:
     loss: Callable[[Batch], Tensor]
     make: Maker | None = examples.from_anywhere  # None: the examples are the clean images
-    source: str | None = None  # the SHA-256 of a user's file
+    source: str | None = None  # the fingerprint of a user's file
 
 
 OBJECTIVES = {
@@ -84,5 +84,5 @@ OBJECTIVES = {
 def find_objective(name: str) -> Objective:
     if names_file(name):
         source, function = read_reference(name)
-        return Objective(source.load(function), source=source.digest)
+        return Objective(source.load(function), source=source.fingerprint)
     return look_up(name, OBJECTIVES, "loss")

@@ -10,7 +10,7 @@ from traso.attacks.verify import Block
 from traso.budget import Budget
 from traso.data.dataset import Dataset
 from traso.data.images import Images
-from traso.data.splits import hold_out
+from traso.data.splits import hold_out, unseen
 from traso.errors import InputError
 from traso.models.classifier import Classifier
 from traso.models.pairing import images_for
@@ -32,12 +32,12 @@ def training_images(model: Classifier, dataset: Dataset) -> tuple[Images, Images
     if "train" not in dataset.splits:
         return split_validation(hold_out(images, _TEST_SHARE)[0])
     if "validation" in dataset.splits:
-        return images, validation_sample(images_for(model, dataset, "validation"))
+        return images, validation_sample(images_for(model, dataset, "validation"), images)
     return split_validation(images)
 
 
-def validation_sample(images: Images) -> Images:
-    return images.sample(_MOST, seed=0)
+def validation_sample(images: Images, training: Images) -> Images:
+    return unseen(images, training.keys, "validation").sample(_MOST, seed=0)
 
 
 def split_validation(images: Images) -> tuple[Images, Images]:
