@@ -25,7 +25,7 @@ from traso.models.pairing import unread_images
 from traso.models.probe import probe_images
 from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.copying import copy_model
-from traso.runtime.isolation import isolated
+from traso.runtime.isolation import torch_defaults
 
 File = str | Path | bytes | Image
 # A pass sets torch's precision and hangs hooks on the model, so a server's threads take turns.
@@ -47,6 +47,7 @@ class Answers:
 class Guard(nn.Module):
     """Takes NCHW images, a DataLoader or image files, and gives the verdicts of `traso detect`."""
 
+    @torch_defaults()
     def __init__(
         self, model: nn.Module, detector: Detector, *, on_error: str = "stop", pixel_range: PixelRange | None = None
     ) -> None:
@@ -67,9 +68,10 @@ class Guard(nn.Module):
     def fpr_bound(self) -> float:
         return self.detector.thresholds.fpr_bound
 
+    @torch_defaults()
     def forward(self, images: Source | File | Sequence[File]) -> Answers:
         errors: dict[int, str] = {}
-        with _ONE_AT_A_TIME, isolated():
+        with _ONE_AT_A_TIME:
             if isinstance(images, File | Sequence):
                 found = self._of_files([images] if isinstance(images, File) else images, errors)
             elif isinstance(images, Tensor | np.ndarray):

@@ -6,17 +6,20 @@ from traso.detect.guard import Guard
 from traso.disk import home_path
 from traso.errors import InputError
 from traso.models.classifier import Classifier
+from traso.runtime.isolation import isolated
 from traso.store.artifact import Artifact
 from traso.store.catalog import Store, note_use
 from traso.store.detector import check_guards, read_detector
 from traso.store.model import read_model
 
 
+@isolated()
 def load_model(path: str | Path) -> Classifier:
     """A model artifact, as a module that takes raw pixels. Its `network` takes normalised ones."""
     return read_model(_open(path, "model"))
 
 
+@isolated()
 def load_guard(detector: str | Path, model: str | Path | None = None, *, on_error: str = "stop") -> Guard:
     """A detector artifact with its model, which by default is found beside it, as in a store."""
     artifact = _open(detector, "detector")

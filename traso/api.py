@@ -47,6 +47,7 @@ class Trained:
     metrics: dict[str, float]  # of `model` on the validation images; its robust accuracy is the ensemble's
 
 
+@isolated()
 def classifier(
     network: nn.Module,
     *,

@@ -108,6 +108,24 @@ def test_no_torch_state_reaches_a_result_and_each_is_put_back(state, model, expe
     assert torch_state() == usual
 
 
+def loaded_results(model, paths):
+    guard, wrapped = traso.load_guard(*paths, on_error="skip"), traso.classifier(model, mean=0.1, std=0.3)
+    pixels = torch.from_numpy(np.random.default_rng(0).random((4, *guard.detector.shape), np.float32))
+    answers = [guard(pixels), traso.Guard(traso.load_model(paths[1]), guard.detector)(pixels), guard([b"no image"])]
+    found = traso.attack(wrapped, PIXELS[:4], method="cw-5", options=CPU)["images"]
+    return repr([[own.distance.tolist(), own.verdict] for own in answers]), found.tolist(), wrapped.std.tolist()
+
+
+@pytest.mark.parametrize("state", STATES)
+def test_no_torch_state_reaches_a_model_or_guard_that_is_made_in_it(state, model, chain):
+    paths = chain["calibrate"].output, chain["train"].output
+    expected = loaded_results(model, paths)
+    with STATES[state]():
+        before = torch_state()
+        assert loaded_results(model, paths) == expected
+        assert torch_state() == before
+
+
 def test_the_state_is_put_back_after_a_refusal(model):
     with STATES["float64"](), STATES["default device"](), torch.autocast("cpu"):
         before = torch_state()
