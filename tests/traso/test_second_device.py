@@ -111,7 +111,7 @@ def test_attacks_succeed_as_on_the_cpu(method, norm, model, mac):
 
 @pytest.mark.parametrize(
     "defence",
-    [lambda x: x, lambda x: (16 * x).round() / 16, lambda x: torch.from_numpy(x.detach().cpu().numpy()).to(x.device)],
+    [lambda x: x, lambda x: (16 * x).round() / 16, lambda x: torch.from_numpy(x.numpy(force=True)).to(x.device)],
 )
 def test_evaluate_gives_the_cpus_figures(defence, model, mac):
     defended = Wrapped(model, defence)

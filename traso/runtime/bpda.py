@@ -145,7 +145,8 @@ def _step_slope(gap: Tensor) -> Tensor:
 def _rescaling_of(source: Tensor | None, seen: Tensor) -> Tensor:
     if source is None:
         return seen
+    source = source.to(seen.device)
     # By channel, for an image, since each has its own normalisation.
     dims = (2, 3) if seen.ndim == 4 else tuple(range(1, seen.ndim))
     spread, before = (values.detach().float().std(dims, correction=0, keepdim=True) for values in (seen, source))
-    return with_gradient_of(source.to(seen.device) * (spread / before).nan_to_num(1.0, 1.0).clamp_min(1e-3), seen)
+    return with_gradient_of(source * (spread / before).nan_to_num(1.0, 1.0).clamp_min(1e-3), seen)
