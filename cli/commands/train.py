@@ -87,7 +87,7 @@ def train(
     weight_decay: Annotated[float | None, options.number_option("By default the method's.", _RECIPE)] = None,
     augment: Annotated[bool, _option("Random shifts and flips.", _RECIPE)] = True,
     flips: Annotated[
-        bool | None, _option("On by default, except for digits and mnist.", _RECIPE, "--flips/--no-flips")
+        bool | None, _option("By default, where mirroring keeps the classes.", _RECIPE, "--flips/--no-flips")
     ] = None,
     search_every: Annotated[int | None, _option("Epochs between searches. By default 15% of the run.", _SEARCH)] = None,
     population: Annotated[int | None, _option(f"Strategies in a generation. {_SIZED}", _SEARCH)] = None,
@@ -142,7 +142,7 @@ def train(
         strategy=strategy, label_smoothing=label_smoothing, weight_averaging=weight_averaging, awp=awp,
         warm_up=warm_up, balance=balance,
         epochs=epochs, batch_size=step.options.batch_size, lr=lr, schedule=schedule, weight_decay=weight_decay,
-        augment=augment, flips=inputs.dataset.flips if flips is None else flips,
+        augment=augment, flips=False if flips is None and not inputs.dataset.flips else flips,
         search_every=search_every, population=population, generations=generations, probe_size=probe_size,
         tolerance=tolerance, early_stop=early_stop,
     )  # fmt: skip
