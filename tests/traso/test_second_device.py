@@ -1,5 +1,7 @@
 """Every step on a stand-in for an Apple GPU, against the same step on the CPU."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -85,6 +87,17 @@ def test_built_in_models_take_28_pixels_and_are_still_folded(name, mac):
     runtime = Runtime(network, Images.of(pixels))
     assert torch.allclose(runtime.logits(pixels.to("mps")).cpu(), network(pixels), atol=1e-5)
     assert any(runtime.exact.tuning.folds.values())
+
+
+@pytest.mark.parametrize(
+    "before",
+    [lambda x: x.double().float(), lambda x: x * torch.ones(9), lambda x: F.adaptive_avg_pool2d(x, 10)[..., 1:, 1:]],
+)
+def test_a_model_that_the_gpu_cannot_run_runs_on_the_cpu(before, model, mac):
+    evaluate = partial(traso.evaluate, Wrapped(model, before), PIXELS[:8], LABELS[:8], "fgsm", eps=EPS)
+    with pytest.raises(traso.InputError, match=r"fails on mps.*--device cpu"):
+        evaluate(options=RuntimeOptions("mps"))
+    assert evaluate().metrics() == evaluate(options=CPU).metrics()
 
 
 def test_a_wide_flat_layer_is_pooled_as_on_the_cpu(mac):

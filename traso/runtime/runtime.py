@@ -17,13 +17,14 @@ from traso.runtime.agreement import Response
 from traso.runtime.backward_graph import leaves_of
 from traso.runtime.copying import copy_model
 from traso.runtime.cost import measure_cost
-from traso.runtime.devices import RuntimeOptions, choose_device, has_native_bfloat16, true_float32
+from traso.runtime.devices import RuntimeOptions, has_native_bfloat16, true_float32
 from traso.runtime.examination import Examination, examine
 from traso.runtime.folding import find_folds
 from traso.runtime.graphs import Recorder
 from traso.runtime.kernels import has_kernels
 from traso.runtime.masking import Gradients, examine_gradients
 from traso.runtime.passes import GpuPasses, Passes
+from traso.runtime.placement import device_for
 from traso.runtime.surrogate import Surrogate
 from traso.runtime.twin import Tuning, Twin
 
@@ -51,7 +52,7 @@ class Runtime:
         self, model: nn.Module, images: Images, options: RuntimeOptions | None = None, reading: Reading | None = None
     ) -> None:
         self.options = options or RuntimeOptions()
-        self.device, self.team = choose_device(self.options.device), self.options.team
+        self.device, self.team = device_for(model, images, self.options.device), self.options.team
         self._passes_of: dict[nn.Module, Passes] = {}
         self.passes: Counter[str] = Counter()
         sample = images[:_CHECKED_IMAGES].read(self.device)
