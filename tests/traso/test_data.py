@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,6 +15,7 @@ from traso.data.images import Images
 from traso.data.labels import match_classes
 from traso.data.sources import read_dataset
 from traso.data.splits import DETECTOR_PARTS, hold_out, in_part
+from traso.models.building import describe
 from traso.models.classifier import Classifier, ModelCard
 from traso.models.pairing import images_for
 
@@ -118,6 +120,14 @@ def test_framing_is_torchvisions(width, height):
         transforms.PILToTensor(),
     ]
     assert np.array_equal(Framing((3, 16, 16), 18, "bicubic")(image), transforms.Compose(steps)(image))
+
+
+@pytest.mark.parametrize("size", [(61, 40), (40, 53), (90, 20), (33, 33)])
+def test_a_crop_larger_than_the_resize_is_padded_as_timm_does(size):
+    card = describe("timm:volo_d4_448.sail_in1k")[0]
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8))
+    theirs = timm.data.create_transform(448, crop_pct=1.15, interpolation="bicubic", normalize=False)
+    assert np.array_equal(card.framing(card.input_size)(image), theirs(image))
 
 
 def test_torchvisions_sets_are_read_through_its_own_loader(tmp_path, monkeypatch):

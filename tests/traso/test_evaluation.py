@@ -3,6 +3,7 @@
 import pytest
 import torch
 from scipy.stats import binomtest
+from sklearn.metrics import cohen_kappa_score
 from torch import nn
 
 import traso
@@ -12,7 +13,7 @@ from traso.attacks.methods import Attack, plan_attacks
 from traso.budget import Budget
 from traso.data.images import Images
 from traso.evaluation.run import evaluate
-from traso.rates import Rate
+from traso.rates import Agreement, Rate
 from traso.runtime import Runtime, RuntimeOptions
 
 # Class 1 if the first pixel is above a half. The second pixel numbers the image.
@@ -123,3 +124,27 @@ def test_without_an_attack_there_is_no_robust_accuracy(digits_model, digits_test
     result = traso.evaluate(digits_model, digits_test.read(), digits_test.labels, [])
     assert (result.robust_accuracy, result.reliable) == (None, False)
     assert "robust" not in repr(result) + " ".join(result.metrics())
+
+
+@pytest.mark.parametrize(
+    ("right", "total", "classes", "near"),
+    [
+        (1, 30, 10, True),
+        (0, 1, 10, True),
+        (3, 12, 10, True),
+        (1, 1, 10, False),
+        (30, 100, 10, False),
+        (54, 100, 2, True),
+    ],
+)
+def test_near_chance(right, total, classes, near):
+    labels = torch.arange(total) % classes
+    predictions = torch.where(torch.arange(total) < right, labels, (labels + 1) % classes)
+    assert Agreement.of(predictions, labels, classes).is_near_chance == near
+
+
+def test_kappa_and_the_binomial_tail_are_those_of_the_libraries():
+    labels, predictions = torch.randint(4, (2, 90), generator=torch.Generator().manual_seed(0))
+    found = Agreement.of(predictions, labels, 5)
+    assert found.kappa == pytest.approx(cohen_kappa_score(labels, predictions))
+    assert found.p_value == pytest.approx(binomtest(found.rate.count, 90, found.chance, "greater").pvalue)

@@ -1,6 +1,7 @@
 """How a model's output is read, whether an image's answer is its own, and whether a copy is one."""
 
 import copy
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -11,7 +12,13 @@ import traso
 from tests.models import Linear, Wrapped, robust_by_closed_form
 from traso import InputError, RuntimeOptions
 from traso.data.images import Images
+from traso.detect.calibration import calibrate
+from traso.detect.detector import Fitted
+from traso.detect.scorers.dual import Dual
+from traso.detect.scorers.methods import Method
+from traso.models.outputs import Reading
 from traso.models.probe import probe_images
+from traso.runtime import Runtime
 from traso.runtime.copying import copy_model
 from traso.runtime.examination import Examination, examine
 
@@ -216,3 +223,14 @@ def test_a_detector_refuses_another_model_and_takes_one_in_half_precision(digits
     assert 0 < guard(images).flagged.double().mean() <= 0.05
     with pytest.raises(InputError, match="does not answer as it did"):
         traso.Guard(Wrapped(digits_model, before=lambda x: x * 0.9), guard.detector)(images)
+
+
+@pytest.mark.parametrize("scale", ["logits", "probabilities"])
+def test_a_detector_without_an_examination_reads_sigmoids_as_it_did(scale, digits_model, digits_test):
+    model, images = Wrapped(digits_model, after=lambda z: (z - 3).sigmoid()), digits_test.read()
+    runtime = Runtime(model, digits_test, reading=Reading(0, 10, scale))
+    calibration = calibrate(runtime, Fitted(Method("dual"), Dual("translate:1")), digits_test)
+    guard = traso.Guard(model, replace(calibration.detector(), examination=None))
+    assert torch.allclose(guard(images).distance, calibration.scores, rtol=1e-2, atol=1e-7)
+    with pytest.raises(InputError, match="Calibrate it again"):
+        traso.Guard(Wrapped(model, before=seeded_noise), guard.detector)(images)

@@ -53,8 +53,9 @@ def table(header, *columns, name="p{}.png", between=","):
         table("", np.linspace(0.1, 0.6, 6), PETS),
         table("file,label,class_id", PETS, [0, 1] * 3),
         table("file,label", ["cat", "Dog", "Cat", "dog", "cat.", " DOG "]),
+        table("file,label,class", PETS, [""] * 6),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_tables_that_mean_the_same(read, text):
     assert read(text) == {"test": PETS}
@@ -86,6 +87,7 @@ def test_splits_are_read(read, heading, train, test):
         ("split", [0, 0, 0, 0, 1, 1]),
         ("phase", [0, 0, 0, 0, 1, 1]),
         ("fold", range(6)),
+        ("which", ["tr"] * 4 + ["te"] * 2),
         ("split", [""] * 6),
     ],
 )
@@ -120,6 +122,10 @@ def test_two_columns_that_could_be_the_labels(read, header, choice):
     with pytest.raises(InputError, match=r"could each hold the labels.*--label-column"):
         read(text)
     assert read(text, label_column=choice) == {"test": PETS}
+
+
+def test_labels_that_repeat_nothing_are_known_by_their_heading(read):
+    assert read(table("ImageId,TrueLabel", range(1, 13))) == {"test": list(map(str, range(1, 13)))}
 
 
 def test_a_class_called_train_is_no_split(read):

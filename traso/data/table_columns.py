@@ -22,7 +22,8 @@ _OF_LABELS = {"label", "labels", "class", "classes", "category", "target", "trut
 _NO_LABELS = {"width", "height", "size", "url", "date", "time", "confidence", "score", "source"}
 _NO_LABELS |= {"note", "notes", "comment", "comments", "remark", "remarks"}
 _OF_SPLITS = {"split", "splits", "subset", "partition", "set", "fold", "kfold", "usage"}
-_PERHAPS_OF_SPLITS = {"phase", "stage", "mode", "part", "group", "dataset"}
+_PERHAPS_OF_SPLITS = {"phase", "stage", "mode", "part", "group", "dataset", "flag"}
+_SHORT_SPLITS = {"tr", "trn", "te", "ts", "tst", "va", "vl"}
 _OF_FLAGS = {"is", "in", "for", "use", "used", "flag"}
 _TRUTH = dict.fromkeys(("true", "1", "yes", "y", "t"), True) | dict.fromkeys(("false", "0", "no", "n", "f"), False)
 _ROWS_TRIED, _FEW_ROWS, _MOST_SPLITS = 20, 10, 8
@@ -148,6 +149,7 @@ def _label_column(path: Path, columns: Sequence[Column]) -> Column | None:
         if not (column.heading == "" or column.plain.startswith("unnamed")) or len(column.values) < len(column.cells)
     ]
     headed = [c for c in columns if c.plain in _LABELS or (c.words & _OF_LABELS and _could_be_labels(c))]
+    headed = [column for column in headed if any(column.values)] or headed
     headed.sort(key=lambda column: _LABELS.index(column.plain) if column.plain in _LABELS else len(_LABELS))
     others = _without_sizes([column for column in columns if column not in headed and _could_be_labels(column)])
     found = headed if headed and headed[0].plain in _SURE_LABELS else [*headed, *others]
@@ -157,7 +159,7 @@ def _label_column(path: Path, columns: Sequence[Column]) -> Column | None:
             f"Say which does, as in import-data --label-column {_quoted(found[0])}."
         )
     # A list with one image of each class repeats nothing.
-    if not found and len(columns) == 1 and columns[0].heading is None:
+    if not found and len(columns) == 1 and (columns[0].heading is None or columns[0].words & _OF_LABELS):
         return columns[0]
     if columns and not found:
         raise InputError(
@@ -212,6 +214,7 @@ def _split_columns(columns: Sequence[Column]) -> list[Column]:
         if len(column.values) > _MOST_SPLITS:
             return False
         marked = any(splits_mentioned(value) and not is_image_name(value) for value in column.values)
+        marked = marked or (len(column.values) > 1 and {value.lower() for value in column.values} <= _SHORT_SPLITS)
         numbered = len(column.values) > 1 and {class_key(value) for value in column.values} <= {"0", "1", "2"}
         vague = column.heading is None or column.words & _PERHAPS_OF_SPLITS
         return marked or bool(numbered and vague)

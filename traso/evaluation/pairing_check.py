@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 Spelling = Callable[[Mapping[str, Any]], str]
 _FIRST_LOOK, _LONGEST_FIRST_LOOK, _ERRORS_TO_SEE = 32, 128, 5
 # No test on fewer images can reach even the second level.
-_LEVEL, _LEVEL_FROM_CHANCE, _FEWEST = 1e-4, 1e-2, 7
+_LEVEL, _LOWER_LEVEL, _FEWEST = 1e-4, 1e-2, 7
 # What an alternative must gain, as a share of the images and of the errors; and how far above chance it must be.
 _LEAST_GAIN, _LEAST_MENDED, _LEAST_KAPPA = 0.03, 0.15, 0.25
 _AT_ONCE = 8
@@ -96,7 +96,7 @@ def _is_clear(sample: Sample, new: Alternative, old: Alternative, rows: Tensor, 
     # A model that knows nothing can be right more often, by favouring a larger class.
     if after.kappa < max(_LEAST_KAPPA, before.kappa + _LEAST_GAIN):
         return False
-    return p_value < _LEVEL or (p_value < _LEVEL_FROM_CHANCE and before.is_near_chance and after.p_value < _LEVEL)
+    return p_value < _LEVEL or (p_value < _LOWER_LEVEL and before.is_near_chance and after.p_value < _LEVEL)
 
 
 def _are_adversarial(sample: Sample, best: Alternative, rows: Tensor) -> bool:
@@ -106,8 +106,10 @@ def _are_adversarial(sample: Sample, best: Alternative, rows: Tensor) -> bool:
 
 
 def _most_accurate(candidates: list[Alternative], rows: Tensor) -> Alternative | None:
-    """The first, and so most usual, of those within a point of the best. Those far behind are dropped early."""
-    for some, margin in ((rows[:_FIRST_LOOK], 0.2), (rows, 0.01)):
-        accuracies = [float(own.hits(some).float().mean()) for own in candidates]
-        candidates = [own for own, got in zip(candidates, accuracies, strict=True) if got >= max(accuracies) - margin]
+    """The first, and so most usual, of those that the best does not clearly beat. Most are dropped on a few rows."""
+    for some in (rows[:_FIRST_LOOK], rows) if candidates else ():
+        hits = [own.hits(some) for own in candidates]
+        best = max(hits, key=lambda own: int(own.sum()))
+        beaten = [binomial_tail(int((best & ~own).sum()), int((best != own).sum()), 0.5) < _LOWER_LEVEL for own in hits]
+        candidates = [own for own, is_beaten in zip(candidates, beaten, strict=True) if not is_beaten]
     return next(iter(candidates), None)

@@ -113,9 +113,16 @@ def examine_without_data(model: Classifier) -> Examination | None:
 
 def takes(model: nn.Module, shape: Sequence[int]) -> bool:
     """Whether a model on the CPU gives scores for images of this shape."""
-    with suppress_failure(), torch.no_grad():
-        return bool(_first_pass(_plain_copy(model, _CPU), probe_images(shape)[:2])[1])
+    with suppress_failure():
+        return bool(output_widths(model, probe_images(shape)[:2]))
     return False
+
+
+def output_widths(model: nn.Module, images: Tensor) -> dict[int, int]:
+    """Run a copy of the model on the images' device. Each part that could be the scores has its width."""
+    plain = _plain_copy(model, images.device)
+    with torch.no_grad(), _guarding_strangers(plain):
+        return _first_pass(plain, images)[1]
 
 
 class UnclearOutputError(InputError):

@@ -7,8 +7,8 @@ from torch import nn
 
 from traso.data.images import Images
 from traso.errors import InputError, first_line, is_out_of_memory
-from traso.runtime.copying import copy_model
 from traso.runtime.devices import choose_device
+from traso.runtime.examination import output_widths
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +26,8 @@ def device_for(model: nn.Module, images: Images, name: str) -> torch.device:
 
 
 def _failure(model: nn.Module, images: Images, device: torch.device) -> str | None:
-    copy, sample = copy_model(model), images[:2].read(device)
     try:
-        with torch.no_grad():
-            copy.to(device, torch.float32).eval()(sample.clone())
+        output_widths(model, images[:2].read(device))
     except Exception as error:
         if is_out_of_memory(error):
             raise
