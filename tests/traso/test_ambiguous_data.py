@@ -75,7 +75,7 @@ def test_images_keep_their_order_when_threads_decode_them(tmp_path, monkeypatch)
 
 def test_numbered_folders_with_two_orders_need_the_models_names(tmp_path):
     dataset, model = read_dataset(saved_in(tmp_path, ["9", "10"])), two_class_model()
-    with pytest.raises(InputError, match="numeric order"):
+    with pytest.raises(InputError, match="--class-order natural"):
         images_for(model, dataset)
     named = Classifier(ARCHITECTURES["small-cnn"](num_classes=2), ModelCard("small-cnn", classes=("10", "9")))
     assert images_for(named, dataset).labels[dataset.splits["test"].labels == 0].tolist() == [1]
