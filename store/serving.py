@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from importlib.metadata import requires, version
+from importlib.metadata import requires
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +26,10 @@ from traso.store import mlflow_link
 from traso.store import model as stored_model
 from traso.store.artifact import Artifact
 from traso.store.bundling import least_bundle
+from traso.store.versions import installed_versions
 from traso.usercode import SourceFile
 
+_OPENCV_BUILDS = ("opencv-python-headless", "opencv-python", "opencv-contrib-python", "opencv-contrib-python-headless")
 _ANSWERS = {
     "prediction": "long",
     "class": "string",
@@ -134,6 +136,12 @@ def _load_pyfunc(path: str) -> _Served:
 def _requirements(architecture: str) -> list[str]:
     """As they are installed, since other versions of Pillow or torch could move a verdict."""
     names = [re.split(r"[^\w.-]", line)[0] for line in requires("traso") or () if "extra ==" not in line]
+    names += ["timm"] * architecture.startswith("timm:")
+    found = installed_versions(names)
+    # OpenCV's four builds are numbered alike, and a server has no screen.
+    for number in installed_versions(_OPENCV_BUILDS).values():
+        found[_OPENCV_BUILDS[0]] = number
     return [
-        f"{name}=={version(name).partition('+')[0]}" for name in (*names, *["timm"] * architecture.startswith("timm:"))
+        f"{name}=={found[name].partition('+')[0]}" if name in found else name
+        for name in dict.fromkeys([*names, *found])
     ]

@@ -5,10 +5,12 @@ import subprocess
 import sys
 import tomllib
 import zipfile
-from importlib.metadata import packages_distributions
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+
+from traso.store.serving import _requirements
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
@@ -17,7 +19,9 @@ LINKED = ("cli", "detect", "store")
 
 def test_a_plain_install_writes_no_package_of_another_project():
     plain = {re.split(r"[^\w.-]", line)[0] for line in PROJECT["dependencies"]}
-    written = {package for package, names in packages_distributions().items() if plain & set(map(str.lower, names))}
+    written = {
+        package for package, names in metadata.packages_distributions().items() if plain & set(map(str.lower, names))
+    }
     assert {"torch", "pyautoattack"} <= written
     assert written.isdisjoint({"robustbench", "autoattack", "tests", "examples", "utils"})
 
@@ -52,3 +56,11 @@ def test_a_clone_without_symbolic_links_installs_and_runs(tmp_path, kind):
         [sys.executable, "-S", "-c", code, "--version"], cwd=tmp_path, env=environment, capture_output=True
     )
     assert done.stdout.startswith(b"traso "), done.stderr
+
+
+def test_an_export_lists_the_headless_opencv_where_another_build_stands_in(monkeypatch):
+    def version(name):
+        return {"opencv-python": "4.11.0.86"}.get(name) or metadata.version(name.replace("opencv", "absent"))
+
+    monkeypatch.setattr("traso.store.versions.version", version)
+    assert [line for line in _requirements("") if "opencv" in line] == ["opencv-python-headless==4.11.0.86"]
