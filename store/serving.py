@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from importlib.metadata import requires
 from pathlib import Path
 from typing import Any
@@ -86,11 +87,20 @@ def save_for_serving(folder: Path, model: Artifact, detector: Artifact, scratch:
             loader_module=__name__,
             data_path=str(data),
             # traso is on no package index, where its name would find someone else's package.
-            code_paths=[str(Path(traso.__file__).parent)],
             signature=ModelSignature(Schema([ColSpec("binary", "image")]), columns),
+            code_paths=[str(_copy_of_traso(scratch / "traso"))],
             pip_requirements=_requirements(stored_model.read_card(model).architecture),
         )
     return guard, list(dict.fromkeys(names))
+
+
+def _copy_of_traso(folder: Path) -> Path:
+    """As one tree, which a clone without symbolic links is not."""
+    parts = ("cli", "detect", "store")
+    shutil.copytree(Path(traso.__file__).parent, folder, ignore=shutil.ignore_patterns(*parts))
+    for name in parts:
+        shutil.copytree(import_module(f"traso.{name}").__path__[0], folder / name)
+    return folder
 
 
 class _Served:

@@ -56,6 +56,9 @@ def test_a_clone_without_symbolic_links_installs_and_runs(tmp_path, kind):
         [sys.executable, "-S", "-c", code, "--version"], cwd=tmp_path, env=environment, capture_output=True
     )
     assert done.stdout.startswith(b"traso "), done.stderr
+    # In the clone itself, its folder goes before what is installed.
+    code = "import traso.cli, traso.detect, traso.store"
+    assert subprocess.run([sys.executable, "-S", "-c", code], cwd=clone, env=environment).returncode == 0
 
 
 def test_an_export_lists_the_headless_opencv_where_another_build_stands_in(monkeypatch):

@@ -1,6 +1,7 @@
 """Harden an image classifier, attack it, measure its robustness, and detect the attacks that remain."""
 
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from traso.errors import InputError
@@ -11,6 +12,10 @@ if TYPE_CHECKING:
     from traso.detect.guard import Guard
     from traso.runtime import RuntimeOptions
     from traso.store.api import load_guard, load_model
+
+# In a clone without symbolic links, as on Windows, the links to cli, detect and store are text files.
+if Path(__file__).with_name("cli").is_file():
+    __path__.append(str(Path(__file__).parents[1]))
 
 __version__ = "0.4.0"
 __all__ = [
