@@ -9,7 +9,10 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+import torch
 
+from traso import InputError
+from traso.detect.scorers import squeezing
 from traso.store.serving import _requirements
 
 ROOT = Path(__file__).parents[1]
@@ -23,7 +26,7 @@ def test_a_plain_install_writes_no_package_of_another_project():
         package for package, names in metadata.packages_distributions().items() if plain & set(map(str.lower, names))
     }
     assert {"torch", "pyautoattack"} <= written
-    assert written.isdisjoint({"robustbench", "autoattack", "tests", "examples", "utils"})
+    assert written.isdisjoint({"robustbench", "autoattack", "cv2", "tests", "examples", "utils"})
 
 
 def test_a_missing_extra_is_named_at_the_version_that_is_declared():
@@ -67,3 +70,11 @@ def test_an_export_lists_the_headless_opencv_where_another_build_stands_in(monke
 
     monkeypatch.setattr("traso.store.versions.version", version)
     assert [line for line in _requirements("") if "opencv" in line] == ["opencv-python-headless==4.11.0.86"]
+
+
+def test_feature_squeezing_names_the_library_that_it_lacks(monkeypatch):
+    squeezing._opencv.cache_clear()
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="pip install opencv-python-headless"):  # noqa: PT012
+        patch.setitem(sys.modules, "cv2", None)
+        squeezing.non_local_means(torch.zeros(1, 3, 8, 8))
+    assert not squeezing.non_local_means(torch.zeros(1, 3, 8, 8)).any()

@@ -11,6 +11,7 @@ from torch import Tensor
 from traso.detect.fitting import Fitting
 from traso.detect.transforms import Transform, straight_through
 from traso.detect.view import View
+from traso.errors import blame_input
 
 _SMALL = 64
 _LIBRARY_PATH = "LD_LIBRARY_PATH"
@@ -43,7 +44,8 @@ def non_local_means(images: Tensor) -> Tensor:
 def _opencv() -> ModuleType:
     """Importing it puts a folder on the library path of every program that the caller starts afterwards."""
     before = os.environ.get(_LIBRARY_PATH)
-    import cv2
+    with blame_input("The method fs needs OpenCV for colour images", "Run: pip install opencv-python-headless"):
+        import cv2
 
     os.environ.pop(_LIBRARY_PATH, None)
     if before is not None:
