@@ -9,7 +9,20 @@ from traso.errors import InputError, blame_input, check_choice
 
 FILE = Path("traso.toml")
 # These name the inputs or the result of one run, and a default would stand in the way of a pipe.
-_NEVER = ("model", "strategy", "detector", "adversarial", "out", "trust", "delete", "dry-run", "overwrite", "help")
+_NEVER: tuple[str, ...] = (
+    "model",
+    "strategy",
+    "detector",
+    "adversarial",
+    "out",
+    "trust",
+    "delete",
+    "dry-run",
+    "overwrite",
+    "help",
+)
+# Nor may a file that came with someone's project send the user's images away.
+_NEVER += ("upload",)
 _SAME_SECTION = {"calibrate-thresholds": "calibrate"}
 
 

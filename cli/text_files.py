@@ -13,18 +13,6 @@ from traso.errors import InputError
 _WRITTEN = "written.txt"
 
 
-def check_replaceable(path: Path, start: str, what: str) -> None:
-    """A file of the user's, such as their labels, must not be lost to a slip of the name."""
-    check_writable(path)
-    if not path.exists():
-        return
-    if path.is_file():
-        with path.open("rb") as file:
-            if file.read(len(start.encode())) in (b"", start.encode()):
-                return
-    raise InputError(f"{path} exists and is no {what} of traso's, so it is left alone. Use another name.")
-
-
 def check_unedited(path: Path, store: Path, what: str) -> None:
     """Only a file that is still as it was written may be replaced, since people add their own notes to one."""
     check_writable(path)

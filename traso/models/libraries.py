@@ -7,7 +7,7 @@ from traso.errors import InputError, blame_input, check_choice
 
 
 def timm_with(name: str) -> ModuleType:
-    with blame_input("timm:NAME needs the timm library", "Install timm."):
+    with blame_input("timm:NAME needs the timm library", "Run: pip install timm"):
         import timm
 
     # Also keeps out "hf-hub:" and "local-dir:" names, which would fetch or read a configuration.

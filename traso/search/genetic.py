@@ -17,7 +17,7 @@ Engine = Callable[[Callable[[Array], Array], Space, Array, int], Iterator[tuple[
 
 
 def find_engine(name: str) -> Engine:
-    with blame_input(f"Cannot load the {name} engine", f"Install {'geatpy-rs' if name == 'geatpy' else name}."):
+    with blame_input(f"Cannot load the {name} engine", f"Run: pip install {'geatpy-rs' if name == 'geatpy' else name}"):
         return import_module(f"traso.search.on_{name}").evolve
 
 
