@@ -42,6 +42,7 @@ def prune(
     """
     from traso.cli.housekeeping import existing_store, tidy_store
     from traso.store.endings import endings
+    from traso.store.examinations import examination_path
     from traso.store.pruning import plan_pruning, size_of
     from traso.store.schema import KINDS
     from traso.store.workspace import remove
@@ -65,6 +66,8 @@ def prune(
         left = {path.stem for path in found.paths()}
         for path in [path for path, ending in endings(found.root) if delete and left.isdisjoint(ending.outputs)]:
             remove(path)
+        for artifact in plan.unneeded if delete else ():
+            examination_path(found.root, artifact.digest).unlink(missing_ok=True)
     total = sum(sizes.values())
     record = {"command": "prune", "deleted": delete, "paths": list(map(str, sizes))}
     record["metrics"] = {"n": len(sizes), "bytes": total, "kept": len(plan.spared)}

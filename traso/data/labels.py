@@ -117,7 +117,7 @@ def _plain(name: str) -> str:
 
 
 def _imagenet_indices(classes: Sequence[str]) -> list[int]:
-    with blame_input("Matching WordNet ids needs timm's list of them", "Install timm."):
+    with blame_input("Matching WordNet ids needs timm's list of them", "Run: pip install timm"):
         from timm.data import ImageNetInfo
 
     index = {name: output for output, name in enumerate(ImageNetInfo().label_names())}
