@@ -19,10 +19,10 @@ import traso
 from benchmarks.measuring import for_peer, in_batches, is_right, load, print_header, print_row, timed, times
 from traso.attacks.pgd import pgd
 from traso.attacks.task import Task
-from traso.budget import Budget
 from traso.data.images import Images
 from traso.models.builtin import ARCHITECTURES
 from traso.runtime import Runtime, RuntimeOptions
+from traso.threats.table import STANDARD
 
 CPU = RuntimeOptions("cpu")
 Peer = Callable[[Tensor, Tensor], Tensor]
@@ -34,7 +34,7 @@ def pgd_examples(images: Tensor, labels: Tensor) -> None:
 
     def examples(precision: str) -> Tensor:
         runtime = Runtime(model, Images.of(images, labels), RuntimeOptions("cpu", precision))
-        return pgd(Task(runtime, images, labels, Budget()))
+        return pgd(Task(runtime, images, labels, STANDARD))
 
     adversarial, peer = timed(partial(in_batches, torchattacks.PGD(for_peer(model), steps=10), images, labels), 2)
     verdicts = timed(lambda: [is_right(model, each, labels) for each in (images, adversarial)])[1]

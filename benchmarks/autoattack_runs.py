@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from benchmarks.measuring import PEER_BATCH, for_peer, is_right, timed
 from benchmarks.pairs import Pair
-from traso.attacks.authors import NORM_NAMES
+from traso.attacks.autoattack import NORM_NAMES
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import traso
 from benchmarks.measuring import for_peer, run_command
-from traso.budget import Budget
 from traso.data.images import Images
 from traso.data.sources import read_dataset
 from traso.models.pairing import images_for
+from traso.threats.balls import Linf
+from traso.threats.threat import Threat
 
 
 def lenet(num_classes: int = 10) -> nn.Module:
@@ -29,7 +30,7 @@ class Case:
     data: str
     count: int  # images to attack
     batch: int  # to train on; 0 for none
-    budget: Budget
+    budget: Threat
     folder: Path
     trained_on: int = 0  # images of one clean epoch, for a model that has no published weights
     same_allocator: bool = False  # whether the peer too gets traso's setting of the memory allocator
@@ -69,7 +70,7 @@ class Case:
 
 
 def cases(folder: Path, fashion_mnist: str, cifar10: str, imagenet: str) -> list[Case]:
-    grey, usual, small = Budget(0.05), Budget(2 / 255), Budget(0.25 / 255)
+    grey, usual, small = Linf(0.05), Linf(2 / 255), Linf(0.25 / 255)
     tiny, vit = f"{__file__}:lenet", "timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k"
     return [
         Case("LeNet, 1", tiny, fashion_mnist, 1, 0, grey, folder, 60_000),

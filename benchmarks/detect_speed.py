@@ -12,13 +12,13 @@ from torch import Tensor
 
 from benchmarks.measuring import PEER_BATCH, for_peer, load, print_header, print_row, timed, times
 from traso.data.images import Images
-from traso.detect.calibration import calibrate
+from traso.detect.calibration.calibrator import calibrate
 from traso.detect.detection import detect
 from traso.detect.detector import Fitted
-from traso.detect.distance import kl_divergence
-from traso.detect.scorers.dual import Dual
-from traso.detect.scorers.methods import Method
-from traso.detect.transforms import Transform
+from traso.detect.detectors.distance import kl_divergence
+from traso.detect.detectors.dual import Dual
+from traso.detect.detectors.methods import DetectionMethod
+from traso.detect.transforms.table import Transform
 from traso.runtime import Runtime
 
 _CALIBRATION = 2000
@@ -28,7 +28,7 @@ def main(model: Path, data: str = "cifar10", count: int = 10_000, transform: str
     classifier, pixels, labels = load(model, data, count)
     images = Images.of(pixels, labels)
     held = Images.of(pixels[:_CALIBRATION].flip(3), labels[:_CALIBRATION])
-    detector = calibrate(Runtime(classifier, held), Fitted(Method("dual"), Dual(transform)), held).detector()
+    detector = calibrate(Runtime(classifier, held), Fitted(DetectionMethod("dual"), Dual(transform)), held).detector()
     plain, moved = for_peer(classifier), Transform.parse(transform)
 
     @torch.no_grad()

@@ -20,24 +20,26 @@ from torchvision.transforms.v2.functional import jpeg
 from benchmarks.measuring import print_header, print_row
 from traso.attacks.methods import plan_attacks
 from traso.attacks.suites import paper_detection
-from traso.budget import Budget
 from traso.data.sources import read_dataset
 from traso.data.splits import detector_part
-from traso.detect import calibration
-from traso.detect.curves import Area
+from traso.detect.calibration import calibrator as calibration
+from traso.detect.calibration.fitting import Examples, Fitting
+from traso.detect.calibration.thresholds import Thresholds
 from traso.detect.detector import Detector
-from traso.detect.fitting import Examples, Fitting
-from traso.detect.guarded import evaluate_adaptive
-from traso.detect.scorers.methods import METHODS, Method
-from traso.detect.sweep import Distances
-from traso.detect.thresholds import Thresholds
+from traso.detect.detectors.methods import METHODS, DetectionMethod
+from traso.detect.evaluation.curves import AUROC
+from traso.detect.evaluation.guarded import evaluate_adaptive
+from traso.detect.evaluation.sweep import Distances
 from traso.evaluation.run import evaluate
 from traso.models.pairing import images_for
 from traso.rates import Rate
 from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.allocator import keeping_freed_memory
-from traso.store.artifact import Artifact
-from traso.store.model import read_model
+from traso.store.hdf5.artifact import Artifact
+from traso.store.kinds.model import read_model
+from traso.threats.balls import Linf
+from traso.threats.table import STANDARD
+from traso.threats.threat import Threat
 
 FAMILIES = ("fgsm", "bim", "pgd", "cw", "deepfool")
 _FITTED_ON = ("fgsm", "pgd", "cw", "deepfool")
@@ -51,7 +53,7 @@ _PAPER_FPR = 0.065
 class _Remembering(Fitting):
     """Several detectors ask for the same examples."""
 
-    def attack(self, name: str, budget: Budget, rows: Tensor, **settings: Any) -> Examples:
+    def attack(self, name: str, budget: Threat, rows: Tensor, **settings: Any) -> Examples:
         made, key = vars(self).setdefault("made", {}), repr((name, budget, rows.tolist(), settings))
         return made[key] if key in made else made.setdefault(key, super().attack(name, budget, rows, **settings))
 
@@ -63,14 +65,14 @@ def subjects(report: Fitting, count: int, everything: bool) -> Iterator[tuple[st
         return {name: families[name].images for name in FAMILIES if name in families}
 
     def small(quantize: bool) -> dict[str, Tensor]:
-        budgets = [Budget(levels / 255, quantize=quantize) for levels in (8, 2)]
+        budgets = [Linf(levels / 255, quantize=quantize) for levels in (8, 2)]
         attacks = [attack for budget in budgets for attack in plan_attacks(["fgsm", "pgd"], [budget])]
         return {f"{a.name} {a.budget}": e for a in attacks for e in pixels(report.by_family([a], 3 * count)).values()}
 
-    yield "The paper's attacks", pixels(report.by_family(paper_detection([Budget()]), count))
+    yield "The paper's attacks", pixels(report.by_family(paper_detection([STANDARD]), count))
     if everything:
         yield "Small budgets", small(False)
-        rounded = report.by_family(paper_detection([Budget(quantize=True)]), count // 2)
+        rounded = report.by_family(paper_detection([Linf(quantize=True)]), count // 2)
         yield "With --quantize", pixels(rounded) | small(True)
         clean = report.images[: 3 * count]
         noise = torch.randn(clean.shape, generator=torch.Generator().manual_seed(0)).to(clean.device)
@@ -96,7 +98,7 @@ def main(
     runtime, held = Runtime(classifier, images, RuntimeOptions(device)), detector_part(images, "calibration")
     fitting = _Remembering(runtime, partial(detector_part(images, "fit").sample, fit_images, 0))
     report = Fitting(runtime, partial(detector_part, images, "report"))
-    paper_examples = cache(lambda: fitting.by_family(paper_detection([Budget()]), count))
+    paper_examples = cache(lambda: fitting.by_family(paper_detection([STANDARD]), count))
     tables = dict(subjects(report, count, everything))
     sample = detector_part(images, "report").sample(2 * adaptive, seed=0)
     rows: dict[str, list[list[object]]] = {title: [] for title in (*tables, "AUC")}
@@ -116,19 +118,19 @@ def main(
         if method in ("dual", "single", "kd-bu", "mahalanobis", "margin"):
             fitting.examples = paper_examples()
         limit = {"max_passes": max_passes} if method == "fused" else {}
-        fitted = calibration.fit(Method.named(method), fitting, settings | limit)
+        fitted = calibration.fit(DetectionMethod.named(method), fitting, settings | limit)
         found = calibration.calibrate(runtime, fitted, calibration.distinct(held))
         detector, clean = found.detector(0.05), fitted.scores(runtime, report.images[:clean_images])
         wanted = list(tables)[: 1 if settings else None]
         scores = {t: {column: fitted.scores(runtime, x) for column, x in tables[t].items()} for t in wanted}
         slipped = ""
         if adaptive and not settings:
-            ordinary = evaluate(runtime, sample, [], [Budget()], scorer=partial(detector.scores, runtime))
+            ordinary = evaluate(runtime, sample, [], [STANDARD], scorer=partial(detector.scores, runtime))
             attacked = evaluate_adaptive(runtime, detector, sample, ordinary, adaptive)
             slipped = f"{int(attacked.slipped.sum())}/{len(attacked.slipped)}" if attacked else ""
         add_rows(name if settings else str(fitted), detector, clean, scores, slipped)
         paper, suspicion = scores["The paper's attacks"], detector.thresholds.suspicion
-        areas = {name: [Area.of(suspicion(clean), suspicion(values)) for values in paper.values()]}
+        areas = {name: [AUROC.of(suspicion(clean), suspicion(values)) for values in paper.values()]}
         if name == "dual":
             share = detector.thresholds.lower_count / (
                 detector.thresholds.lower_count + detector.thresholds.upper_count

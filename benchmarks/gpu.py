@@ -15,10 +15,10 @@ from torch import Tensor
 from benchmarks.measuring import for_peer, load, print_header, print_row, timed, times
 from traso.attacks.pgd import pgd
 from traso.attacks.task import Task
-from traso.budget import Budget
 from traso.data.images import Images
 from traso.models.outputs import predict
 from traso.runtime import Runtime, RuntimeOptions
+from traso.threats.table import STANDARD
 
 _CHECKED = 64
 
@@ -30,7 +30,7 @@ def main(model: Path, data: str = "cifar10", device: str = "cuda", count: int = 
 
     def logits_and_broken(runtime: Runtime) -> tuple[Tensor, int]:
         pixels, own = images[:_CHECKED].to(runtime.device), labels[:_CHECKED].to(runtime.device)
-        attacked = runtime.logits(pgd(Task(runtime, pixels, own, Budget())))
+        attacked = runtime.logits(pgd(Task(runtime, pixels, own, STANDARD)))
         return runtime.logits(pixels).cpu(), int((predict(attacked) != own).sum())
 
     (logits, broken), (expected, expected_broken) = map(logits_and_broken, (here, cpu))
@@ -52,7 +52,7 @@ def main(model: Path, data: str = "cifar10", device: str = "cuda", count: int = 
         return f"{float((predict(here.logits(examples)) == labels).float().mean()):.1%}", seconds
 
     def own(runtime: Runtime, pixels: Tensor, truth: Tensor) -> Tensor:
-        return pgd(Task(runtime, pixels, truth, Budget(), random))
+        return pgd(Task(runtime, pixels, truth, STANDARD, random))
 
     print_header(f"PGD-10 on {len(images)} images", "torchattacks", "traso", "Faster", "Peer's accuracy", "traso's")
     for size in (128, 1024):

@@ -13,10 +13,10 @@ import typer
 
 from benchmarks.measuring import print_header, print_row
 from benchmarks.runs import Run, accuracies
-from traso.budget import Budget
 from traso.data.sources import read_dataset
 from traso.search.rules import PAPER, TRAINING
 from traso.search.strategy import Strategy
+from traso.threats.table import STANDARD
 from traso.training.methods import METHODS, make_recipe
 
 # In half an hour, for each CPU core.
@@ -31,7 +31,7 @@ def plan(seeds: int, cores: int = 2) -> dict[str, list[Run]]:
         "pgd-at-same-recipe": make_recipe("pgd-at", epochs=slow, **METHODS["traso"].own),
         "traso": default,
         "traso-half": half,
-        "search-off-half": replace(half, attack_schedule="fixed", strategy=Strategy.standard(Budget()).told(steps=2)),
+        "search-off-half": replace(half, attack_schedule="fixed", strategy=Strategy.standard(STANDARD).told(steps=2)),
         "paper-fitness-half": replace(half, rules=replace(TRAINING, weights=PAPER.weights, eps=PAPER.eps)),
         "paper-rules": replace(default, epochs=slow, rules=PAPER, population=10, generations=3),
     }

@@ -20,7 +20,7 @@ import typer
 
 from benchmarks.measuring import print_header, print_row, run_command
 from traso.errors import InputError
-from traso.store.artifact import Artifact
+from traso.store.hdf5.artifact import Artifact
 
 _MODEL = "--model model.h5 --limit 400"
 # Each has the inputs that those before it wrote.

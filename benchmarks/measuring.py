@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from traso.cli.app import run
 from traso.data.sources import read_dataset
+from traso.models.copying import copy_model
 from traso.models.pairing import images_for
-from traso.runtime.copying import copy_model
 from traso.runtime.devices import has_native_bfloat16
-from traso.store.artifact import Artifact
-from traso.store.model import read_model
+from traso.store.hdf5.artifact import Artifact
+from traso.store.kinds.model import read_model
 
 T = TypeVar("T")
 PEER_BATCH = 128

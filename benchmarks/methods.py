@@ -11,14 +11,14 @@ import typer
 
 from benchmarks.measuring import print_header, print_row
 from benchmarks.runs import Run, accuracies
-from traso.budget import Budget
 from traso.data.sources import read_dataset
 from traso.search.rules import PAPER, TRAINING
 from traso.search.strategy import Strategy
+from traso.threats.balls import Linf
 from traso.training.methods import METHODS, make_recipe
 from traso.training.recipe import Recipe
 
-BUDGET = Budget(0.1)
+BUDGET = Linf(0.1)
 
 
 def plan(epochs: int, seeds: int, *sizes: int) -> dict[str, list[Run]]:

@@ -38,13 +38,13 @@ MUTANTS = {
     "traso/training/examples.py": (
         _TRAINING,
         ("(log_p - logits.log_softmax(1))", "(logits.log_softmax(1) - log_p)"),
-        ("patience[climb.rows] >= 0", "patience[climb.rows] >= -99"),
+        ("patience[state.rows] >= 0", "patience[state.rows] >= -99"),
         ("widened(2).random_start()", "widened(1).random_start()"),
     ),
     "traso/attacks/losses.py": (
         _ATTACKS,
         ("without(logits, labels).logsumexp(1)", "without(logits, labels).mean(1).nan_to_num(neginf=0)"),
-        ("return -cross_entropy(logits, targets)", "return cross_entropy(logits, targets)"),
+        ("return -log_odds(logits, targets)", "return log_odds(logits, targets)"),
         ("return rival - pick(logits, labels)", "return rival"),
         ("top[:, 2:].mean(1)", "top[:, 1:].mean(1)"),
     ),
@@ -119,13 +119,13 @@ MUTANTS = {
         ("masked=masked", "masked=0"),
     ),
     "traso/training/conclusion.py": (_MASKING, ('plan_attacks(["ensemble"]', 'plan_attacks(["pgd-10"]')),
-    "detect/distance.py": (
+    "detect/detectors/distance.py": (
         _DETECTION,
         ("for values in (logits, other)", "for values in (other, logits)"),
         ("values.cpu().double()", "values.cpu().float()"),
         ("log_q.exp() - p - p * d", "log_q.exp() - p"),
     ),
-    "detect/thresholds.py": (
+    "detect/calibration/thresholds.py": (
         _DETECTION,
         ("scores <= self.upper", "scores < self.upper"),
         ("(~(scores <= self.upper))", "(scores > self.upper)"),
@@ -134,7 +134,7 @@ MUTANTS = {
         ("self.reference[self.lower_count - 1]", "self.reference[self.lower_count]"),
         ("lower, tail_count - lower", "lower, tail_count"),
     ),
-    "detect/guarantee.py": (
+    "detect/calibration/guarantee.py": (
         _DETECTION,
         ("CONFIDENCE = 0.95", "CONFIDENCE = 0.5"),
         ("n + 1 - tail_count", "n + 9 - tail_count"),
@@ -146,8 +146,11 @@ MUTANTS = {
         ("images[~chosen], images[chosen]", "images, images[chosen]"),
         ("order = keys % _HALF_KEY", "order = torch.arange(len(keys))"),
     ),
-    "detect/performance.py": ("tests/cli/test_detectors.py", ('in_part(keys, "report") &', '~in_part(keys, "fit") &')),
-    "cli/calibration_run.py": (
+    "detect/evaluation/performance.py": (
+        "tests/cli/test_detectors.py",
+        ('in_part(keys, "report") &', '~in_part(keys, "fit") &'),
+    ),
+    "cli/framework/calibration_run.py": (
         "tests/cli/test_detectors.py",
         ('test_images(), "calibration")', 'test_images(), "report")'),
     ),

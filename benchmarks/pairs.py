@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from benchmarks.measuring import load, run_command
 from benchmarks.subjects import SUBJECTS
-from traso.budget import Budget
+from traso.threats.balls import L2, Linf
+from traso.threats.table import STANDARD
+from traso.threats.threat import Threat
 
 # A model and its first so many test images and labels.
 Loader = Callable[[int], tuple[nn.Module, Tensor, Tensor]]
@@ -18,7 +20,7 @@ Loader = Callable[[int], tuple[nn.Module, Tensor, Tensor]]
 @dataclass(frozen=True)
 class Pair:
     model: str
-    budget: Budget
+    budget: Threat
     count: int
     loader: Loader
     held_out: bool = False  # chosen before the ensemble was designed, and first run after
@@ -61,25 +63,25 @@ def pairs(folder: Path, zoo: Path, robust: Path, sources: dict[str, str]) -> lis
 
     fast_fgsm, trades = published("mnist_fast_fgsm", "small28"), published("mnist_trades", "four_convs")
     return [
-        fast_fgsm(Budget(0.3), 500),
-        fast_fgsm(Budget(2, "l2"), 500),
-        trades(Budget(2, "l2"), 100),
-        published("mnist_cnn_a_adv", "small28", zoo / "sdp200_mnist.npz")(Budget(0.3), 200, floor=152),
-        published("mnist_binary_cnn", "binary_cnn")(Budget(0.3), 100),
-        published("mnist_plain", "four_convs")(Budget(0.1), 100),
-        published("mnist_ddn_l2", "four_convs")(Budget(2, "l2"), 100),
-        trades(Budget(0.3), 500),
-        published("cifar_dverge3", "dverge", sources["cifar10"])(Budget(0.01), 40),
+        fast_fgsm(Linf(0.3), 500),
+        fast_fgsm(L2(2), 500),
+        trades(L2(2), 100),
+        published("mnist_cnn_a_adv", "small28", zoo / "sdp200_mnist.npz")(Linf(0.3), 200, floor=152),
+        published("mnist_binary_cnn", "binary_cnn")(Linf(0.3), 100),
+        published("mnist_plain", "four_convs")(Linf(0.1), 100),
+        published("mnist_ddn_l2", "four_convs")(L2(2), 100),
+        trades(Linf(0.3), 500),
+        published("cifar_dverge3", "dverge", sources["cifar10"])(Linf(0.01), 40),
         trained(0, 500, held_out=False),
-        Pair("robust", Budget(), 200, partial(load, robust, sources["cifar10"])),
-        of_timm("resnet18", "a1_in1k")(Budget(0.25 / 255), 10),
-        published("mnist_mmr_univ", "small28")(Budget(0.1), 500, held_out=True),
-        published("mnist_kw_01", "small28")(Budget(1.5, "l2"), 500, held_out=True),
-        published("mnist_colt_01", "colt28")(Budget(0.15), 500, held_out=True),
+        Pair("robust", STANDARD, 200, partial(load, robust, sources["cifar10"])),
+        of_timm("resnet18", "a1_in1k")(Linf(0.25 / 255), 10),
+        published("mnist_mmr_univ", "small28")(Linf(0.1), 500, held_out=True),
+        published("mnist_kw_01", "small28")(L2(1.5), 500, held_out=True),
+        published("mnist_colt_01", "colt28")(Linf(0.15), 500, held_out=True),
         published("cifar_cnn_a_adv", "small32_sdp", zoo / "sdp200_cifar.npz")(
-            Budget(2 / 255), 200, held_out=True, floor=97
+            Linf(2 / 255), 200, held_out=True, floor=97
         ),
         trained(1, 500, held_out=True),
         trained(2, 150, held_out=True),
-        of_timm("vit_tiny_patch16_224", "augreg_in21k_ft_in1k")(Budget(0.25 / 255), 10, held_out=True),
+        of_timm("vit_tiny_patch16_224", "augreg_in21k_ft_in1k")(Linf(0.25 / 255), 10, held_out=True),
     ]

@@ -18,9 +18,9 @@ from benchmarks.plain import PlainRuntime, plain_step
 from traso.attacks.methods import plan_attacks
 from traso.attacks.verify import generate
 from traso.data.images import Images
-from traso.detect.calibration import fit
-from traso.detect.fitting import Fitting
-from traso.detect.scorers.methods import METHODS, Method
+from traso.detect.calibration.calibrator import fit
+from traso.detect.calibration.fitting import Fitting
+from traso.detect.detectors.methods import METHODS, DetectionMethod
 from traso.evaluation.run import evaluate
 from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.allocator import keeping_freed_memory
@@ -123,7 +123,9 @@ def _detector(case: Case, name: str) -> Result:
     data, settings = Images.of(images, labels), _LEARN_NOTHING.get(name, {})
     runtime = Runtime(case.model, data, CPU)
     plain = PlainRuntime(case.model, data, replace(CPU, batch_size=PEER_BATCH))
-    fitted = fit(Method(name), _fitting(case), settings | ({"fit_attacks": ["fgsm"]} if name == "fused" else {}))
+    fitted = fit(
+        DetectionMethod(name), _fitting(case), settings | ({"fit_attacks": ["fgsm"]} if name == "fused" else {})
+    )
     peer, ours = (lambda own=own: float(fitted.scores(own, images).median()) for own in (plain, runtime))
     return _race(case, "plain passes", len(images), (peer, plain.passes), (ours, _counters(runtime)), "median {:.3g}")
 

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from benchmarks.measuring import for_peer, print_header, print_row, timed
-from traso.budget import Budget
 from traso.data.images import Images
 from traso.data.sources import read_dataset
 from traso.runtime import Runtime, RuntimeOptions
@@ -23,8 +22,9 @@ from traso.search.fitness import Fitness
 from traso.search.optimize import optimize_strategy
 from traso.search.rules import PAPER, SINGLE, Rules, SearchSize
 from traso.search.strategy import Search, Strategy
-from traso.store.artifact import Artifact
-from traso.store.model import read_model
+from traso.store.hdf5.artifact import Artifact
+from traso.store.kinds.model import read_model
+from traso.threats.table import STANDARD
 from traso.training.validation import training_images
 
 _PRINTED_EVALUATIONS, _SAMPLE, _LR = 1800, 8, 0.1
@@ -43,7 +43,7 @@ def printed_fitness(model: nn.Module, images: Tensor, labels: Tensor, strategy: 
 @keeping_freed_memory()
 def search(model: nn.Module, probe: Images, rules: Rules, options: RuntimeOptions, seed: int) -> Search:
     runtime = Runtime(model, probe, options)
-    fitness = Fitness(runtime, runtime.trainable(), probe, Budget(), _LR, rules, seed)
+    fitness = Fitness(runtime, runtime.trainable(), probe, STANDARD, _LR, rules, seed)
     return optimize_strategy(fitness, SearchSize(), seed=seed)
 
 

@@ -9,11 +9,12 @@ from pathlib import Path
 import typer
 from safetensors.torch import load_file, save_file
 
-from traso.budget import Budget
 from traso.data.images import Images
 from traso.data.sources import read_dataset
 from traso.models.classifier import Classifier
 from traso.models.pairing import images_for
+from traso.threats.balls import L2, Linf
+from traso.threats.threat import Threat
 from traso.training.fresh import fresh_model
 from traso.training.loop import Training
 from traso.training.methods import make_recipe
@@ -24,7 +25,7 @@ from traso.training.validation import training_images
 class Subject:
     data: str
     architecture: str
-    budget: Budget
+    budget: Threat
     epochs: int
 
     def load(self, source: str, folder: Path) -> tuple[Classifier, Images]:
@@ -44,9 +45,9 @@ class Subject:
 
 
 SUBJECTS = (
-    Subject("fashion-mnist", "small-cnn", Budget(0.1), epochs=4),
-    Subject("cifar100", "resnet20", Budget(4 / 255), epochs=16),
-    Subject("cifar10", "resnet20", Budget(0.5, "l2"), epochs=2),
+    Subject("fashion-mnist", "small-cnn", Linf(0.1), epochs=4),
+    Subject("cifar100", "resnet20", Linf(4 / 255), epochs=16),
+    Subject("cifar10", "resnet20", L2(0.5), epochs=2),
 )
 
 

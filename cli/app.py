@@ -12,7 +12,6 @@ from typing import Annotated
 import typer
 
 from traso import __version__
-from traso.cli import terminal
 from traso.cli.commands.attack import attack
 from traso.cli.commands.calibrate import calibrate
 from traso.cli.commands.demo import demo
@@ -30,9 +29,10 @@ from traso.cli.commands.sweep import sweep
 from traso.cli.commands.sync import sync
 from traso.cli.commands.train import train
 from traso.cli.commands.ui import ui
-from traso.cli.defaults import FILE, read_defaults
-from traso.cli.pipe import NotDeliveredError
-from traso.cli.startup import claim_process
+from traso.cli.framework.defaults import FILE, read_defaults
+from traso.cli.framework.pipe import NotDeliveredError
+from traso.cli.framework.startup import claim_process
+from traso.cli.output import terminal
 from traso.disk import NoRoomError
 from traso.errors import InputError, first_line, is_disk_full, is_out_of_memory
 

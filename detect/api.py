@@ -10,13 +10,13 @@ from traso.attacks.methods import plan_attacks
 from traso.callbacks import Progress, no_progress
 from traso.data.loaders import Source, as_images
 from traso.data.splits import detector_part
-from traso.detect import calibration
-from traso.detect import sweep as sweeping
-from traso.detect.fitting import Fitting
+from traso.detect.calibration import calibrator as calibration
+from traso.detect.calibration.fitting import Fitting
+from traso.detect.detectors.methods import DetectionMethod
+from traso.detect.detectors.scorer import is_two_sided
+from traso.detect.evaluation import sweep as sweeping
+from traso.detect.evaluation.guarded import GuardedEvaluation, evaluate_guarded
 from traso.detect.guard import Guard
-from traso.detect.guarded import GuardedEvaluation, evaluate_guarded
-from traso.detect.scorers.methods import Method
-from traso.detect.scorers.scorer import is_two_sided
 from traso.runtime import RuntimeOptions
 from traso.runtime.isolation import isolated
 
@@ -38,7 +38,7 @@ def calibrate(
     **settings: Any,
 ) -> Guard:
     """A guard, from images that the model was not trained on. Half of them are left for `evaluate_guard`."""
-    data, named = as_images(images, labels), Method.named(method)
+    data, named = as_images(images, labels), DetectionMethod.named(method)
     held = calibration.distinct(detector_part(data, "calibration"))
     if criterion == "fpr":
         calibration.checked_tail_count(len(held), fpr, is_two_sided(named.new(settings)))

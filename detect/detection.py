@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from traso.callbacks import Progress, no_progress
 from traso.data.images import Images
 from traso.detect.detector import Detector
-from traso.detect.view import View, measure
+from traso.detect.detectors.view import View, measure
 from traso.errors import InputError
 from traso.models.outputs import predict
 from traso.runtime import Runtime

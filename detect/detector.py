@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from traso.data.images import Images
-from traso.detect.scorers.methods import Method
-from traso.detect.scorers.scorer import Scorer, layers_of
-from traso.detect.thresholds import Thresholds
-from traso.detect.view import View, measure
+from traso.detect.calibration.thresholds import Thresholds
+from traso.detect.detectors.methods import DetectionMethod
+from traso.detect.detectors.scorer import Scorer, layers_of
+from traso.detect.detectors.view import View, measure
 from traso.errors import InputError, blame_input
 from traso.models.outputs import Reading
 from traso.models.probe import probe_images
@@ -20,7 +20,7 @@ from traso.runtime.examination import Examination, examine
 
 @dataclass(frozen=True)
 class Fitted:
-    method: Method
+    method: DetectionMethod
     scorer: Scorer
     keys: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))  # of the images that it learnt from
     attacks: Sequence[str] = ()  # that it learnt from

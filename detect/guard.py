@@ -21,10 +21,10 @@ from traso.detect.detection import Verdicts, check_shape, detect, judge, side_na
 from traso.detect.detector import Detector
 from traso.errors import InputError, check_choice
 from traso.models.classifier import Classifier
+from traso.models.copying import copy_model
 from traso.models.pairing import unread_images
 from traso.models.probe import probe_images
 from traso.runtime import Runtime, RuntimeOptions
-from traso.runtime.copying import copy_model
 from traso.runtime.isolation import torch_defaults
 
 File = str | Path | bytes | Image

@@ -7,10 +7,10 @@ from traso.disk import home_path
 from traso.errors import InputError
 from traso.models.classifier import Classifier
 from traso.runtime.isolation import isolated
-from traso.store.artifact import Artifact
-from traso.store.catalog import Store, note_use
-from traso.store.detector import check_guards, read_detector
-from traso.store.model import read_model
+from traso.store.hdf5.artifact import Artifact
+from traso.store.kinds.detector import check_guards, read_detector
+from traso.store.kinds.model import read_model
+from traso.store.workspace.catalog import Store, note_use
 
 
 @isolated()

@@ -22,11 +22,11 @@ from traso.errors import InputError
 from traso.models.outputs import Logits
 from traso.models.probe import probe_images
 from traso.runtime.examination import Examination
-from traso.store import detector as stored_detector
-from traso.store import mlflow_link
-from traso.store import model as stored_model
-from traso.store.artifact import Artifact
 from traso.store.bundling import least_bundle
+from traso.store.hdf5.artifact import Artifact
+from traso.store.kinds import detector as stored_detector
+from traso.store.kinds import model as stored_model
+from traso.store.tracking import mlflow_link
 from traso.store.versions import installed_versions
 from traso.usercode import SourceFile
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import pytest
 from hypothesis import settings
 
-from traso.budget import Budget
 from traso.cli.app import run
 from traso.data.sources import read_dataset
 from traso.models.pairing import images_for
 from traso.runtime import RuntimeOptions
+from traso.threats.balls import Linf
 from traso.training.fresh import fresh_model
 from traso.training.loop import Training
 from traso.training.methods import make_recipe
@@ -41,7 +41,7 @@ def digits():
 @pytest.fixture(scope="session")
 def digits_model(digits):
     model, _ = fresh_model("small-cnn", digits, None, seed=0)
-    recipe = make_recipe("standard", budget=Budget(0.1), epochs=8, batch_size=32, lr=0.05, augment=False)
+    recipe = make_recipe("standard", budget=Linf(0.1), epochs=8, batch_size=32, lr=0.05, augment=False)
     training = Training(model, *training_images(model, digits), recipe, options=RuntimeOptions("cpu"))
     list(training)
     model.load_state_dict(training.checkpoints["final"].weights)

@@ -2,14 +2,14 @@
 
 from functools import partial
 
-from traso.budget import Budget
 from traso.data.splits import detector_part
-from traso.detect.calibration import calibrate, distinct, fit
-from traso.detect.fitting import Fitting
-from traso.detect.scorers.methods import Method
+from traso.detect.calibration.calibrator import calibrate, distinct, fit
+from traso.detect.calibration.fitting import Fitting
+from traso.detect.detectors.methods import DetectionMethod
+from traso.threats.balls import Linf
 
 
 def calibrated(runtime, images, method="dual", eps=0.1, **settings):
-    fitting = Fitting(runtime, partial(detector_part, images, "fit"), budget=Budget(eps))
-    fitted = fit(Method.named(method), fitting, settings)
+    fitting = Fitting(runtime, partial(detector_part, images, "fit"), budget=Linf(eps))
+    fitted = fit(DetectionMethod.named(method), fitting, settings)
     return calibrate(runtime, fitted, distinct(detector_part(images, "calibration")))

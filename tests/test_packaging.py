@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from traso import InputError
-from traso.detect.scorers import squeezing
+from traso.detect.detectors import feature_squeezing as squeezing
 from traso.store.serving import _requirements
 
 ROOT = Path(__file__).parents[1]

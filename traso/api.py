@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from traso.attacks.methods import plan_attacks
 from traso.attacks.verify import generate
-from traso.budget import Budget, choose_budgets, parse_number
 from traso.callbacks import Progress, no_progress
 from traso.data.images import Images
 from traso.data.loaders import Source, as_images
@@ -19,14 +18,17 @@ from traso.evaluation.pairing_check import check_pairing
 from traso.evaluation.result import Evaluation
 from traso.models.building import with_stated
 from traso.models.classifier import Classifier, ModelCard
+from traso.models.copying import copy_model
 from traso.models.outputs import Reading
 from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.collecting import Collected
-from traso.runtime.copying import copy_model
 from traso.runtime.isolation import isolated
 from traso.search.optimize import search_once
 from traso.search.rules import SearchSize, single_search_rules
 from traso.search.strategy import FoundStrategy, Search
+from traso.sizes import parse_number
+from traso.threats.table import choose_budgets
+from traso.threats.threat import Threat
 from traso.training.checkpoints import Checkpoints
 from traso.training.conclusion import conclude
 from traso.training.methods import make_recipe
@@ -216,13 +218,13 @@ def listed(names: Names) -> list[str]:
     return [name.strip() for name in names.split(",")] if isinstance(names, str) else list(names)
 
 
-def one_budget(model: nn.Module, eps: Sizes, norm: str | None, *, quantize: bool = False) -> Budget:
+def one_budget(model: nn.Module, eps: Sizes, norm: str | None, *, quantize: bool = False) -> Threat:
     if len(budgets := budgets_for(model, eps, norm, quantize=quantize)) > 1:
         raise InputError("This step takes one eps. Call it once for each.")
     return budgets[0]
 
 
-def budgets_for(model: nn.Module, eps: Sizes, norm: str | None, *, quantize: bool = False) -> list[Budget]:
+def budgets_for(model: nn.Module, eps: Sizes, norm: str | None, *, quantize: bool = False) -> list[Threat]:
     """The ones given, else the one that the model was trained for, else L∞ 8/255."""
     given = [] if eps is None else np.ravel(np.array(eps, dtype=object)).tolist()
     sizes = [parse_number(size) if isinstance(size, str) else float(size) for size in given]

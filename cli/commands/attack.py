@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from traso.cli import options
-from traso.cli.frame import Outcome, step_command
-from traso.cli.terminal import Table
+from traso.cli.framework import options
+from traso.cli.framework.frame import Outcome, step_command
+from traso.cli.output.terminal import Table
 from traso.errors import InputError, check_choice
 
 if TYPE_CHECKING:
-    from traso.cli.step import Step
+    from traso.cli.framework.step import Step
 
 log = logging.getLogger(__name__)
 
@@ -44,11 +44,11 @@ def attack(
     from traso.attacks.findings import explain
     from traso.attacks.methods import column_names
     from traso.attacks.verify import generate
-    from traso.cli.attack_plan import asks_for_adaptive, fingerprint, plan
+    from traso.cli.framework.attack_plan import asks_for_adaptive, fingerprint, plan
     from traso.detect.detection import check_shape, detect
-    from traso.detect.performance import in_report
+    from traso.detect.evaluation.performance import in_report
     from traso.rates import Rate
-    from traso.store.adversarial import read_adversarial, write_adversarial
+    from traso.store.kinds.adversarial import read_adversarial, write_adversarial
 
     settings = options.attack_settings(param, steps=steps, step_size=step_size, restarts=restarts)
     names, detector = options.words(method), None
@@ -63,7 +63,7 @@ def attack(
     if not attacks:
         raise InputError("Name an attack, such as --method pgd.")
     images = step.inputs.test_images().sample(step.limit, step.seed)
-    step.call(", ".join(dict.fromkeys(one.name for one in attacks)))
+    step.name_run(", ".join(dict.fromkeys(one.name for one in attacks)))
     if detector:
         check_shape(detector, images)
     if not images.are_labelled:
@@ -79,7 +79,7 @@ def attack(
             blocks = generate(
                 runtime, images, one, seed=step.seed, findings=found, progress=step.progress, journal=journal
             )
-            if not step.team.leads:
+            if not step.team.is_main_process:
                 deque(blocks, 0)
                 continue
             with step.output("adversarial", label=label if len(attacks) > 1 else "") as writer:
@@ -93,7 +93,7 @@ def attack(
                 undetected = Rate.of((made.tensor("success") & ~flagged)[attempts])
                 metrics[f"undetected_rate/{label}"] = undetected.value
                 rows[-1].append(undetected)
-    if not step.team.leads:
+    if not step.team.is_main_process:
         return None
     for finding in explain(found, len(images)).values():
         log.warning(finding.text)

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from traso.cli import options
-from traso.cli.frame import Outcome, step_command
-from traso.cli.terminal import Table, percent
+from traso.cli.framework import options
+from traso.cli.framework.frame import Outcome, step_command
+from traso.cli.output.terminal import Table, percent
 from traso.errors import InputError, blame_input, check_choice
 
 if TYPE_CHECKING:
-    from traso.cli.step import Step
+    from traso.cli.framework.step import Step
     from traso.detect.detector import Detector
 
 _THRESHOLDS, _METHOD = "Thresholds", "Method"
@@ -55,9 +55,9 @@ def calibrate(
 
     Example: traso calibrate --model model.h5 --data cifar10 --fpr 0.05 --method fused
     """
-    from traso.cli.calibration_run import Request, calibration_for
-    from traso.detect.calibration import CRITERIA
-    from traso.store.detector import write_detector
+    from traso.cli.framework.calibration_run import Request, calibration_for
+    from traso.detect.calibration.calibrator import CRITERIA
+    from traso.store.kinds.detector import write_detector
 
     if check_choice(criterion, CRITERIA, "criterion") == "score" and fpr is not None:
         raise InputError("--criterion score finds its own false-positive rate. Leave --fpr out.")
@@ -67,7 +67,7 @@ def calibrate(
     request = Request(method, settings, 0.05 if fpr is None else fpr, criterion, calibration_images)
     calibration, recorded = calibration_for(step, request)
     detector = calibration.detector(request.fpr, criterion)
-    step.call(str(detector.fitted))
+    step.name_run(str(detector.fitted))
     with step.output("detector") as writer:
         write_detector(writer, calibration, detector.thresholds)
         writer.settings |= {"fpr": request.fpr if criterion == "fpr" else None, "criterion": criterion} | recorded

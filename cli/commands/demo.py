@@ -11,9 +11,10 @@ from typing import Annotated, Any
 
 import typer
 
-from traso.cli import options, pipe, terminal
-from traso.cli.terminal import Table, percent
-from traso.cli.text_files import check_unedited
+from traso.cli.framework import options, pipe
+from traso.cli.output import terminal
+from traso.cli.output.terminal import Table, percent
+from traso.cli.output.text_files import check_unedited
 from traso.disk import home_path
 
 _EPS, _OTHER_SIZES = "0.1", "0.05,0.2"

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from traso.cli import options
-from traso.cli.frame import Outcome, step_command
-from traso.cli.terminal import Table
-from traso.cli.text_files import check_unedited, csv_text, note_written, write_text
+from traso.cli.framework import options
+from traso.cli.framework.frame import Outcome, step_command
+from traso.cli.output.terminal import Table
+from traso.cli.output.text_files import check_unedited, csv_text, note_written, write_text
 from traso.errors import InputError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from traso.cli.step import Step
+    from traso.cli.framework.step import Step
     from traso.data.dataset import Dataset
     from traso.data.images import Images
     from traso.data.pixels import PixelRange
@@ -70,7 +70,7 @@ def detect(
 
     from traso.detect import detection
     from traso.rates import Rate
-    from traso.store.detections import write_detections
+    from traso.store.kinds.detections import write_detections
 
     if csv_file:
         check_unedited(csv_file, step.store.root, "file of verdicts")
@@ -80,7 +80,7 @@ def detect(
     detector = step.inputs.detector(required=True)
     assert detector is not None
     subjects = _subjects(step, images, detector.shape, options.pixel_range(pixel_range))
-    step.call(f"{', '.join(subjects)} with {detector.fitted.method.name}")
+    step.name_run(f"{', '.join(subjects)} with {detector.fitted.method.name}")
     for subject in subjects.values():
         detection.check_shape(detector, subject.images)
     runtime, verdicts = step.runtime(next(iter(subjects.values())).images, labelled=False), {}
@@ -126,7 +126,7 @@ def _subjects(
     from traso.data.files import read_listing
     from traso.data.folders import list_unlabelled
     from traso.models.pairing import framed_images, images_for, unread_images
-    from traso.store.dataset import read_dataset
+    from traso.store.kinds.dataset import read_dataset
 
     inputs, named, subjects = step.inputs, step.inputs.resolver.is_named, {}
     card = inputs.model.card

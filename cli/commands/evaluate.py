@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from traso.cli import options
-from traso.cli.frame import Outcome, step_command
+from traso.cli.framework import options
+from traso.cli.framework.frame import Outcome, step_command
 from traso.errors import InputError, blame_input
 
 if TYPE_CHECKING:
-    from traso.cli.step import Step
+    from traso.cli.framework.step import Step
     from traso.data.images import Images
     from traso.evaluation.result import Evaluation
 
@@ -52,11 +52,12 @@ def evaluate(
     Example: traso evaluate --model model.h5 --data cifar10 --eps 8/255 --min-robust-accuracy 0.4
     """
     from traso.attacks.methods import plan_attacks, without_thorough
-    from traso.cli.attack_plan import asks_for_adaptive, fingerprint, plan
-    from traso.cli.evaluation_tables import evaluation_tables
-    from traso.detect.guarded import evaluate_guarded
+    from traso.cli.framework.attack_plan import asks_for_adaptive, fingerprint, plan
+    from traso.cli.output.evaluation_tables import evaluation_tables
+    from traso.detect.evaluation.guarded import evaluate_guarded
     from traso.evaluation import run
-    from traso.store.evaluation import write_evaluation
+    from traso.store.kinds.evaluation import write_evaluation
+    from traso.threats.table import in_order
 
     gates = {"clean": min_clean_accuracy, "robust": min_robust_accuracy}
     options.check_fractions(min_clean_accuracy=min_clean_accuracy, min_robust_accuracy=min_robust_accuracy)
@@ -79,7 +80,7 @@ def evaluate(
     attacks = plan(names, "ensemble", suite, budgets, settings, detector=detector)
     if suite and not eps:
         own = {one.budget for one in attacks if one.budget.bounded}
-        budgets = sorted(own, key=lambda budget: (budget.norm != "linf", budget.eps))
+        budgets = sorted(own, key=in_order)
     if min_robust_accuracy is not None and not attacks and not sets:
         raise InputError("--min-robust-accuracy needs an attack. Leave --attack none out.")
     has_gate = min_robust_accuracy is not None or max_undetected_rate is not None
@@ -90,7 +91,7 @@ def evaluate(
         adaptive_limit = 0
     images = run.shared_images(images, sets)
     images = (_listed(images, indices) if indices else images).sample(step.limit, step.seed)
-    step.call(f"{budgets[-1]}" + (f" with {detector.fitted.method.name}" if detector else ""))
+    step.name_run(f"{budgets[-1]}" + (f" with {detector.fitted.method.name}" if detector else ""))
     runtime = step.runtime(images)
     with step.journal(runtime, fingerprint(attacks), repr(budgets), images.index.tolist(), adaptive_limit) as journal:
         how: dict[str, Any] = {"seed": step.seed, "progress": step.progress, "journal": journal}
@@ -100,7 +101,7 @@ def evaluate(
         else:
             result = run.evaluate(runtime, images, attacks, budgets, sets, **how)
             guarded, adaptive, metrics = None, None, result.metrics()
-        if not step.team.leads:
+        if not step.team.is_main_process:
             return None
         with step.output("evaluation") as writer:
             write_evaluation(writer, result, attacks, metrics, adaptive)

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from traso.cli import options
-from traso.cli.frame import Outcome, step_command
+from traso.cli.framework import options
+from traso.cli.framework.frame import Outcome, step_command
 from traso.disk import check_writable
 from traso.errors import InputError, look_up
 
 if TYPE_CHECKING:
-    from traso.cli.step import Step
+    from traso.cli.framework.step import Step
 
 # What each format is of.
 _KINDS = {
@@ -44,7 +44,7 @@ def export(
 
     Example: traso export model.h5 --out hardened.safetensors
     """
-    from traso.cli import exporting
+    from traso.cli.output import exporting
 
     resolver = step.inputs.resolver
     named = step.store.get(artifact) if artifact not in (None, "-") else None
@@ -66,7 +66,7 @@ def export(
     check_writable(out)
     write = {"model": exporting.export_weights, "adversarial": exporting.export_set, "detector": exporting.export_guard}
     outcome = write[kind](step, out, form)
-    step.call(form)
+    step.name_run(form)
     return outcome
 
 

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from traso.cli import options
-from traso.cli.frame import Outcome, step_command
-from traso.cli.terminal import Table
+from traso.cli.framework import options
+from traso.cli.framework.frame import Outcome, step_command
+from traso.cli.output.terminal import Table
 
 if TYPE_CHECKING:
-    from traso.cli.step import Step
+    from traso.cli.framework.step import Step
 
 _SOURCE = "digits, cifar10, cifar100, mnist or fashion-mnist; a folder; or a .csv, .npz, .npy or IDX file."
 _COLUMN = "Of a CSV file: a heading, a number from 1, or none. By default found."
@@ -40,9 +40,9 @@ def import_data(
     Example: traso import-data photos/
     """
     from traso.data.sources import Hints, read_dataset
-    from traso.store.dataset import stored_size, write_dataset
+    from traso.store.kinds.dataset import stored_size, write_dataset
 
-    step.call(Path(source).name)
+    step.name_run(Path(source).name)
     hints = Hints(
         labels,
         images,

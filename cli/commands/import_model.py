@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from traso.cli import options
-from traso.cli.frame import Outcome, step_command
-from traso.cli.terminal import Table
+from traso.cli.framework import options
+from traso.cli.framework.frame import Outcome, step_command
+from traso.cli.output.terminal import Table
 from traso.errors import InputError
 
 if TYPE_CHECKING:
-    from traso.cli.step import Step
+    from traso.cli.framework.step import Step
 
 log = logging.getLogger(__name__)
 _SPEC = "A built-in name such as resnet18, torchvision:NAME, timm:NAME, FILE.py:FACTORY, a model artifact, or -."
@@ -67,13 +67,13 @@ def import_model(
 
     Example: traso import-model net.py:build --weights net.pt --mean 0.5 --std 0.25 --resize 256 --crop 224
     """
-    from traso.cli.model_import import save_model
+    from traso.cli.framework.model_import import save_model
     from traso.models.building import assemble, describe, with_stated
     from traso.models.checkpoint_files import read_weights
     from traso.models.classifier import Classifier, ModelCard
     from traso.models.weights import load_weights
     from traso.runtime.examination import takes
-    from traso.store import model as stored
+    from traso.store.kinds import model as stored
 
     given: dict[str, Any] = {"mean": tuple(options.numbers(mean)), "std": tuple(options.numbers(std))}
     given |= {"input_size": options.shape(input_size), "classes": _class_names(classes), "interpolation": interpolation}
@@ -114,7 +114,7 @@ def import_model(
         grey = (1, *size[1:])
         model.card = replace(model.card, input_size=grey) if takes(model, grey) else model.card
     card, parameters = model.card, sum(weight.numel() for weight in model.parameters())
-    step.call(checkpoint or card.architecture)
+    step.name_run(checkpoint or card.architecture)
     step.reserve(stored.stored_size(model))
     save_model(model, source, partial(step.output, "model"), step.outputs, seen)
     rows: list[list[object]] = [["architecture", card.architecture], ["parameters", f"{parameters:,}"]]

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from typer import Argument
 
-from traso.cli import options, pipe
-from traso.cli.terminal import Table
+from traso.cli.framework import options, pipe
+from traso.cli.output.terminal import Table
 
 _MOST_ARRAYS, _MOST_CHARACTERS = 24, 300
 
@@ -19,10 +19,10 @@ def inspect(
 
     Example: traso inspect model-3f9c12
     """
-    from traso.cli.housekeeping import tidy_store
-    from traso.store.artifact import name_of
-    from traso.store.catalog import Store
-    from traso.store.digest import flattened
+    from traso.cli.framework.housekeeping import tidy_store
+    from traso.store.hdf5.artifact import name_of
+    from traso.store.hdf5.digest import flattened
+    from traso.store.workspace.catalog import Store
 
     tidy_store(Store(store))
     found = Store(store).get(artifact)

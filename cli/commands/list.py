@@ -4,8 +4,9 @@ from typing import Annotated
 
 from typer import Argument
 
-from traso.cli import options, pipe, terminal
-from traso.cli.naming import summary_of
+from traso.cli.framework import options, pipe
+from traso.cli.output import terminal
+from traso.cli.output.naming import summary_of
 from traso.errors import check_choice
 
 
@@ -18,9 +19,9 @@ def list_artifacts(
 
     Example: traso list model
     """
-    from traso.cli.housekeeping import tidy_store
-    from traso.store.catalog import Store
-    from traso.store.schema import KINDS
+    from traso.cli.framework.housekeeping import tidy_store
+    from traso.store.hdf5.schema import KINDS
+    from traso.store.workspace.catalog import Store
 
     tidy_store(Store(store))
     with terminal.reporting(quiet=True):

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from traso.cli import options
-from traso.cli.frame import Outcome, step_command
-from traso.cli.terminal import Table
+from traso.cli.framework import options
+from traso.cli.framework.frame import Outcome, step_command
+from traso.cli.output.terminal import Table
 
 if TYPE_CHECKING:
-    from traso.cli.step import Step
+    from traso.cli.framework.step import Step
 
 
 def _option(help_text: str) -> Any:
@@ -36,7 +36,7 @@ def optimize_strategy(
     """
     from traso.search.optimize import search_once
     from traso.search.rules import SearchSize, single_search_rules
-    from traso.store.strategy import write_strategy
+    from traso.store.kinds.strategy import write_strategy
     from traso.training.validation import training_images
 
     rules = single_search_rules(preset).told(options.numbers(fitness_weights), eps_floor, engine)
@@ -44,9 +44,9 @@ def optimize_strategy(
     (budget,) = step.inputs.budgets([] if eps is None else [eps], norm)
     images = training_images(step.inputs.model, step.inputs.dataset)[0].sample(step.limit, step.seed)
     probe = images.sample(probe_size, step.seed)
-    step.call(str(budget))
+    step.name_run(str(budget))
     search = search_once(step.runtime(probe), probe, budget, lr, rules, size, step.seed, step.progress)
-    if not step.team.leads:
+    if not step.team.is_main_process:
         return None
     with step.output("strategy") as writer:
         write_strategy(writer, [search], budget)

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Annotated
 from rich.filesize import decimal
 from typer import Option
 
-from traso.cli import options, pipe, terminal
-from traso.cli.naming import summary_of
-from traso.cli.terminal import Table
+from traso.cli.framework import options, pipe
+from traso.cli.output import terminal
+from traso.cli.output.naming import summary_of
+from traso.cli.output.terminal import Table
 from traso.errors import InputError
 
 if TYPE_CHECKING:
-    from traso.store.artifact import Artifact
+    from traso.store.hdf5.artifact import Artifact
 
 _WHAT = "What goes"
 
@@ -40,12 +41,12 @@ def prune(
 
     Example: traso prune --older-than 30d --keep evaluation --delete
     """
-    from traso.cli.housekeeping import existing_store, tidy_store
-    from traso.store.endings import endings
-    from traso.store.examinations import examination_path
-    from traso.store.pruning import plan_pruning, size_of
-    from traso.store.schema import KINDS
-    from traso.store.workspace import remove
+    from traso.cli.framework.housekeeping import existing_store, tidy_store
+    from traso.store.hdf5.schema import KINDS
+    from traso.store.kinds.examinations import examination_path
+    from traso.store.workspace.endings import endings
+    from traso.store.workspace.pruning import plan_pruning, size_of
+    from traso.store.workspace.scratch import remove
 
     before = time.time() - _age(older_than)
     running = tidy_store(found := existing_store(store))

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from traso.cli import options
-from traso.cli.frame import Outcome, step_command
-from traso.cli.text_files import check_unedited, note_written, write_text
+from traso.cli.framework import options
+from traso.cli.framework.frame import Outcome, step_command
+from traso.cli.output.text_files import check_unedited, note_written, write_text
 from traso.errors import InputError, check_choice
 
 if TYPE_CHECKING:
-    from traso.cli.step import Step
-    from traso.store.artifact import Artifact
+    from traso.cli.framework.step import Step
+    from traso.store.hdf5.artifact import Artifact
 
 _OUT = "A .html file, or the tables alone as .md, .csv or .tex. Can be repeated. By default report.html."
 _UPLOAD = "Give a tracking server the whole page, with your images and paths."
@@ -44,7 +44,7 @@ def report(
         check_choice(path.suffix.lower(), [*formats.FORMATS, ".html", ".htm"], "ending of --out:")
         check_unedited(path, step.store.root, "report")
     found = Collection.of(_chosen(step, artifacts or []), step.store)
-    step.call(f"of {len(found.artifacts)} artifacts")
+    step.name_run(f"of {len(found.artifacts)} artifacts")
     tables = compare(found)
     composed = cache(lambda: page.compose(title, found, tables, gallery, step.progress))
     for path in paths:

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from traso.cli import options
-from traso.cli.frame import Outcome, step_command
-from traso.cli.terminal import Table
+from traso.cli.framework import options
+from traso.cli.framework.frame import Outcome, step_command
+from traso.cli.output.terminal import Table
 from traso.disk import check_writable
 from traso.errors import InputError
 
 if TYPE_CHECKING:
-    from traso.cli.step import Step
+    from traso.cli.framework.step import Step
 
 _FORMATS, _SWEEP = (".png", ".svg", ".pdf"), "Sweep"
 _TRANSFORMS = "As for calibrate, or with a range: translate:1..7, scale:1.1..2.3..0.2. By default the paper's."
@@ -39,8 +39,8 @@ def sweep(
     """
     from traso.cli.figures.detection import draw_sweep
     from traso.cli.figures.style import styled
-    from traso.detect import sweep as sweeping
-    from traso.store.sweep import write_sweep
+    from traso.detect.evaluation import sweep as sweeping
+    from traso.store.kinds.sweep import write_sweep
 
     transforms = sweeping.parse_sweep(options.words(transform))
     if plot and (plot.suffix.lower() not in _FORMATS or plot.is_dir()):
@@ -48,7 +48,7 @@ def sweep(
     if plot:
         check_writable(plot)
     images, sets = step.inputs.test_images().sample(step.limit, step.seed), step.inputs.sets()
-    step.call(f"{len(transforms)} transformations")
+    step.name_run(f"{len(transforms)} transformations")
     found = sweeping.sweep(step.runtime(images), transforms, images, sets, examples, step.seed, step.progress)
     families = list(found[transforms[0]].families)
     with step.output("sweep") as writer:

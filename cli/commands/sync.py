@@ -2,7 +2,8 @@
 
 import typer
 
-from traso.cli import options, pipe, terminal
+from traso.cli.framework import options, pipe
+from traso.cli.output import terminal
 
 
 def sync(
@@ -14,8 +15,8 @@ def sync(
 
     Example: traso sync --store /shared/traso-store
     """
-    from traso.cli.housekeeping import tracking
-    from traso.cli.syncing import sync_store
+    from traso.cli.framework.housekeeping import tracking
+    from traso.cli.framework.syncing import sync_store
 
     with terminal.reporting(quiet=False) as progress, tracking(store) as (found, tracker, workspace):
         filled, failed = sync_store(found, tracker, workspace, experiment, progress)

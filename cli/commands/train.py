@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from traso.cli import options
-from traso.cli.frame import Outcome, step_command
-from traso.cli.terminal import Table, percent
+from traso.cli.framework import options
+from traso.cli.framework.frame import Outcome, step_command
+from traso.cli.output.terminal import Table, percent
 from traso.errors import InputError, check_choice
 
 if TYPE_CHECKING:
-    from traso.cli.step import Step
+    from traso.cli.framework.step import Step
     from traso.models.classifier import Classifier
     from traso.training.checkpoints import Checkpoints
 
@@ -110,13 +110,13 @@ def train(
     """
     import torch
 
-    from traso.budget import Budget, choose_budgets
-    from traso.cli.training_run import see_through, until
+    from traso.cli.framework.training_run import see_through, until
     from traso.runtime.examination import Examination
     from traso.search.strategy import Strategy
-    from traso.store.budgets import decode_budget
-    from traso.store.model import encode_recipe, stored_size, write_model, write_training
-    from traso.store.strategy import read_strategy, write_strategy
+    from traso.store.kinds.budgets import decode_budget
+    from traso.store.kinds.model import encode_recipe, stored_size, write_model, write_training
+    from traso.store.kinds.strategy import read_strategy, write_strategy
+    from traso.threats.table import STANDARD, choose_budgets
     from traso.training.conclusion import conclude
     from traso.training.methods import make_recipe
     from traso.training.rift import start_training
@@ -127,7 +127,7 @@ def train(
     progress, inputs = until(deadline, step.progress, step.team), step.inputs
     model, fine_tuning = _starting_model(step, arch, input_size, new_head)
     strategies = inputs.resolver.given("strategy") if method not in ("standard", "rift") else []
-    known = [decode_budget(strategy.settings["budget"]) for strategy in strategies] or [model.card.budget or Budget()]
+    known = [decode_budget(strategy.settings["budget"]) for strategy in strategies] or [model.card.budget or STANDARD]
     (budget,) = choose_budgets([] if eps is None else [eps], norm, known)
     strategy = read_strategy(inputs.use(strategies[-1]), budget) if strategies else None
     if (attack_eps, step_size, steps) != (None, None, None):
@@ -166,10 +166,10 @@ def train(
     settings = encode_recipe(recipe)
     of_source = [read_reference(arch)[0].fingerprint] if arch and names_file(arch) else []
     snapshot = step.snapshot(repr(model.card), settings, *model.card.neighbours.values(), *of_source)
-    saved = step.team.broadcast(snapshot.load() if step.team.leads else {})
+    saved = step.team.broadcast(snapshot.load() if step.team.is_main_process else {})
     if resume:
         step.begin(saved.get("run_id"))
-    step.call(f"{method} at {budget}, seed {step.seed}" + ("" if fine_tuning else f", {model.card.architecture}"))
+    step.name_run(f"{method} at {budget}, seed {step.seed}" + ("" if fine_tuning else f", {model.card.architecture}"))
     # A snapshot has the weights, their average, the momentum and the checkpoints, and is written beside the last.
     step.reserve(4 * stored_size(model), meanwhile=14 * stored_size(model))
     images = images.sample(step.limit, step.seed)
@@ -179,7 +179,7 @@ def train(
     finished = see_through(step, training, recipe.all_epochs, snapshot, saved)
     finished = finished and not any(step.team.gather(time.monotonic() > deadline))
     trained = conclude(training, checkpoint, model, validation, budget, step.options, step.progress, in_time=finished)
-    if not step.team.leads:
+    if not step.team.is_main_process:
         return None
 
     best = training.checkpoints[checkpoint]

@@ -9,7 +9,8 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from traso.cli import options, terminal
+from traso.cli.framework import options
+from traso.cli.output import terminal
 from traso.errors import InputError, blame_input
 
 _HOST = "127.0.0.1"
@@ -23,9 +24,9 @@ def ui(
 
     Example: traso ui --port 5050
     """
-    from traso.cli.housekeeping import tracking
-    from traso.store import mlflow_link
-    from traso.store.mlflow_database import database_uri
+    from traso.cli.framework.housekeeping import tracking
+    from traso.store.tracking import mlflow_link
+    from traso.store.tracking.mlflow_database import database_uri
 
     if os.environ.pop("MLFLOW_TRACKING_URI", None):
         terminal.say("MLFLOW_TRACKING_URI is set, and the runs that went there are not among these.")

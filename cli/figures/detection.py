@@ -10,9 +10,9 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 from torch import Tensor
 
 from traso.cli.figures.style import CLEAN, GREY, as_percent, label, legend_beside, panels
-from traso.detect.curves import Area, roc_curve
-from traso.detect.sweep import Distances
-from traso.detect.thresholds import Thresholds
+from traso.detect.calibration.thresholds import Thresholds
+from traso.detect.evaluation.curves import AUROC, roc_curve
+from traso.detect.evaluation.sweep import Distances
 
 _BINS, _CURVES = 32, 9
 # A distance of exactly zero has no place on a log axis.
@@ -32,7 +32,7 @@ def draw_scores(clean: Tensor, attacks: Mapping[str, Tensor], thresholds: Thresh
     shares = [np.histogram(np.nan_to_num(own, nan=high).clip(low, high), edges)[0] / len(own) for own in groups[:-1]]
     each[0].stairs(shares[0], edges, fill=True, color=CLEAN, label=f"clean ({len(clean):,})")
     for (name, scores), own in zip(attacks.items(), shares[1:], strict=True):
-        area = Area.of(thresholds.suspicion(clean), thresholds.suspicion(scores))
+        area = AUROC.of(thresholds.suspicion(clean), thresholds.suspicion(scores))
         line = each[0].stairs(
             own, edges, linewidth=1.5, label=f"{label(name, 26)} ({len(scores):,}), AUC {area.value:.2f}"
         )

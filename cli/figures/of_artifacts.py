@@ -4,14 +4,15 @@ from matplotlib.figure import Figure
 
 from traso.cli.figures import detection, robustness, training
 from traso.data.labels import are_names
-from traso.detect.performance import in_report
-from traso.store.artifact import Artifact
-from traso.store.catalog import Store
-from traso.store.detector import read_thresholds
-from traso.store.evaluation import read_evaluation
-from traso.store.model import read_history
-from traso.store.strategy import read_searches
-from traso.store.sweep import read_sweep
+from traso.detect.evaluation.performance import in_report
+from traso.store.hdf5.artifact import Artifact
+from traso.store.kinds.detector import read_thresholds
+from traso.store.kinds.evaluation import read_evaluation
+from traso.store.kinds.model import read_history
+from traso.store.kinds.strategy import read_searches
+from traso.store.kinds.sweep import read_sweep
+from traso.store.workspace.catalog import Store
+from traso.threats.table import STANDARD
 
 _OF_KL = ("dual", "single")
 _FEWEST_POINTS = 10
@@ -54,7 +55,7 @@ def _of_training(model: Artifact) -> dict[str, Figure]:
     epochs = {name: scores["epoch"] for name, scores in model.results.get("checkpoints", {}).items()}
     figures = {"training": training.draw_curves(history, epochs, model.settings.get("checkpoint", ""))}
     if all(history.get(f"strategy/{key}", history["epoch"][:0]).any() for key in ("eps", "step_size", "steps")):
-        norm = (model.settings["model"]["budget"] or {}).get("norm", "linf")
+        norm = (model.settings["model"]["budget"] or {}).get("norm", STANDARD.norm)
         figures["strategy"] = training.draw_strategy(history, norm)
     return figures
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from traso.budget import format_size
 from traso.cli.figures.style import CLEAN, COLOURS, as_percent, label, legend_beside, panels
 from traso.evaluation.result import Evaluation
 from traso.rates import rates_by_class
+from traso.threats.table import THREATS
 
 _CLASSES_SHOWN = 20
 _MARKERS = "osD^v"
@@ -35,7 +35,7 @@ def draw_against_eps(lines: Mapping[str, Mapping[float, Estimate]], norm: str) -
         (line,) = panel.plot(sizes, values, marker="o", label=label(name))
         panel.fill_between(sizes, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
     sizes = sorted({eps for points in lines.values() for eps in points})
-    panel.set_xticks(sizes, [format_size(eps, norm) for eps in sizes])
+    panel.set_xticks(sizes, [THREATS[norm].format(eps) for eps in sizes])
     panel.set(xlabel=f"ε in {'L∞' if norm == 'linf' else 'L2'}", ylabel="accuracy", ylim=(0, 1.02))
     as_percent(panel.yaxis)
     legend_beside(figure, panel)

@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from traso.cli.figures.style import COLOURS, GREY, as_percent, label, legend_beside, panels
 from traso.data.pixels import Array
+from traso.threats.table import THREATS
 
 _SEARCHES_NAMED = 10
 
@@ -39,7 +40,7 @@ def draw_curves(history: Mapping[str, Array], checkpoints: Mapping[str, int], ch
 def draw_strategy(history: Mapping[str, Array], norm: str) -> Figure:
     """The attack that each epoch trained on."""
     figure, each = panels(3, 2.3)
-    scale, unit = (255, ", in 255ths") if norm == "linf" else (1, "")
+    scale, unit = (255, ", in 255ths") if THREATS[norm].takes_signs else (1, "")
     edges = np.append(history["epoch"], history["epoch"][-1] + 1) - 0.5
     curves = {f"ε{unit}": ("eps", scale), f"Step size{unit}": ("step_size", scale), "Steps": ("steps", 1)}
     for panel, (title, (key, times)) in zip(each, curves.items(), strict=True):

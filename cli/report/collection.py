@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from traso.cli.naming import detector_name, model_name, told_apart
-from traso.store.artifact import Artifact, name_of
-from traso.store.catalog import Store
-from traso.store.digest import flattened, to_json
+from traso.cli.output.naming import detector_name, model_name, told_apart
+from traso.store.hdf5.artifact import Artifact, name_of
+from traso.store.hdf5.digest import flattened, to_json
+from traso.store.workspace.catalog import Store
 
 # Those that tell models apart best come first.
 _TELLING = ("budget.eps", "budget.norm", "epochs", "loss")

@@ -7,16 +7,17 @@ from typing import TypeVar
 
 import torch
 
-from traso.cli.naming import told_apart
+from traso.cli.output.naming import told_apart
 from traso.cli.report import tables
 from traso.cli.report.collection import Collection
 from traso.cli.report.measurements import AttackKey, Measurement, Scope, attack_of, measurements
 from traso.cli.report.tables import Cell, Comparison, Row
-from traso.detect.performance import in_report, performance
+from traso.detect.evaluation.performance import in_report, performance
 from traso.rates import Rate
-from traso.store.artifact import Artifact
-from traso.store.budgets import decode_budget
-from traso.store.detector import read_thresholds
+from traso.store.hdf5.artifact import Artifact
+from traso.store.kinds.budgets import decode_budget
+from traso.store.kinds.detector import read_thresholds
+from traso.threats.table import in_order
 from traso.training.validation import are_unequal
 
 T = TypeVar("T")
@@ -46,7 +47,7 @@ def compare(found: Collection) -> list[Comparison]:
 
     def place(table: Comparison) -> tuple[object, ...]:
         budget = table.scope.budget
-        size = (budget.norm != "linf", budget.eps) if budget else (False, -1.0)
+        size = in_order(budget) if budget else (0, -1.0)
         return list(tables.CAPTIONS).index(table.kind), order.index(table.scope.images), size
 
     return sorted((_table(kind, scope, named[scope.images], own, found) for kind, scope, own in made if own), key=place)

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from traso.cli.output.terminal import Table, plain
+from traso.cli.output.text_files import csv_text
 from traso.cli.report.tables import Comparison
-from traso.cli.terminal import Table, plain
-from traso.cli.text_files import csv_text
 
 _CSV_HEADER = "table,budget,images,sample,model,detector,figure,seeds,mean,std,low,high,count,total,marks"
 _LATEX = {

@@ -13,11 +13,11 @@ from traso.data.pixels import Array, as_bytes
 from traso.detect.detection import side_names
 from traso.models.pairing import framed_images
 from traso.seeds import generator
-from traso.store.artifact import Artifact, RowsOnDisk
-from traso.store.budgets import decode_budget
-from traso.store.dataset import read_dataset
-from traso.store.detector import read_thresholds
-from traso.store.model import read_card
+from traso.store.hdf5.artifact import Artifact, RowsOnDisk
+from traso.store.kinds.budgets import decode_budget
+from traso.store.kinds.dataset import read_dataset
+from traso.store.kinds.detector import read_thresholds
+from traso.store.kinds.model import read_card
 
 _SHOWN, _FAILURES, _LARGEST_SIDE = 8, 2, 224
 

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from traso.attacks.findings import FINDINGS
 from traso.attacks.methods import METHODS
-from traso.budget import Budget
 from traso.cli.report.collection import Collection
-from traso.detect.fitting import family_of
+from traso.detect.calibration.fitting import family_of
 from traso.evaluation.result import Column, Evaluation
 from traso.rates import Rate
-from traso.store.artifact import Artifact
-from traso.store.digest import to_json
-from traso.store.evaluation import read_evaluation
+from traso.store.hdf5.artifact import Artifact
+from traso.store.hdf5.digest import to_json
+from traso.store.kinds.evaluation import read_evaluation
+from traso.threats.threat import Threat
 
 AttackKey = tuple[str, str]  # its name, and its settings as JSON
 _TRANSFER = " from "
@@ -30,10 +30,10 @@ class Scope:
 
     images: str  # a hash of which they are, and of their labels
     count: int
-    budget: Budget | None
+    budget: Threat | None
 
     @classmethod
-    def of(cls, keys: Tensor, labels: Tensor, budget: Budget | None) -> "Scope":
+    def of(cls, keys: Tensor, labels: Tensor, budget: Threat | None) -> "Scope":
         rows = torch.stack([keys, labels])[:, _order_of(keys, labels)]
         return cls(hashlib.sha256(rows.numpy().tobytes()).hexdigest(), len(keys), budget)
 
@@ -42,7 +42,7 @@ class Scope:
 class Measurement:
     artifact: Artifact
     whole: Evaluation  # its images in an order that is the same for all of one scope
-    budget: Budget | None
+    budget: Threat | None
     attacks: Mapping[str, AttackKey]  # the columns at this budget, and the unbounded ones
 
     @property

@@ -17,7 +17,8 @@ from traso.callbacks import Progress
 from traso.cli.figures import robustness
 from traso.cli.figures.of_artifacts import features_of, figures_of
 from traso.cli.figures.style import styled
-from traso.cli.naming import summary_of
+from traso.cli.output.naming import summary_of
+from traso.cli.output.terminal import plain
 from traso.cli.report import tables as names
 from traso.cli.report.collection import Collection
 from traso.cli.report.formats import FORMATS
@@ -25,9 +26,8 @@ from traso.cli.report.gallery import gallery_of
 from traso.cli.report.reproduction import commands_for
 from traso.cli.report.summary import summarise
 from traso.cli.report.tables import Comparison
-from traso.cli.terminal import plain
 from traso.rates import Rate
-from traso.store.artifact import Artifact, name_of
+from traso.store.hdf5.artifact import Artifact, name_of
 
 _START = "<!doctype html>\n<!-- A report from traso -->"
 # Of each kind of figure. The tables and the lineage leave nothing out.

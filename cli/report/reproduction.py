@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from traso.cli.naming import labelled_path
-from traso.cli.resolution import OPTIONS
-from traso.store.artifact import Artifact, name_of
+from traso.cli.framework.resolution import OPTIONS
+from traso.cli.output.naming import labelled_path
+from traso.store.hdf5.artifact import Artifact, name_of
 
 # Where things were kept and how they were shown, which decides no result.
 _DROPPED = {f"--{name}" for name in (*OPTIONS.values(), "out", "store", "experiment", "tag", "csv", "plot")}

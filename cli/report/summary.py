@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from traso.cli.report import tables as names
 from traso.cli.report.tables import Cell, Comparison, Row
+from traso.threats.table import THREATS, in_order
 
 _MOST_CARDS = 4
 
@@ -30,7 +31,7 @@ def summarise(tables: Sequence[Comparison]) -> tuple[list[Card], int]:
     def fullness(pair: tuple[Comparison, Row]) -> tuple[object, ...]:
         (table, row), budget = pair, pair[0].scope.budget
         guarded = any(own.scope == table.scope for own, _ in _guards(tables, row))
-        size = (budget.norm == "linf", budget.eps) if budget else (False, 0)
+        size = (-in_order(budget)[0], budget.eps) if budget else (-len(THREATS), 0)
         return bool(budget), names.WEAK not in row.marks, row.seeds, guarded, table.scope.count, size
 
     def place(pair: tuple[Comparison, Row]) -> tuple[int, float]:

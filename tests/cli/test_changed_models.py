@@ -10,7 +10,7 @@ import torch
 
 import traso
 from traso.models.probe import probe_images
-from traso.store.artifact import Artifact
+from traso.store.hdf5.artifact import Artifact
 from traso.store.serving import _load_pyfunc
 from traso.usercode import SourceFile, forget_runs
 

@@ -10,8 +10,8 @@ import torch
 import torchvision
 from PIL import Image
 
-from traso.cli import terminal
 from traso.cli.app import run
+from traso.cli.output import terminal
 from traso.store import trust
 
 NET = """

@@ -12,8 +12,8 @@ import torch
 from PIL import Image
 
 from traso.data.splits import in_part
-from traso.detect.scorers.methods import METHODS
-from traso.store.artifact import Artifact
+from traso.detect.detectors.methods import METHODS
+from traso.store.hdf5.artifact import Artifact
 
 BRIGHTNESS = """
 import torch

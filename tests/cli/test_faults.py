@@ -18,10 +18,10 @@ import pytest
 
 from benchmarks.kills import Trial
 from tests.processes import TRASO, free_port, query, serving
-from traso.store import mlflow_link
-from traso.store.artifact import Artifact
-from traso.store.catalog import Store
-from traso.store.writer import Writer
+from traso.store.hdf5.artifact import Artifact
+from traso.store.hdf5.writer import Writer
+from traso.store.tracking import mlflow_link
+from traso.store.workspace.catalog import Store
 
 STATUSES = "select status from runs order by start_time"
 
@@ -41,10 +41,10 @@ def arrays(tmp_path):
     ("function", "calls", "statuses"),
     [
         ("alembic.operations.Operations.create_table", 3, []),
-        ("traso.store.tracking.Tracker.log_parameters", 0, ["KILLED"]),
-        ("traso.store.writer.Writer.append", 1, ["KILLED"]),
+        ("traso.store.tracking.tracker.Tracker.log_parameters", 0, ["KILLED"]),
+        ("traso.store.hdf5.writer.Writer.append", 1, ["KILLED"]),
         ("pathlib.Path.replace", 3, ["KILLED"]),
-        ("traso.store.tracking.Tracker.end", 0, ["FINISHED"]),
+        ("traso.store.tracking.tracker.Tracker.end", 0, ["FINISHED"]),
     ],
 )
 def test_after_a_kill_the_next_command_tidies_up_and_tells_mlflow(cli, arrays, tmp_path, function, calls, statuses):
@@ -74,7 +74,9 @@ def test_the_check_of_random_kills_sees_damage(chain, tmp_path):
 
 def test_ctrl_c_says_so_and_marks_the_run(cli, monkeypatch):
     # By way of the handler, since a background job ignores the signal itself.
-    monkeypatch.setattr("traso.store.writer.Writer.append", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+    monkeypatch.setattr(
+        "traso.store.hdf5.writer.Writer.append", lambda *_: signal.default_int_handler(signal.SIGINT, None)
+    )
     result = cli("import-data", "digits", track=True)
     assert (result.status, result.stdout, result.stderr.startswith("Interrupted")) == (130, "", True)
     assert (query(cli.store, STATUSES), leftovers(cli.store), Store(cli.store).paths()) == ([("KILLED",)], [], [])

@@ -8,9 +8,9 @@ import pytest
 import typer
 
 from tests.processes import TRASO, query
-from traso.cli import terminal
 from traso.cli.app import app
-from traso.store.artifact import Artifact
+from traso.cli.output import terminal
+from traso.store.hdf5.artifact import Artifact
 
 COMMANDS = typer.main.get_command(app).commands
 

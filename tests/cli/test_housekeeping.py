@@ -12,10 +12,10 @@ import pytest
 
 import traso
 from tests.processes import TRASO, free_port, query, serving
-from traso.store import mlflow_link
-from traso.store.artifact import Artifact
-from traso.store.catalog import Store
-from traso.store.workspace import Workspace
+from traso.store.hdf5.artifact import Artifact
+from traso.store.tracking import mlflow_link
+from traso.store.workspace.catalog import Store
+from traso.store.workspace.scratch import Workspace
 
 RELEASED = Path(__file__).parents[1] / "store" / "format1"
 

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.processes import TRASO, query
-from traso.store.tracking import Tracker
+from traso.store.tracking.tracker import Tracker
 
 SLOW_ATTACK = """
 import os, pathlib, time
@@ -118,7 +118,7 @@ def test_mlflow_sends_no_telemetry(tmp_path):
     # MLflow turns telemetry off by itself under pytest and CI, so the child sees neither.
     environment = {key: os.environ[key] for key in ("PATH", "HOME") if key in os.environ}
     code = (
-        "import os, pathlib, sys; from traso.store.tracking import Tracker\n"
+        "import os, pathlib, sys; from traso.store.tracking.tracker import Tracker\n"
         "def guard(event, arguments):\n"
         "    if event in ('socket.getaddrinfo', 'socket.connect'): os._exit(9)\n"
         "sys.addaudithook(guard); Tracker(pathlib.Path.cwd(), pathlib.Path('draft').absolute).connect()\n"
@@ -170,7 +170,7 @@ def test_killed_training_ends_as_an_unbroken_run_in_the_same_mlflow_run(cli, tmp
 def test_training_that_runs_out_of_time_gives_its_best_and_can_go_on(cli, monkeypatch):
     ticks = iter(range(10**6))
     with monkeypatch.context() as patch:
-        for module in ("traso.cli.training_run", "traso.cli.commands.train"):
+        for module in ("traso.cli.framework.training_run", "traso.cli.commands.train"):
             patch.setattr(f"{module}.time", SimpleNamespace(monotonic=lambda: next(ticks)))
         stopped = cli(*TRAIN, "--method", "pgd-at", "--max-time", "20s")
     assert (stopped.status, stopped.metrics["epochs"], stopped.metrics["finished"]) == (0, 2, False)

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from traso.store.catalog import Store
+from traso.store.workspace.catalog import Store
 
 RELEASED = Path(__file__).parents[1] / "store" / "format1"
 NASTY = "<script>alert(1)</script> $x^ & | =cmd"

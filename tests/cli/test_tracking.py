@@ -9,10 +9,10 @@ import pytest
 
 from tests.pictures import save_digits
 from tests.processes import query
-from traso.store import mlflow_link
-from traso.store.mlflow_database import database_uri
-from traso.store.paths import file_names, without_folders
-from traso.store.tracking import Tracker
+from traso.store.tracking import mlflow_link
+from traso.store.tracking.mlflow_database import database_uri
+from traso.store.tracking.paths import file_names, without_folders
+from traso.store.tracking.tracker import Tracker
 
 NET = "from traso.models.builtin import small_cnn\nbuild = lambda: small_cnn(in_chans=1)"
 ATTACK = "def noise(task, mask=''):\n    return task.random_start()"

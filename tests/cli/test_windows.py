@@ -11,7 +11,7 @@ import pytest
 from tests.processes import TRASO
 from tests.test_layout import sources
 from tests.windows import windows_rules
-from traso.store.catalog import Store
+from traso.store.workspace.catalog import Store
 
 needs_proc = pytest.mark.skipif(not Path("/proc/self/fd").is_dir(), reason="open files are found through /proc")
 MINE = "def noise(task):\n    return task.random_start()\ndef bad(task):\n    raise KeyboardInterrupt"

@@ -18,21 +18,23 @@ import traso
 from tests.detecting import calibrated
 from tests.models import Linear, Wrapped, task_for
 from traso import InputError
-from traso.budget import Budget
 from traso.data.images import Images
 from traso.data.splits import detector_part, in_part
-from traso.detect.adaptive import adaptive
-from traso.detect.curves import Area
 from traso.detect.detection import detect
-from traso.detect.layers import find_layers, run_with_features
-from traso.detect.scorers import learning, rejection, scene
-from traso.detect.scorers.density import KernelDensity, uncertainty
-from traso.detect.scorers.methods import METHODS
-from traso.detect.scorers.squeezing import FeatureSqueezing, non_local_means
-from traso.detect.view import View, measure
+from traso.detect.detectors import dnr as rejection
+from traso.detect.detectors import learning
+from traso.detect.detectors import nss as scene
+from traso.detect.detectors.feature_squeezing import FeatureSqueezing, non_local_means
+from traso.detect.detectors.kd_bu import KernelDensity, uncertainty
+from traso.detect.detectors.layers import find_layers, run_with_features
+from traso.detect.detectors.methods import METHODS
+from traso.detect.detectors.view import View, measure
+from traso.detect.evaluation.adaptive import adaptive
+from traso.detect.evaluation.curves import AUROC
 from traso.models.builtin import ARCHITECTURES
 from traso.runtime import Runtime, RuntimeOptions
 from traso.seeds import generator, seeded
+from traso.threats.balls import Linf
 
 RANDOM = torch.randn(300, 6, dtype=torch.float64, generator=generator(0))
 LABELS = torch.arange(300) % 3
@@ -67,7 +69,7 @@ def test_every_method_keeps_its_rate_and_tells_examples_apart(method, detector_o
     found = traso.attack(digits_model, report.read(), report.labels, "fgsm", eps=0.15)
     suspicion = detector.thresholds.suspicion
     attacked = detector.scores(runtime, found["images"][found["success"]])
-    assert Area.of(suspicion(clean.distance), suspicion(attacked)).value > 0.6
+    assert AUROC.of(suspicion(clean.distance), suspicion(attacked)).value > 0.6
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -84,9 +86,9 @@ def test_an_image_gets_the_same_verdict_in_any_batch(method, detector_of, runtim
 @pytest.mark.parametrize("method", METHODS)
 def test_the_adaptive_attack_gets_past_every_method(method, detector_of, runtime, digits_model, report):
     detector, images = detector_of(method), report[:24]
-    task = task_for(digits_model, images.read(), images.labels, Budget(0.3))
-    examples = task.admit(adaptive(detector, task, steps=30))
-    slipped = task.is_won_by(examples) & ~detector.thresholds.flags(detector.scores(runtime, examples))
+    task = task_for(digits_model, images.read(), images.labels, Linf(0.3))
+    examples = task.project_and_round(adaptive(detector, task, steps=30))
+    slipped = task.is_fooled_by(examples) & ~detector.thresholds.flags(detector.scores(runtime, examples))
     assert slipped.double().mean() >= 0.75
 
 

@@ -8,19 +8,19 @@ from sklearn.metrics import roc_auc_score
 
 from tests.detecting import calibrated
 from traso import InputError
-from traso.budget import Budget
 from traso.data.images import Images
 from traso.data.splits import detector_part, in_part
-from traso.detect.curves import Area
+from traso.detect.calibration.guarantee import images_needed, tail_count
+from traso.detect.calibration.thresholds import Thresholds, cuts_by_score
 from traso.detect.detection import detect
-from traso.detect.distance import kl_divergence
-from traso.detect.guarantee import images_needed, tail_count
-from traso.detect.performance import performance
-from traso.detect.thresholds import Thresholds, cuts_by_score
-from traso.detect.transforms import Transform
+from traso.detect.detectors.distance import kl_divergence
+from traso.detect.evaluation.curves import AUROC
+from traso.detect.evaluation.performance import performance
+from traso.detect.transforms.table import Transform
 from traso.evaluation.result import Column, Evaluation
 from traso.rates import Rate
 from traso.runtime import Runtime, RuntimeOptions
+from traso.threats.table import STANDARD
 
 
 def exact_kl(logits, other):
@@ -101,14 +101,14 @@ def test_detector_figures_count_the_right_images():
     keys, labels = torch.tensor([-1] * 5 + [0]), torch.zeros(6, dtype=torch.long)
 
     def column(wrong, scores):
-        return Column(Budget(), torch.tensor(wrong), {}, torch.tensor(scores).double())
+        return Column(STANDARD, torch.tensor(wrong), {}, torch.tensor(scores).double())
 
     columns = {
         "a": column([1, 1, 0, 0, 1, 1], [50, 200, 50, 50, 50, 50]),
         "b": column([0, 1, 1, 0, 1, 1], [50, 0, 50, 0, 50, 50]),
     }
     clean = column([0, 0, 0, 0, 1, 0], [50, 50, 50, 200, 50, 200])
-    result = Evaluation(torch.arange(6), keys, labels, clean.predictions, clean.scores, columns, [Budget()], {})
+    result = Evaluation(torch.arange(6), keys, labels, clean.predictions, clean.scores, columns, [STANDARD], {})
     found = performance(result, Thresholds.place(torch.arange(1.0, 101.0).double(), 4, 0.5), in_part(keys, "report"))
     assert (found.fpr, found.accepted, found.undetected) == (Rate(1, 5), Rate(3, 5), Rate(2, 4))
     assert (found.attacks["a"].tpr, found.attacks["a"].undetected) == (Rate(1, 2), Rate(1, 4))
@@ -161,11 +161,11 @@ def test_the_bound_holds_for_thresholds_that_were_chosen_elsewhere():
 def test_the_area_is_scikit_learns():
     clean, adversarial = torch.randint(9, (2, 50), generator=torch.Generator().manual_seed(0)).double()
     expected = roc_auc_score([0] * 50 + [1] * 50, torch.cat([clean, adversarial + 2]))
-    assert Area.of(clean, adversarial + 2).value == pytest.approx(expected)
+    assert AUROC.of(clean, adversarial + 2).value == pytest.approx(expected)
 
 
 def test_the_areas_error_is_its_spread_over_samples():
     samples = torch.randn(400, 2, 60, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    areas = [Area.of(clean, adversarial + 1) for clean, adversarial in samples]
+    areas = [AUROC.of(clean, adversarial + 1) for clean, adversarial in samples]
     spread = torch.tensor([area.value for area in areas]).std()
     assert sum(area.error for area in areas) / len(areas) == pytest.approx(float(spread), rel=0.1)

@@ -4,8 +4,8 @@ import torch
 from scipy import fft, ndimage, stats
 
 from traso import InputError
-from traso.detect.noise import uniform_from
-from traso.detect.transforms import KINDS, Transform, candidates
+from traso.detect.transforms.noise import uniform_from
+from traso.detect.transforms.table import KINDS, Transform, candidates
 
 IMAGES = torch.randint(256, (4, 3, 9, 13), generator=torch.Generator().manual_seed(0)) / 255
 EVERY = [f"{name}:{variant}".rstrip(":") for name, kind in KINDS.items() for variant in kind.variants]

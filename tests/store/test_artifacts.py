@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from traso import InputError
-from traso.store.artifact import Artifact, RowsOnDisk
-from traso.store.catalog import Store
-from traso.store.schema import KINDS
-from traso.store.workspace import Workspace
-from traso.store.writer import Writer
+from traso.store.hdf5.artifact import Artifact, RowsOnDisk
+from traso.store.hdf5.schema import KINDS
+from traso.store.hdf5.writer import Writer
+from traso.store.workspace.catalog import Store
+from traso.store.workspace.scratch import Workspace
 
 VALUES = np.arange(60, dtype=np.float32).reshape(20, 3)
 
@@ -36,7 +36,7 @@ def test_the_digest_covers_the_content_and_nothing_else(tmp_path):
 
 
 def test_a_large_array_is_checked_piece_by_piece_to_its_last_row(tmp_path, monkeypatch):
-    monkeypatch.setattr("traso.store.artifact._PIECE_BYTES", 90)
+    monkeypatch.setattr("traso.store.hdf5.artifact._PIECE_BYTES", 90)
     write(tmp_path / "a.h5").verify()
     with h5py.File(shutil.copy(tmp_path / "a.h5", tmp_path / "b.h5"), "r+") as file:
         file["values"][-1, -1] = 0

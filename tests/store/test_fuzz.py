@@ -15,15 +15,15 @@ from hypothesis import strategies as st
 
 from traso import InputError
 from traso.attacks.methods import plan_attacks
-from traso.budget import Budget, choose_budgets
-from traso.cli import options
-from traso.cli.pipe import parse_record
+from traso.cli.framework import options
+from traso.cli.framework.pipe import parse_record
 from traso.data.sources import read_dataset
-from traso.detect.sweep import parse_sweep
+from traso.detect.evaluation.sweep import parse_sweep
 from traso.models.building import describe
-from traso.store.artifact import JSON_ATTRIBUTES, Artifact
-from traso.store.catalog import Store
-from traso.store.digest import ArrayHash, digest_of
+from traso.store.hdf5.artifact import JSON_ATTRIBUTES, Artifact
+from traso.store.hdf5.digest import ArrayHash, digest_of
+from traso.store.workspace.catalog import Store
+from traso.threats.table import STANDARD, choose_budgets
 
 RELEASED = Path(__file__).parent / "format1"
 ROUNDS = int(os.environ.get("TRASO_FUZZ_ROUNDS", "12"))
@@ -38,8 +38,8 @@ JSON = st.recursive(
 READERS = [
     lambda text: choose_budgets(options.numbers(text), None),
     lambda text: choose_budgets([], text),
-    lambda text: plan_attacks(options.words(text), [Budget()]),
-    lambda text: plan_attacks(["pgd", "cw"], [Budget()], options.attack_settings([f"steps={text}", text])),
+    lambda text: plan_attacks(options.words(text), [STANDARD]),
+    lambda text: plan_attacks(["pgd", "cw"], [STANDARD], options.attack_settings([f"steps={text}", text])),
     lambda text: parse_sweep([text]),
     lambda text: Store(RELEASED).find(text),
     lambda text: text.strip("./~") and read_dataset(text),

@@ -6,8 +6,8 @@ import h5py
 import numpy as np
 import pytest
 
-from traso.store.artifact import Artifact
-from traso.store.evaluation import read_evaluation
+from traso.store.hdf5.artifact import Artifact
+from traso.store.kinds.evaluation import read_evaluation
 
 RELEASED = {path.name.partition("-")[0]: path for path in (Path(__file__).parent / "format1").glob("*.h5")}
 INPUTS = ["--model", RELEASED["model"], "--detector", RELEASED["detector"], "--adversarial", RELEASED["adversarial"]]

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import traso
 from tests.pictures import save_digits
-from traso.budget import Budget
 from traso.models.builtin import small_cnn
+from traso.threats.balls import L2
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +99,7 @@ def test_a_found_strategy_keeps_its_budget_or_is_scaled_to_another(digits_model,
     data = digits_test[:200].read(), digits_test.labels[:200]
     best = traso.optimize_strategy(digits_model, *data, eps=0.5, norm="l2", population=2, probe_size=8).best
     own, halved = (traso.train(digits_model, *data, epochs=1, strategy=best, eps=eps) for eps in (None, 0.25))
-    assert own.model.card.budget == Budget(0.5, "l2")
+    assert own.model.card.budget == L2(0.5)
     assert (own.history[0]["strategy/eps"], halved.history[0]["strategy/eps"]) == (best.eps, best.eps / 2)
     with pytest.raises(traso.InputError, match="found for L2"):
         traso.train(digits_model, *data, epochs=1, strategy=best, eps=8 / 255, norm="linf")

@@ -10,11 +10,11 @@ import traso
 from tests.models import Linear, task_for
 from traso.attacks import losses
 from traso.attacks.apgd import auto_step, checkpoints
-from traso.attacks.ascent import ascend
 from traso.attacks.deepfool import deepfool
 from traso.attacks.pgd import fixed_step
-from traso.budget import Budget
-from traso.runtime.copying import copy_model
+from traso.attacks.pgd_loop import pgd_loop
+from traso.models.copying import copy_model
+from traso.threats.balls import L2, Linf
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
@@ -72,7 +72,7 @@ def test_deepfool_lands_just_past_the_nearest_boundary(classes):
 
 def test_deepfool_costs_no_more_for_a_thousand_classes_than_for_ten():
     linear = Linear(1000)
-    task = task_for(linear.model, linear.images, linear.labels, Budget(float("inf"), "l2"))
+    task = task_for(linear.model, linear.images, linear.labels, L2(float("inf")))
     task.runtime.passes.clear()
     deepfool(task)
     assert task.runtime.passes["backward"] <= 2 * 9 * len(task)
@@ -140,7 +140,7 @@ def test_pgd_agrees_with_torchattacks_from_the_same_start(digits_model, digits_t
     start = (images + torch.empty_like(images).uniform_(-0.1, 0.1)).clamp(0, 1)
     torch.manual_seed(3)
     theirs = torchattacks.PGD(digits_model, 0.1, 0.025, 10)(images, labels)
-    ours = ascend(task_for(digits_model, images, labels, Budget(0.1)), start, fixed_step(0.025), 10).images
+    ours = pgd_loop(task_for(digits_model, images, labels, Linf(0.1)), start, fixed_step(0.025), 10).images
     assert share_equal(ours, theirs) > 0.9
 
 
@@ -164,7 +164,7 @@ def test_apgd_climbs_as_high_as_its_authors_code(digits_model, digits_test):
     peer = APGDAttack(digits_model, n_iter=100, eps=0.1, seed=0, device="cpu")
     peer.init_hyperparam(images)
     theirs = peer.attack_single_run(images, labels, x_init=images)[0]
-    ours = ascend(task_for(digits_model, images, labels, Budget(0.1)), images, auto_step(100), 100, keep_best=True)
+    ours = pgd_loop(task_for(digits_model, images, labels, Linf(0.1)), images, auto_step(100), 100, keep_best=True)
     gap = ours.value - losses.cross_entropy(digits_model(theirs).detach(), labels)
     assert gap.mean().abs() < 0.02
     assert gap.abs().median() < 0.01

@@ -14,11 +14,11 @@ from tests.models import Linear
 from traso import InputError
 from traso.attacks.losses import margin
 from traso.attacks.methods import METHODS, plan_attacks
-from traso.attacks.norms import NORMS, admit
 from traso.attacks.suites import SUITES
-from traso.budget import Budget
 from traso.runtime import RuntimeOptions
 from traso.seeds import seeded
+from traso.threats.balls import Linf
+from traso.threats.table import STANDARD, THREATS
 
 QUICK = {"apgd": {"steps": 10}, "apgd-t": {"steps": 10}, "fab": {"steps": 5}, "square": {"queries": 60}}
 
@@ -51,8 +51,8 @@ def assert_contract(method, norm="linf", count=5, shape=(3, 9, 13), **settings):
     assert examples.shape == images.shape
     assert examples.dtype == torch.float32
     assert 0 <= examples.min() <= examples.max() <= 1
-    if plan_attacks([method], [Budget(eps, norm)])[0].budget.bounded:
-        assert NORMS[norm].size(examples.double() - images.double()).max() <= eps + 1e-6
+    if plan_attacks([method], [THREATS[norm](eps)])[0].budget.bounded:
+        assert THREATS[norm].size(examples.double() - images.double()).max() <= eps + 1e-6
     assert model.training
     assert all(weight.grad is None and weight.requires_grad for weight in model.parameters())
     assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())
@@ -145,25 +145,25 @@ def test_few_classes_finish_and_name_a_substituted_loss(classes, method):
 )
 def test_bad_requests_are_refused(name, settings, words):
     with pytest.raises(InputError, match=words):
-        plan_attacks([name], [Budget()], settings)
+        plan_attacks([name], [STANDARD], settings)
 
 
 def test_the_suites_are_the_papers():
-    names = [attack.name for attack in SUITES["paper-training"]([Budget()])]
+    names = [attack.name for attack in SUITES["paper-training"]([STANDARD])]
     assert names == ["fgsm", "pgd-10", "pgd-20", "pgd-50", "autoattack", "cw"]
-    settings = [(a.name, a.budget, a.settings) for a in SUITES["paper-detection"]([Budget()])]
+    settings = [(a.name, a.budget, a.settings) for a in SUITES["paper-detection"]([STANDARD])]
     assert len(settings) == 16
-    assert ("pgd", Budget(0.3), {"steps": 40, "step_size": 0.01}) in settings
+    assert ("pgd", Linf(0.3), {"steps": 40, "step_size": 0.01}) in settings
 
 
 @given(st.sampled_from(["linf", "l2"]), st.floats(0, 1), st.floats(0, 5), st.booleans(), st.integers(0, 99))
 def test_admitted_examples_are_in_budget_and_stay_as_they_are(norm, eps, spread, quantize, seed):
-    random, budget = torch.Generator().manual_seed(seed), Budget(eps * (1 if norm == "linf" else 20), norm, quantize)
+    random, budget = torch.Generator().manual_seed(seed), THREATS[norm](eps * (1 if norm == "linf" else 20), quantize)
     clean = torch.randint(256, (3, 3, 20, 20), generator=random) / 255
-    admitted = admit(clean + spread * torch.randn(clean.shape, generator=random), clean, budget)
-    assert NORMS[norm].size(admitted.double() - clean.double()).max() <= budget.eps + 1e-6
-    assert 0 <= admitted.min() <= admitted.max() <= 1
-    assert torch.allclose(admit(admitted, clean, budget), admitted, rtol=0, atol=1e-7)
+    valid = budget.project_and_round(clean + spread * torch.randn(clean.shape, generator=random), clean)
+    assert THREATS[norm].size(valid.double() - clean.double()).max() <= budget.eps + 1e-6
+    assert 0 <= valid.min() <= valid.max() <= 1
+    assert torch.allclose(budget.project_and_round(valid, clean), valid, rtol=0, atol=1e-7)
 
 
 @given(st.integers(3, 34), st.integers(3, 34))

@@ -9,7 +9,6 @@ from torch import nn
 from torchvision import datasets, transforms
 
 from traso import InputError
-from traso.budget import Budget, choose_budgets, parse_number
 from traso.data.framing import Framing
 from traso.data.images import Images
 from traso.data.labels import match_classes
@@ -18,6 +17,9 @@ from traso.data.splits import DETECTOR_PARTS, hold_out, in_part
 from traso.models.building import describe
 from traso.models.classifier import Classifier, ModelCard
 from traso.models.pairing import images_for
+from traso.sizes import parse_number
+from traso.threats.balls import L2, Linf
+from traso.threats.table import STANDARD, choose_budgets
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 6, 8, 3), dtype=np.uint8)
 LABELS = np.arange(12) % 3
@@ -194,22 +196,17 @@ def test_a_limit_is_a_seeded_sample(digits_test):
 
 def test_budgets():
     assert parse_number("8/255") == 8 / 255
-    assert (str(Budget()), Budget().key, str(Budget(0.2)), str(Budget(3, "l2"))) == (
-        "L∞ 8/255",
-        "linf-8_255",
-        "L∞ 0.2",
-        "L2 3",
-    )
-    assert choose_budgets([], None, [Budget(0.3)]) == [Budget(0.3)]
-    assert choose_budgets([], "L2", [Budget(0.3)]) == [Budget(0.5, "l2")]
+    assert (str(STANDARD), STANDARD.key, str(Linf(0.2)), str(L2(3))) == ("L∞ 8/255", "linf-8_255", "L∞ 0.2", "L2 3")
+    assert choose_budgets([], None, [Linf(0.3)]) == [Linf(0.3)]
+    assert choose_budgets([], "L2", [Linf(0.3)]) == [L2(0.5)]
     with pytest.raises(InputError, match="8/255"):
-        Budget(8)
+        Linf(8)
 
 
 @given(st.text(max_size=8) | st.sampled_from(["nan", "inf", "1/0", "-1", "1e999", "8/255/2", ""]))
 def test_any_text_is_a_valid_budget_or_an_input_error(text):
     try:
-        budget = Budget(parse_number(text))
+        budget = Linf(parse_number(text))
     except InputError:
         return
     assert 0 <= budget.eps <= 1

@@ -8,13 +8,14 @@ from torch.nn import functional as F
 import traso
 from tests.models import Linear, Wrapped, task_for
 from traso.attacks import closing
-from traso.attacks.ascent import Ascent
 from traso.attacks.efforts import Queries, Restarts, Steps
 from traso.attacks.entrants import Entrants
 from traso.attacks.losses import margin
+from traso.attacks.pgd_loop import AttackResult
 from traso.attacks.trial import choose_surrogates
-from traso.budget import Budget
 from traso.runtime.surrogate import Surrogate
+from traso.threats.balls import Linf
+from traso.threats.table import THREATS
 
 COUNT = 100
 # Class 1 leads by the first pixel less 0.9, and every image starts at a margin of -0.5.
@@ -23,7 +24,7 @@ FIRST_PIXEL = Wrapped(nn.Identity(), after=lambda x: F.pad(x[:, 0, 0, :1] - 0.9,
 
 def entrants_at(gaps):
     images, labels = torch.full((len(gaps), 1, 1, 2), 0.4), torch.zeros(len(gaps), dtype=torch.long)
-    task = task_for(FIRST_PIXEL, images, labels, Budget(0.6), stop_early=True)
+    task = task_for(FIRST_PIXEL, images, labels, Linf(0.6), stop_early=True)
     entrants = Entrants(task, FIRST_PIXEL(images), labels[:, None] + 1)
     entrants.spend(Gaining(lambda owners: 1 - gaps[owners]), entrants.within(1.0))
     return entrants
@@ -39,7 +40,7 @@ class Gaining:
         self.served.append(owners.tolist())
         points = best + 0.5 * self.gains(owners).view(-1, 1, 1, 1)
         value = FIRST_PIXEL(points)[:, 1]
-        return Ascent(points, value, value > 1e-4, value + (1 if self.hopeful else -1))
+        return AttackResult(points, value, value > 1e-4, value + (1 if self.hopeful else -1))
 
 
 def closed_with(monkeypatch, gaps, gains, hopeful=False):
@@ -99,10 +100,10 @@ def test_a_figure_is_in_doubt_if_the_last_round_broke_an_image(monkeypatch, at_l
 def test_queries_come_near_a_linear_models_optimum(norm, share):
     linear = Linear(classes=2, shape=(1, 7, 11), count=6)
     eps, targets = 0.5 * float(linear.radius(norm).min()), 1 - linear.labels
-    task = task_for(linear.model, linear.images, linear.labels, Budget(eps, norm), stop_early=True)
+    task = task_for(linear.model, linear.images, linear.labels, THREATS[norm](eps), stop_early=True)
     found = Queries(3000)(task, linear.images, targets, torch.arange(6))
     clean = margin(linear.logits, linear.labels, targets)
-    assert torch.allclose(task.admit(found.images), found.images, atol=1e-6)
+    assert torch.allclose(task.project_and_round(found.images), found.images, atol=1e-6)
     assert torch.allclose(margin(linear.model(found.images), linear.labels, targets), found.value, atol=1e-5)
     assert ((found.value - clean) / (-clean * eps / linear.radius(norm))).min() > share
     assert (found.outlook > found.value).all()
@@ -112,7 +113,7 @@ def far_slope_task(count):
     """Flat until the first pixel has moved by 0.95 of the budget, and broken at the end of it."""
     model = Wrapped(nn.Identity(), after=lambda x: F.pad(F.relu(x[:, 0, 0, :1] - 0.595) - 0.001, (1, 0)))
     images, labels = torch.full((count, 1, 1, 2), 0.5), torch.zeros(count, dtype=torch.long)
-    return task_for(model, images, labels, Budget(0.1), generator=torch.Generator().manual_seed(0), stop_early=True)
+    return task_for(model, images, labels, Linf(0.1), generator=torch.Generator().manual_seed(0), stop_early=True)
 
 
 def test_an_attack_from_outside_the_budget_finds_a_slope_that_one_from_inside_seldom_does():
@@ -129,13 +130,15 @@ def test_restarts_keep_each_rows_best():
     task = far_slope_task(400)
     found = Restarts(Steps(4, Surrogate(), "random"), 24)(task, task.images, task.labels + 1, torch.arange(400))
     assert found.broken.float().mean() == pytest.approx(1 - 0.975**24, abs=0.08)
-    assert torch.equal(task.is_won_by(found.images), found.broken)
+    assert torch.equal(task.is_fooled_by(found.images), found.broken)
 
 
 def test_the_trial_softens_only_where_that_gets_further():
     def chosen(task):
-        return choose_surrogates(task, Ascent(task.images.clone(), None, torch.zeros(len(task), dtype=torch.bool)))
+        return choose_surrogates(
+            task, AttackResult(task.images.clone(), None, torch.zeros(len(task), dtype=torch.bool))
+        )
 
     linear = Linear()
-    assert chosen(task_for(linear.model, linear.images, linear.labels, Budget(1e-4))).best == Surrogate()
+    assert chosen(task_for(linear.model, linear.images, linear.labels, Linf(1e-4))).best == Surrogate()
     assert chosen(far_slope_task(8)).best.temperature > 0

@@ -8,13 +8,13 @@ from torch import nn
 
 import traso
 from tests.models import Wrapped
-from traso.attacks.method import Method
+from traso.attacks.method import AttackMethod
 from traso.attacks.methods import Attack, plan_attacks
-from traso.budget import Budget
 from traso.data.images import Images
 from traso.evaluation.run import evaluate
 from traso.rates import Agreement, Rate
 from traso.runtime import Runtime, RuntimeOptions
+from traso.threats.balls import L2, Linf
 
 # Class 1 if the first pixel is above a half. The second pixel numbers the image.
 THRESHOLD = Wrapped(nn.Identity(), after=lambda x: torch.stack([0.5 + 0 * x[:, 0, 0, 0], x[:, 0, 0, 0]], 1))
@@ -26,13 +26,13 @@ def flipping(name, numbers, budget=None):
         images[torch.isin((images[:, 0, 0, 1] * 100).round(), torch.tensor(numbers)), 0, 0, 0] = 0.45
         return images
 
-    return Attack(name, Method(run), budget or Budget(0.2))
+    return Attack(name, AttackMethod(run), budget or Linf(0.2))
 
 
 def scored(labels, attacks, budgets=None):
     pixels = torch.stack([torch.full((len(labels),), 0.6), torch.arange(len(labels)) / 100], 1)[:, None, None]
     images = Images.of(pixels, torch.tensor(labels))
-    return evaluate(Runtime(THRESHOLD, images), images, attacks, budgets or [Budget(0.2)])
+    return evaluate(Runtime(THRESHOLD, images), images, attacks, budgets or [Linf(0.2)])
 
 
 def test_images_that_were_wrong_count_against_accuracy_and_not_for_success():
@@ -50,7 +50,7 @@ def test_robust_accuracy_is_the_worst_case_for_each_image():
 
 
 def test_an_unbounded_attack_counts_only_within_the_budget():
-    result = scored([1] * 4, [flipping("far", [0, 1], Budget(float("inf"), "l2"))], [Budget(0.1), Budget(0.2)])
+    result = scored([1] * 4, [flipping("far", [0, 1], L2(float("inf")))], [Linf(0.1), Linf(0.2)])
     metrics = result.metrics()
     assert metrics["accuracy/far"] == metrics["robust_accuracy/linf-0.2"] == metrics["robust_accuracy"] == 0.5
     assert metrics["robust_accuracy/linf-0.1"] == 1
@@ -67,7 +67,7 @@ def test_each_budget_has_its_own_label_and_figure(digits_model, digits_test):
 
 
 def test_only_an_accuracy_figure_stops_early(digits_model, digits_test):
-    images, budget = digits_test[:100], Budget(0.5)
+    images, budget = digits_test[:100], Linf(0.5)
     runtime, backward = Runtime(digits_model, images), []
     for scorer in (None, lambda pixels, logits: logits[:, 0]):
         runtime.passes.clear()
@@ -94,11 +94,11 @@ def test_intervals_are_wilsons(count, total):
 
 
 def test_an_attack_at_a_larger_budget_says_nothing_about_a_smaller_one():
-    assert "not_attacked" in scored([1] * 4, [flipping("a", [0, 1])], [Budget(0.1)]).findings
+    assert "not_attacked" in scored([1] * 4, [flipping("a", [0, 1])], [Linf(0.1)]).findings
 
 
 def test_a_detector_does_not_raise_the_robust_accuracy(digits_model, digits_test):
-    runtime, budget = Runtime(digits_model, digits_test, RuntimeOptions(precision="bfloat16")), Budget(0.1)
+    runtime, budget = Runtime(digits_model, digits_test, RuntimeOptions(precision="bfloat16")), Linf(0.1)
     plain, scoring = (
         evaluate(
             runtime,

@@ -12,14 +12,14 @@ import traso
 from tests.models import Linear, Wrapped, robust_by_closed_form
 from traso import InputError, RuntimeOptions
 from traso.data.images import Images
-from traso.detect.calibration import calibrate
+from traso.detect.calibration.calibrator import calibrate
 from traso.detect.detector import Fitted
-from traso.detect.scorers.dual import Dual
-from traso.detect.scorers.methods import Method
+from traso.detect.detectors.dual import Dual
+from traso.detect.detectors.methods import DetectionMethod
+from traso.models.copying import copy_model
 from traso.models.outputs import Reading
 from traso.models.probe import probe_images
 from traso.runtime import Runtime
-from traso.runtime.copying import copy_model
 from traso.runtime.examination import Examination, examine
 
 LINEAR = Linear(classes=4, count=40)
@@ -229,7 +229,7 @@ def test_a_detector_refuses_another_model_and_takes_one_in_half_precision(digits
 def test_a_detector_without_an_examination_reads_sigmoids_as_it_did(scale, digits_model, digits_test):
     model, images = Wrapped(digits_model, after=lambda z: (z - 3).sigmoid()), digits_test.read()
     runtime = Runtime(model, digits_test, reading=Reading(0, 10, scale))
-    calibration = calibrate(runtime, Fitted(Method("dual"), Dual("translate:1")), digits_test)
+    calibration = calibrate(runtime, Fitted(DetectionMethod("dual"), Dual("translate:1")), digits_test)
     guard = traso.Guard(model, replace(calibration.detector(), examination=None))
     assert torch.allclose(guard(images).distance, calibration.scores, rtol=1e-2, atol=1e-7)
     with pytest.raises(InputError, match="Calibrate it again"):

@@ -11,16 +11,16 @@ from tests.detecting import calibrated
 from tests.models import Wrapped
 from traso.attacks.losses import cross_entropy
 from traso.attacks.task import Task
-from traso.budget import Budget
 from traso.data.images import Images
 from traso.data.splits import detector_part
-from traso.detect.adaptive import adaptive
 from traso.detect.detection import detect
-from traso.detect.scorers.methods import METHODS as DETECTION_METHODS
+from traso.detect.detectors.methods import METHODS as DETECTION_METHODS
+from traso.detect.evaluation.adaptive import adaptive
 from traso.models.builtin import ARCHITECTURES
 from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.graphs import Recorder, Replayed
 from traso.seeds import generator, seeded
+from traso.threats.balls import L2, Linf
 from traso.training.fresh import fresh_model
 from traso.training.methods import METHODS, make_recipe
 from traso.training.rift import start_training
@@ -65,12 +65,12 @@ def test_attacks_leave_the_cpus_accuracy(attack, digits_model, digits_test):
 @pytest.mark.parametrize(
     ("method", "settings"),
     [(method, {}) for method in METHODS]
-    + [("pgd-at", {"awp": 0.01, "weight_averaging": True, "label_smoothing": 0.1, "budget": Budget(0.5, "l2")})],
+    + [("pgd-at", {"awp": 0.01, "weight_averaging": True, "label_smoothing": 0.1, "budget": L2(0.5)})],
 )
 def test_replayed_training_equals_plain_training(method, settings, digits, replays, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     model, _ = fresh_model("small-cnn", digits, None, seed=0)
-    recipe = make_recipe(method, **{"budget": Budget(0.1), "epochs": 2, "lr": 0.02} | settings)
+    recipe = make_recipe(method, **{"budget": Linf(0.1), "epochs": 2, "lr": 0.02} | settings)
     weights = []
     for graphs in (False, None):
         options = RuntimeOptions("cuda", "bfloat16", compile=graphs)
@@ -104,5 +104,5 @@ def test_a_detector_that_is_made_on_a_gpu_gives_the_same_verdicts_on_the_cpu(met
     cpu, gpu = (Runtime(digits_model, digits_test, options) for options in (CPU, GPU))
     detector, report = calibrated(gpu, digits_test, method).detector(), detector_part(digits_test, "report")
     assert (detect(cpu, detector, report).side != detect(gpu, detector, report).side).sum() <= 1
-    task = Task(gpu, report[:8].read("cuda"), report.labels[:8].cuda(), Budget(0.3))
+    task = Task(gpu, report[:8].read("cuda"), report.labels[:8].cuda(), Linf(0.3))
     assert detector.thresholds.flags(detector.scores(gpu, adaptive(detector, task, steps=20))).sum() <= 4

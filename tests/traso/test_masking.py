@@ -12,7 +12,7 @@ from torchvision.transforms.functional import to_pil_image, to_tensor
 import traso
 from tests.models import Linear, Wrapped, robust_by_closed_form
 from traso import InputError
-from traso.runtime.copying import copy_model
+from traso.models.copying import copy_model
 from traso.seeds import seeded
 
 EPS = 0.1

@@ -9,12 +9,12 @@ from tests.models import Wrapped
 from traso import InputError
 from traso.attacks.methods import plan_attacks
 from traso.attacks.verify import Block
-from traso.budget import Budget
 from traso.data.images import Images
 from traso.models.builtin import ARCHITECTURES
 from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.devices import choose_device, true_float32
 from traso.seeds import seeded
+from traso.threats.table import STANDARD
 
 PIXELS = torch.rand(9, 3, 12, 12, generator=torch.Generator().manual_seed(0))
 IMAGES = Images.of(PIXELS, torch.zeros(9, dtype=torch.long))
@@ -155,6 +155,6 @@ def test_float32_holds_in_the_backward_pass_too(request):
     request.addfinalizer(partial(setattr, switch, "fp32_precision", switch.fp32_precision))
     switch.fp32_precision = "bf16"
     runtime.gradient(PIXELS, lambda z, _: z[:, 0])
-    for attack in plan_attacks(["deepfool", "torchattacks:FGSM"], [Budget()]):
+    for attack in plan_attacks(["deepfool", "torchattacks:FGSM"], [STANDARD]):
         Block.of(runtime, IMAGES).attack(attack, 0, stop_early=False)
     assert (seen, switch.fp32_precision) == ({"ieee"}, "bf16")

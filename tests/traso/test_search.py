@@ -7,7 +7,6 @@ import torch
 from torch.nn import functional as F
 
 from tests.models import Linear
-from traso.budget import Budget
 from traso.data.images import Images
 from traso.runtime import Runtime
 from traso.runtime.team import Team
@@ -15,6 +14,8 @@ from traso.search.fitness import Fitness
 from traso.search.optimize import optimize_strategy
 from traso.search.rules import ENGINES, PAPER, SINGLE, TRAINING, SearchSize
 from traso.search.strategy import Strategy
+from traso.threats.balls import L2, Linf
+from traso.threats.table import STANDARD
 
 
 def bowl(strategy):
@@ -24,7 +25,7 @@ def bowl(strategy):
 class Surface:
     """A fitness whose values are known."""
 
-    budget, lr, team = Budget(), 0.1, Team()
+    budget, lr, team = STANDARD, 0.1, Team()
 
     def __init__(self, height=bowl, rules=PAPER, noise=0.0):
         self.height, self.rules, self.noise, self.asked = height, rules, lambda strategy: noise, []
@@ -35,10 +36,10 @@ class Surface:
 
 
 def test_the_space_is_the_papers():
-    low, high = PAPER.space(Budget())
+    low, high = PAPER.space(STANDARD)
     assert (low * [255, 255, 1]).tolist() == pytest.approx([2, 1, 4])
     assert (high * [255, 255, 1]).tolist() == pytest.approx([16, 4, 20])
-    assert Strategy.standard(Budget()) == Strategy(8 / 255, 2 / 255, 10)
+    assert Strategy.standard(STANDARD) == Strategy(8 / 255, 2 / 255, 10)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -51,7 +52,7 @@ def test_the_search_finds_a_known_optimum_and_records_every_generation(engine, c
     assert search.evaluations == len(asked) == len(set(asked)) <= 630
     assert np.allclose(search.fitness, [[bowl(Strategy.of(genes)) for genes in each] for each in search.population])
     assert (np.diff(search.fitness, axis=0) >= 0).all()
-    low, high = PAPER.space(Budget())
+    low, high = PAPER.space(STANDARD)
     assert ((search.population >= low) & (search.population <= high)).all()
     assert (search.population[..., 2] % 1 == 0).all()
     # A Latin hypercube has one member in each thirtieth of a range.
@@ -70,7 +71,7 @@ def test_the_seed_decides_the_search(population, engine):
 
 @pytest.mark.parametrize("rules", [PAPER, TRAINING])
 def test_fitness_has_the_value_of_its_formula(rules):
-    linear, budget, lr = Linear(classes=2), Budget(0.02), 0.1
+    linear, budget, lr = Linear(classes=2), Linf(0.02), 0.1
     pixels, labels = linear.images.flatten(1), linear.labels
     weight, bias = (p.detach().clone().requires_grad_() for p in linear.model.parameters())
 
@@ -91,15 +92,15 @@ def test_scoring_changes_neither_the_model_nor_later_scores(digits_model, digits
     probe = digits_test[:40]
     runtime = Runtime(digits_model, probe)
     model = runtime.trainable()
-    before, fitness = copy.deepcopy(model.state_dict()), Fitness(runtime, model, probe, Budget(0.1), 0.1)
+    before, fitness = copy.deepcopy(model.state_dict()), Fitness(runtime, model, probe, Linf(0.1), 0.1)
     first, other, again = (fitness(Strategy(eps, 0.02, 4)) for eps in (0.1, 0.05, 0.1))
     assert first == again != other
     assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())
 
 
 def test_the_space_scales_with_the_budget_and_stays_within_the_pixels_range():
-    assert np.allclose(PAPER.space(Budget(2.0, "l2")), [[0.5, 0.25, 4], [4, 1, 20]])
-    assert PAPER.space(Budget(0.6))[1][0] == 1
+    assert np.allclose(PAPER.space(L2(2.0)), [[0.5, 0.25, 4], [4, 1, 20]])
+    assert PAPER.space(Linf(0.6))[1][0] == 1
 
 
 def test_the_search_stops_once_its_gain_is_under_the_noise():
@@ -132,7 +133,7 @@ def test_a_search_starts_from_the_best_of_the_last():
 def test_a_longer_attack_goes_on_from_a_shorter_one(digits_model, digits_test):
     probe = digits_test[:40]
     runtime = Runtime(digits_model, probe)
-    fresh, shared = (Fitness(runtime, runtime.trainable(), probe, Budget(0.1), 0.1) for _ in range(2))
+    fresh, shared = (Fitness(runtime, runtime.trainable(), probe, Linf(0.1), 0.1) for _ in range(2))
     expected = fresh(Strategy(0.1, 0.02, 7))
     shared(Strategy(0.1, 0.02, 4))
     runtime.passes.clear()
@@ -144,7 +145,7 @@ def test_both_engines_reach_the_same_optimum_of_a_real_fitness(digits_model, dig
     probe = digits_test[:32]
     runtime = Runtime(digits_model, probe)
     pymoo, geatpy = (
-        optimize_strategy(Fitness(runtime, runtime.trainable(), probe, Budget(0.1), 0.02, rules), SearchSize(12, 8))
+        optimize_strategy(Fitness(runtime, runtime.trainable(), probe, Linf(0.1), 0.02, rules), SearchSize(12, 8))
         for rules in (replace(SINGLE, engine=engine) for engine in ENGINES)
     )
     assert abs(pymoo.best_fitness - geatpy.best_fitness) < 0.05 * np.ptp(pymoo.fitness[0])

@@ -13,8 +13,8 @@ from tests.models import Wrapped
 from tests.stand_in import is_on_device, on_a_mac
 from traso.attacks.methods import METHODS as ATTACKS
 from traso.data.images import Images
-from traso.detect.layers import run_with_features
-from traso.detect.scorers.methods import METHODS as DETECTORS
+from traso.detect.detectors.layers import run_with_features
+from traso.detect.detectors.methods import METHODS as DETECTORS
 from traso.models.builtin import ARCHITECTURES, small_cnn
 from traso.models.pooling import pool_to_cells
 from traso.runtime import Runtime, RuntimeOptions
@@ -164,7 +164,7 @@ def test_a_search_finds_the_cpus_fitness(model, mac):
 
 @pytest.mark.parametrize("method", DETECTORS)
 def test_a_guard_gives_the_same_verdicts_on_both_devices(method, model, mac, monkeypatch):
-    monkeypatch.setattr("traso.detect.scorers.selective._STEPS", 5)
+    monkeypatch.setattr("traso.detect.detectors.sfad._STEPS", 5)
     guard = traso.calibrate(model, PIXELS, LABELS, method=method, eps=0.15, fpr=0.2)
     expected, found = guard(PIXELS[:20]), guard.to("mps")(PIXELS[:20].to("mps"))
     assert torch.equal(found.prediction, LABELS[:20])

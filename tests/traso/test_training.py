@@ -7,10 +7,10 @@ from torch.nn import functional as F
 
 import traso
 from traso import InputError
-from traso.budget import Budget
 from traso.search.rules import PAPER, SearchSize
 from traso.search.strategy import Strategy
 from traso.seeds import generator
+from traso.threats.balls import Linf
 from traso.training.augment import augment
 from traso.training.checkpoints import Checkpoints
 from traso.training.fresh import fresh_model
@@ -24,7 +24,7 @@ TINY_SEARCH = {"population": 3, "generations": 1, "probe_size": 16}
 def train(digits, method, seed=0, **settings):
     model, _ = fresh_model("small-cnn", digits, None, seed)
     recipe = make_recipe(
-        method, budget=Budget(0.1), **{"batch_size": 32, "lr": 0.05, "augment": False, "epochs": 3} | settings
+        method, budget=Linf(0.1), **{"batch_size": 32, "lr": 0.05, "augment": False, "epochs": 3} | settings
     )
     training = start_training(model, *training_images(model, digits), recipe, seed=seed)
     before = copy.deepcopy(model.state_dict())

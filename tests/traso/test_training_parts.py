@@ -10,13 +10,13 @@ from torch import nn
 
 import traso
 from tests.models import Linear, Wrapped, task_for
-from traso.budget import Budget
 from traso.data.images import Images
 from traso.runtime.team import Team
 from traso.search.strategy import Strategy
 from traso.seeds import generator, seeded
+from traso.threats.balls import Linf
 from traso.training import examples
-from traso.training.addons import averaging_share, class_handicaps, perturbed_weights, update_average
+from traso.training.addons import averaging_share, logit_adjustment, perturbed_weights, update_average
 from traso.training.augment import mirroring_keeps_classes
 from traso.training.losses import OBJECTIVES, Batch
 from traso.training.methods import METHODS, make_recipe
@@ -68,7 +68,7 @@ def test_the_gradient_flows_through_the_clean_output_and_stays_finite(name):
 def ramp_task(count=400):
     """Class 0 while the only pixel is above 0.5. From 0.56, with a budget of 0.2 and steps of 0.02."""
     model = Wrapped(nn.Flatten(), after=lambda x: torch.cat([x, 0 * x + 0.5], 1))
-    task = task_for(model, torch.full((count, 1, 1, 1), 0.56), torch.zeros(count, dtype=torch.long), Budget(0.2))
+    task = task_for(model, torch.full((count, 1, 1, 1), 0.56), torch.zeros(count, dtype=torch.long), Linf(0.2))
     start = replace(task, generator=task.generator.clone_state())
     return task, Strategy(0.2, 0.02, 20), start.random_start().flatten()
 
@@ -88,16 +88,16 @@ def test_survival_counts_the_iterates_that_were_right():
 
 def test_a_noisy_step_is_not_projected_back():
     linear = Linear(classes=2)
-    task = task_for(linear.model, linear.images, linear.labels, Budget(0.05))
+    task = task_for(linear.model, linear.images, linear.labels, Linf(0.05))
     uphill = (linear.weight[1 - linear.labels] - linear.weight[linear.labels]).sign()
-    moved = (examples.noisy_step(task, Strategy.standard(task.budget), 0).images - linear.images).flatten(1) * uphill
+    moved = (examples.n_fgsm(task, Strategy.standard(task.budget), 0).images - linear.images).flatten(1) * uphill
     assert [moved.min(), moved.mean(), moved.max()] == pytest.approx([-0.05, 0.05, 0.15], abs=0.004)
 
 
 def test_the_kl_attack_reaches_a_corner_along_the_models_slope():
     linear = Linear(classes=2)
-    task = task_for(linear.model, linear.images, linear.labels, Budget(0.05))
-    moved = (examples.most_different(task, Strategy.standard(task.budget), 0).images - linear.images).flatten(1)
+    task = task_for(linear.model, linear.images, linear.labels, Linf(0.05))
+    moved = (examples.trades_attack(task, Strategy.standard(task.budget), 0).images - linear.images).flatten(1)
     slope = linear.weight[1] - linear.weight[0]
     assert torch.allclose((moved @ slope).abs(), 0.05 * slope.abs().sum(), rtol=1e-3)
 
@@ -129,7 +129,7 @@ def test_the_common_preset_gives_every_method_one_optimiser():
 
 def test_handicaps_are_the_logarithms_of_the_classes_shares():
     labels = torch.tensor([0] * 8 + [1] * 2 + [3])
-    assert class_handicaps(labels, 4).tolist() == pytest.approx([0, log(1 / 4), 0, log(1 / 8)])
+    assert logit_adjustment(labels, 4).tolist() == pytest.approx([0, log(1 / 4), 0, log(1 / 8)])
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from traso.attacks.ascent import Ascent, Climb, StepRule, ascend, restart
 from traso.attacks.losses import LOSSES, Loss, likeliest_rivals, margin
-from traso.attacks.norms import NORMS, per_image
+from traso.attacks.pgd_loop import AttackResult, AttackState, StepRule, pgd_loop, restart
 from traso.attacks.task import Task
 from traso.errors import look_up
+from traso.threats.threat import per_image
 
 _MOMENTUM = 0.25
 _RISING_SHARE = 0.75
@@ -29,22 +29,22 @@ def checkpoints(steps: int) -> dict[int, int]:
 def auto_step(steps: int) -> StepRule:
     reviews = checkpoints(steps)
 
-    def step(climb: Climb, value: Tensor, gradient: Tensor, number: int) -> Tensor:
-        task, memory, point = climb.task, climb.memory, climb.point
+    def step(state: AttackState, value: Tensor, gradient: Tensor, number: int) -> Tensor:
+        task, memory, point = state.task, state.memory, state.point
         if number == 0:
             memory.update(size=torch.full_like(value, 2 * task.budget.eps), rises=torch.zeros_like(value))
             memory.update(halved=torch.ones_like(value, dtype=torch.bool), reviewed_best=value, value=value)
             memory.update(previous=point, best_gradient=gradient)
         memory["rises"] = memory["rises"] + (value > memory["value"])
-        memory["best_gradient"] = torch.where(per_image(value >= climb.best_value), gradient, memory["best_gradient"])
+        memory["best_gradient"] = torch.where(per_image(value >= state.best_value), gradient, memory["best_gradient"])
         if number in reviews:
-            stalled = ~memory["halved"] & (climb.best_value <= memory["reviewed_best"])
+            stalled = ~memory["halved"] & (state.best_value <= memory["reviewed_best"])
             halve = stalled | (memory["rises"] <= _RISING_SHARE * reviews[number])
-            point = torch.where(per_image(halve), climb.best, point)
+            point = torch.where(per_image(halve), state.best, point)
             gradient = torch.where(per_image(halve), memory["best_gradient"], gradient)
-            memory.update(size=memory["size"] / (1 + halve), halved=halve, reviewed_best=climb.best_value)
+            memory.update(size=memory["size"] / (1 + halve), halved=halve, reviewed_best=state.best_value)
             memory.update(rises=torch.zeros_like(value))
-        ahead = task.project(point + per_image(memory["size"]) * NORMS[task.budget.norm].direction(gradient))
+        ahead = task.step(point, gradient, memory["size"])
         if number > 0:
             ahead = task.project(torch.lerp(ahead, 2 * point - memory["previous"], _MOMENTUM))
         memory.update(previous=point, value=value)
@@ -62,12 +62,12 @@ def apgd_t(task: Task, steps: int = 100, rivals: int = 9, loss: str = "dlr") -> 
     """Aim at each of the likeliest wrong classes in turn."""
     chosen = _usable_loss(task, loss, targeted=True)
     ranked = likeliest_rivals(task.runtime.logits(task.images), task.labels, rivals)
-    return restart(task, [partial(_attempt, steps, chosen, aims) for aims in ranked.T])
+    return restart(task, [partial(_attempt, steps, chosen, targets) for targets in ranked.T])
 
 
-def _attempt(steps: int, loss: Loss, aims: Tensor | None, task: Task, rows: Tensor) -> Ascent:
-    aims = None if aims is None else aims[rows]
-    return ascend(task, task.random_start(), auto_step(steps), steps, loss, keep_best=True, aims=aims)
+def _attempt(steps: int, loss: Loss, targets: Tensor | None, task: Task, rows: Tensor) -> AttackResult:
+    targets = None if targets is None else targets[rows]
+    return pgd_loop(task, task.random_start(), auto_step(steps), steps, loss, keep_best=True, targets=targets)
 
 
 def _usable_loss(task: Task, name: str, *, targeted: bool) -> Loss:

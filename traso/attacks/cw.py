@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from traso.attacks.norms import NORMS, per_image
 from traso.attacks.task import Task
+from traso.threats.balls import L2
+from traso.threats.threat import per_image
 
 _BETAS = (0.9, 0.999)
 _REVIEWS = 10
@@ -49,14 +50,14 @@ def _minimise(
     for step in range(steps):
         squashed = free.tanh()
         point = (squashed + 1) / 2
-        shown = task.admit(point) if task.budget.quantize else point
-        logits, gradient = task.runtime.gradient(shown, task.lead)
-        shortfall = (confidence - task.lead(logits)).clamp_min(0)
-        distance = NORMS["l2"].size(shown - task.images)
+        shown = task.project_and_round(point) if task.budget.quantize else point
+        logits, gradient = task.runtime.gradient(shown, task.margin)
+        shortfall = (confidence - task.margin(logits)).clamp_min(0)
+        distance = L2.size(shown - task.images)
         worth_asking = (shortfall == 0) & ((distance < nearest[rows]) | ~won[rows])
         asked = worth_asking.nonzero().squeeze(1)
         exact = logits[asked] if task.model is task.runtime.exact else task.runtime.logits(shown[asked])
-        sure = asked[task[asked].is_won(exact) & (task[asked].lead(exact) >= confidence)]
+        sure = asked[task[asked].is_adversarial(exact) & (task[asked].margin(exact) >= confidence)]
         won[rows[sure]] = True
         closer = sure[distance[sure] < nearest[rows[sure]]]
         best[rows[closer]], nearest[rows[closer]] = shown[closer], distance[closer]

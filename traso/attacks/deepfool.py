@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from traso.attacks.losses import likeliest_rivals, pick
-from traso.attacks.norms import NORMS, per_image
 from traso.attacks.task import Task
 from traso.runtime.agreement import input_gradient
+from traso.threats.balls import L2
+from traso.threats.threat import per_image
 
 # The authors' nudge, which keeps a step from ending exactly on the boundary.
 _NUDGE = 1e-4
@@ -19,8 +20,8 @@ def deepfool(task: Task, steps: int = 50, overshoot: float = 0.02, candidates: i
     rivals = likeliest_rivals(logits, task.labels, max(candidates - 1, 1))
     rows = torch.arange(len(task), device=images.device)
     for _ in range(steps):
-        standing = ~task[rows].is_won(logits)
-        rows, logits = rows[standing], logits[standing]
+        robust = ~task[rows].is_adversarial(logits)
+        rows, logits = rows[robust], logits[robust]
         if not len(rows):
             break
         # The gaps are float32 even where the gradients are not: the last steps are smaller than bfloat16's error.
@@ -29,7 +30,7 @@ def deepfool(task: Task, steps: int = 50, overshoot: float = 0.02, candidates: i
             these = rows[batch]
             step = _nearest_boundary(task[these], images[these], rivals[these], gaps[batch])
             moved[these] = (moved[these] + (1 + overshoot) * step).clamp(0, 1)
-        images[rows] = task[rows].admit(moved[rows])
+        images[rows] = task[rows].project_and_round(moved[rows])
         logits = task.runtime.logits(images[rows])
     return images
 
@@ -38,12 +39,12 @@ def deepfool(task: Task, steps: int = 50, overshoot: float = 0.02, candidates: i
 def _nearest_boundary(task: Task, images: Tensor, rivals: Tensor, gaps: Tensor) -> Tensor:
     images = images.detach().requires_grad_()
     logits = task.model(images)
-    leads = logits.gather(1, rivals) - pick(logits, task.labels)[:, None]
+    margins = logits.gather(1, rivals) - pick(logits, task.labels)[:, None]
     step, shortest = torch.zeros_like(images), gaps.new_full((len(images),), torch.inf)
-    for lead, gap in zip(leads.T, gaps.T, strict=True):
-        normal = input_gradient(lead, images, retain_graph=True)
-        distance = gap / NORMS["l2"].size(normal)
+    for margin, gap in zip(margins.T, gaps.T, strict=True):
+        normal = input_gradient(margin, images, retain_graph=True)
+        distance = gap / L2.size(normal)
         closer = distance < shortest
-        step = torch.where(per_image(closer), per_image(distance + _NUDGE) * NORMS["l2"].direction(normal), step)
+        step = torch.where(per_image(closer), per_image(distance + _NUDGE) * L2.direction(normal), step)
         shortest = torch.where(closer, distance, shortest)
     return step

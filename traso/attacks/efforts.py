@@ -9,15 +9,15 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from traso.attacks.ascent import Ascent, Climb, StepRule, ascend
-from traso.attacks.losses import cross_entropy, margin
-from traso.attacks.norms import NORMS
+from traso.attacks.losses import log_odds, margin
+from traso.attacks.pgd_loop import AttackResult, AttackState, StepRule, pgd_loop
 from traso.attacks.random_search import random_search
 from traso.attacks.task import Task
 from traso.runtime.surrogate import Surrogate
+from traso.threats.balls import L2
 
 # From a task, each row's best point so far, its target class and its image's number.
-Effort = Callable[[Task, Tensor, Tensor, Tensor], Ascent]
+Effort = Callable[[Task, Tensor, Tensor, Tensor], AttackResult]
 _MOMENTUM = 0.5
 # The share of its first temperature at which a softened attack ends.
 _COOLING = 0.02
@@ -30,16 +30,16 @@ _LUCK = 3
 def cosine_step(steps: int, first: float = 2.0, momentum: float = _MOMENTUM) -> StepRule:
     """A step that falls from `first` times the budget to nothing."""
 
-    def step(climb: Climb, value: Tensor, gradient: Tensor, number: int) -> Tensor:
-        budget, point = climb.task.budget, climb.point
-        if budget.norm == "l2":
-            # An L2 step wastes its length on a pixel that is already at the end of the range.
+    def step(state: AttackState, value: Tensor, gradient: Tensor, number: int) -> Tensor:
+        budget, point = state.task.budget, state.point
+        if not budget.takes_signs:
+            # Such a step wastes its length on a pixel that is already at the end of the range.
             gradient = gradient * (point != (gradient > 0))
         elif momentum:
-            gradient = NORMS["l2"].direction(gradient).add(climb.memory.get("momentum", 0), alpha=momentum)
-            climb.memory["momentum"] = gradient
+            gradient = L2.direction(gradient).add(state.memory.get("momentum", 0), alpha=momentum)
+            state.memory["momentum"] = gradient
         size = first * budget.eps * (1 + math.cos(math.pi * number / steps)) / 2
-        return climb.task.project(point.add(NORMS[budget.norm].direction(gradient), alpha=size))
+        return state.task.step(point, gradient, size)
 
     return step
 
@@ -54,10 +54,12 @@ class Steps:
     first_size: float = 2.0  # as a multiple of the budget
     exact: bool = False  # in float32: bfloat16 leaves about 1% of a margin unclosed
 
-    def __call__(self, task: Task, best: Tensor, targets: Tensor | None = None, owners: Tensor | None = None) -> Ascent:
-        climb = partial(ascend, loss=cross_entropy if targets is None else margin, aims=targets)
+    def __call__(
+        self, task: Task, best: Tensor, targets: Tensor | None = None, owners: Tensor | None = None
+    ) -> AttackResult:
+        run = partial(pgd_loop, loss=log_odds if targets is None else margin, targets=targets)
         if self.start == "outside":
-            start = self._from_outside(task, climb)
+            start = self._from_outside(task, run)
         else:
             start = best if self.start == "best" else task.random_start()
         heat = self.surrogate.temperature
@@ -65,15 +67,15 @@ class Steps:
         # Momentum would carry on the direction of a hotter step.
         rule = cosine_step(self.count, self.first_size, 0 if heat else _MOMENTUM)
         twin = task.runtime.exact if self.exact else None
-        return climb(task, start, rule, self.count, keep_best=True, owners=owners, twin=twin, surrogates=cooling)
+        return run(task, start, rule, self.count, keep_best=True, owners=owners, twin=twin, surrogates=cooling)
 
-    def _from_outside(self, task: Task, climb: Callable[..., Ascent]) -> Tensor:
+    def _from_outside(self, task: Task, run: Callable[..., AttackResult]) -> Tensor:
         """Follow an example inwards from larger budgets, which reach past the flat region around an image."""
         tasks = [replace(task, budget=task.budget.times(factor), stop_early=False) for factor in _OUTER_BUDGETS]
         steps, point = max(2, self.count // len(tasks)), tasks[0].random_start()
         for wider in tasks:
             rule = cosine_step(steps, 1.0 if wider is tasks[0] else 0.4)
-            point = climb(wider, wider.project(point), rule, steps, surrogates=[self.surrogate] * steps).images
+            point = run(wider, wider.project(point), rule, steps, surrogates=[self.surrogate] * steps).images
         return task.project(point)
 
 
@@ -84,17 +86,17 @@ class Restarts:
     steps: Steps
     count: int
 
-    def __call__(self, task: Task, best: Tensor, targets: Tensor, owners: Tensor) -> Ascent:
+    def __call__(self, task: Task, best: Tensor, targets: Tensor, owners: Tensor) -> AttackResult:
         runs = []
         for rows in torch.arange(len(task), device=best.device).split(max(1, task.runtime.block_size // self.count)):
             copies = rows.repeat_interleave(self.count)
-            ascent = self.steps(task[copies], best[copies], targets[copies], owners[copies])
-            values = ascent.value.masked_fill(ascent.broken, torch.inf).view(len(rows), -1)
+            result = self.steps(task[copies], best[copies], targets[copies], owners[copies])
+            values = result.value.masked_fill(result.broken, torch.inf).view(len(rows), -1)
             value, choice = values.max(1)
             chosen = choice + self.count * torch.arange(len(rows), device=best.device)
             outlook = value + _LUCK * (value - values.median(1).values)
-            runs.append((ascent.images[chosen], value, ascent.broken[chosen], outlook))
-        return Ascent(*map(torch.cat, zip(*runs, strict=True)))
+            runs.append((result.images[chosen], value, result.broken[chosen], outlook))
+        return AttackResult(*map(torch.cat, zip(*runs, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -103,5 +105,5 @@ class Queries:
 
     count: int
 
-    def __call__(self, task: Task, best: Tensor, targets: Tensor, owners: Tensor) -> Ascent:
+    def __call__(self, task: Task, best: Tensor, targets: Tensor, owners: Tensor) -> AttackResult:
         return random_search(task, best, self.count, targets, owners)

@@ -5,14 +5,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from traso.attacks.ascent import ascend
 from traso.attacks.closing import close
 from traso.attacks.efforts import Steps, cosine_step
 from traso.attacks.entrants import Entrants, gap_left
 from traso.attacks.losses import likeliest_rivals, margin
-from traso.attacks.norms import per_image
+from traso.attacks.pgd_loop import pgd_loop
 from traso.attacks.task import Task
 from traso.attacks.trial import Choice, choose_surrogates
+from traso.threats.threat import per_image
 
 _OPENING_STEPS, _FINISHING_STEPS = 4, 20
 _SCREENED, _TARGETS, _RESTARTED_TARGETS = 24, 9, 4
@@ -30,8 +30,8 @@ def ensemble(task: Task) -> Tensor:
     if task.stop_early:
         return images
     # An example that is kept or shown to a detector is not left at the first point that fooled the model.
-    finished = ascend(task, images, cosine_step(_FINISHING_STEPS, 1.0), _FINISHING_STEPS, keep_best=True).images
-    return torch.where(per_image(task.is_won_by(finished)), finished, images)
+    finished = pgd_loop(task, images, cosine_step(_FINISHING_STEPS, 1.0), _FINISHING_STEPS, keep_best=True).images
+    return torch.where(per_image(task.is_fooled_by(finished)), finished, images)
 
 
 def _find_examples(task: Task) -> Tensor:
@@ -64,7 +64,9 @@ def _choose_targets(task: Task, logits: Tensor, choice: Choice) -> Tensor:
         return rivals
     trial, gaps = replace(task, stop_early=False), []
     for targets in rivals.T:
-        stepped = ascend(trial, task.images, cosine_step(1), 1, margin, aims=targets, surrogates=[choice.best]).images
+        stepped = pgd_loop(
+            trial, task.images, cosine_step(1), 1, margin, targets=targets, surrogates=[choice.best]
+        ).images
         reached = margin(task.runtime.logits(stepped, task.runtime.fast), task.labels, targets)
         gaps.append(gap_left(reached, margin(logits, task.labels, targets)))
     return rivals.gather(1, torch.stack(gaps, 1).argsort(stable=True)[:, :_TARGETS])

@@ -78,23 +78,25 @@ class Entrants:
         before = self.gaps[entrants]
         for rows in entrants.sort().values.split(4 * self._task.runtime.block_size):
             owners = self._owners[rows]
-            ascent = effort(self._task[owners], self._points[rows], self._targets[rows], owners)
-            gaps, won = gap_left(ascent.value, self._clean_margin[rows]), ascent.broken.clone()
+            result = effort(self._task[owners], self._points[rows], self._targets[rows], owners)
+            gaps, won = gap_left(result.value, self._clean_margin[rows]), result.broken.clone()
             decisive = ((gaps < _ROUGH_GAPS[0]) | (gaps > _ROUGH_GAPS[1])) & ~torch.isin(owners, owners[won])
-            gaps[decisive], won[decisive] = self._measure(rows[decisive], ascent.images[decisive])
+            gaps[decisive], won[decisive] = self._measure(rows[decisive], result.images[decisive])
             gaps = gaps.masked_fill(won, -1)
             better = gaps <= self.gaps[rows]
-            self._points[rows[better]], self.gaps[rows[better]] = ascent.images[better], gaps[better]
+            self._points[rows[better]], self.gaps[rows[better]] = result.images[better], gaps[better]
             self.broken[owners[won]] = True
-            if ascent.outlook is not None:
-                self.promising[rows] = ascent.outlook >= 0
+            if result.outlook is not None:
+                self.promising[rows] = result.outlook >= 0
         return before - self.gaps[entrants].clamp_min(0)
 
     def _measure(self, rows: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
         """The gaps as the verifier would find them, and which of the points it would call examples."""
         task = self._task[self._owners[rows]]
-        logits = task.runtime.logits(task.admit(points))
-        return gap_left(margin(logits, task.labels, self._targets[rows]), self._clean_margin[rows]), task.is_won(logits)
+        logits = task.runtime.logits(task.project_and_round(points))
+        return gap_left(
+            margin(logits, task.labels, self._targets[rows]), self._clean_margin[rows]
+        ), task.is_adversarial(logits)
 
     def _least(self, values: Tensor) -> Tensor:
         first = torch.arange(0, len(values), self._each, device=values.device)

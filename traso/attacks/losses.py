@@ -16,7 +16,7 @@ def without(logits: Tensor, classes: Tensor) -> Tensor:
     return logits.scatter(1, classes[:, None], -torch.inf)
 
 
-def cross_entropy(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor:
+def log_odds(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor:
     """The log-odds against the label, or for the target.
 
     Cross-entropy is the softplus of this, so the two rank points alike and their gradients point the same
@@ -24,7 +24,7 @@ def cross_entropy(logits: Tensor, labels: Tensor, targets: Tensor | None = None)
     """
     if targets is None:
         return without(logits, labels).logsumexp(1) - pick(logits, labels)
-    return -cross_entropy(logits, targets)
+    return -log_odds(logits, targets)
 
 
 def margin(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor:
@@ -39,7 +39,7 @@ def dlr(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor
     return margin(logits, labels, targets) / (top[:, 0] - top[:, 2:].mean(1) + 1e-12)
 
 
-def lead(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor:
+def success_margin(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor:
     """Above zero where the attack has succeeded: the label is beaten, or the target beats all."""
     value = margin(logits, labels) if targets is None else -margin(logits, targets)
     return value.nan_to_num(nan=torch.inf if targets is None else -torch.inf)
@@ -50,4 +50,4 @@ def likeliest_rivals(logits: Tensor, labels: Tensor, count: int) -> Tensor:
     return without(logits.nan_to_num(), labels).topk(min(count, logits.shape[1] - 1)).indices
 
 
-LOSSES: dict[str, Loss] = {"ce": cross_entropy, "margin": margin, "dlr": dlr}
+LOSSES: dict[str, Loss] = {"ce": log_odds, "margin": margin, "dlr": dlr}

@@ -8,22 +8,22 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from traso.attacks.ascent import ascend
 from traso.attacks.pgd import fixed_step
+from traso.attacks.pgd_loop import pgd_loop
 from traso.attacks.task import Task
-from traso.budget import Budget
 from traso.runtime import Runtime
 from traso.runtime.surrogate import uncompiled
+from traso.threats.balls import Linf
 
 
 def unbounded_attack_succeeds(task: Task) -> bool:
     """An attacker who may change the image at will must win."""
-    free = replace(task, budget=Budget(1.0), stop_early=True, targets=None)
-    return bool(ascend(free, free.images, fixed_step(0.05), 30).broken.float().mean() >= 0.5)
+    free = replace(task, budget=Linf(1.0), stop_early=True, targets=None)
+    return bool(pgd_loop(free, free.images, fixed_step(0.05), 30).broken.float().mean() >= 0.5)
 
 
 def has_zero_gradient(task: Task) -> Tensor:
-    gradient = task.runtime.gradient(task.random_start(), task.lead)[1]
+    gradient = task.runtime.gradient(task.random_start(), task.margin)[1]
     return ~gradient.flatten(1).any(1)
 
 

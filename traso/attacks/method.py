@@ -8,18 +8,18 @@ from typing import Any
 
 from torch import Tensor
 
-from traso.budget import STANDARD_EPS
+from traso.threats.threat import Threat
 
 
 @dataclass(frozen=True)
-class Method:
+class AttackMethod:
     run: Callable[..., Tensor]  # (task, **settings) -> images
     bounded: bool = True  # False: it seeks the nearest example, and takes no budget
     targeted: bool = False  # whether it follows `task.targets`
     thorough: bool = False  # whether its figure alone can be trusted
     checks_gradients: bool = False  # whether it looks for masked gradients itself
     needs_gradients: bool = False  # whether it is helpless without them
-    norms: tuple[str, ...] = tuple(STANDARD_EPS)
+    threats: tuple[type[Threat], ...] = (Threat,)  # those that it can attack under
     settings: Mapping[str, Any] | None = None  # with their defaults; None: those of `run`
 
     @cached_property

@@ -8,18 +8,20 @@ from functools import partial
 from typing import Any
 
 from traso.attacks.apgd import apgd, apgd_t
-from traso.attacks.authors import autoattack, fab, square
+from traso.attacks.autoattack import autoattack, fab, square
 from traso.attacks.cw import cw
 from traso.attacks.deepfool import deepfool
 from traso.attacks.ensemble import ensemble
-from traso.attacks.method import Method
+from traso.attacks.method import AttackMethod
 from traso.attacks.pgd import bim, fgsm, pgd
 from traso.attacks.torchattacks import torchattacks_method
-from traso.budget import Budget
 from traso.errors import InputError, look_up
+from traso.threats.balls import L2, Linf
+from traso.threats.threat import Threat
 from traso.usercode import names_file, read_reference
 
-_following_gradients = partial(Method, needs_gradients=True)
+_following_gradients = partial(AttackMethod, needs_gradients=True)
+_in_balls = partial(AttackMethod, threats=(Linf, L2))
 METHODS = {
     "fgsm": _following_gradients(fgsm, targeted=True),
     "bim": _following_gradients(bim, targeted=True),
@@ -28,10 +30,10 @@ METHODS = {
     "apgd-t": _following_gradients(apgd_t),
     "cw": _following_gradients(cw, bounded=False, targeted=True),
     "deepfool": _following_gradients(deepfool, bounded=False),
-    "ensemble": Method(ensemble, thorough=True, checks_gradients=True),
-    "autoattack": Method(autoattack, thorough=True),
-    "fab": _following_gradients(fab),
-    "square": Method(square),
+    "ensemble": _in_balls(ensemble, thorough=True, checks_gradients=True),
+    "autoattack": _in_balls(autoattack, thorough=True),
+    "fab": _in_balls(fab, needs_gradients=True),
+    "square": _in_balls(square),
 }
 _COUNTS = ("steps", "restarts", "rivals", "candidates", "queries", "search")
 _MAX_COUNT = 1_000_000
@@ -42,8 +44,8 @@ class Attack:
     """A method with its budget and settings: one column of a table, or one adversarial set."""
 
     name: str  # as asked for, such as "pgd-20"
-    method: Method
-    budget: Budget
+    method: AttackMethod
+    budget: Threat
     settings: Mapping[str, Any] = field(default_factory=dict)
     target: int | str | None = None  # a class, or "random"
     source: str | None = None  # the fingerprint of a user's file
@@ -57,10 +59,10 @@ class Attack:
 
 def plan_attacks(
     names: Sequence[str],
-    budgets: Sequence[Budget],
+    budgets: Sequence[Threat],
     settings: Mapping[str, Any] | None = None,
     target: int | str | None = None,
-    more: Mapping[str, Method] | None = None,
+    more: Mapping[str, AttackMethod] | None = None,
 ) -> list[Attack]:
     """Each named attack, of METHODS or `more`, at each budget. A setting goes to those that take it, and one must."""
     attacks, settings = [], settings or {}
@@ -76,10 +78,10 @@ def plan_attacks(
         if target is not None and not method.targeted:
             aimed = ", ".join(key for key, known in METHODS.items() if known.targeted)
             raise InputError(f"{name} takes no target. These do: {aimed}.")
-        unbounded = Budget(math.inf, "l2", budgets[0].quantize)
+        unbounded = L2(math.inf, budgets[0].quantize)
         for budget in budgets if method.bounded else [unbounded]:
-            if method.bounded and budget.norm not in method.norms:
-                raise InputError(f"{name} needs --norm {method.norms[0]}.")
+            if method.bounded and not isinstance(budget, method.threats):
+                raise InputError(f"{name} needs --norm {' or '.join(kind.norm for kind in method.threats)}.")
             label = f"{name}-targeted" if target is not None else name
             attacks.append(Attack(label, method, budget, own, target, source))
     taken = sorted({key for attack in attacks for key in attack.method.defaults})
@@ -91,12 +93,12 @@ def plan_attacks(
     return attacks
 
 
-def without_thorough(attacks: Sequence[Attack], budgets: Sequence[Budget]) -> list[Budget]:
+def without_thorough(attacks: Sequence[Attack], budgets: Sequence[Threat]) -> list[Threat]:
     """The budgets at which none of the attacks gives a figure that can be quoted."""
     return [budget for budget in budgets if not any(a.method.thorough and a.budget.covers(budget) for a in attacks)]
 
 
-def column_names(named: Sequence[tuple[str, Budget]]) -> list[str]:
+def column_names(named: Sequence[tuple[str, Threat]]) -> list[str]:
     """Distinct labels. Where there are several budgets, each label carries its own."""
     several = len({(budget.norm, budget.eps) for _, budget in named if budget.bounded}) > 1
     labels: list[str] = []
@@ -107,10 +109,12 @@ def column_names(named: Sequence[tuple[str, Budget]]) -> list[str]:
     return labels
 
 
-def _find_method(name: str, methods: Mapping[str, Method]) -> tuple[str, Method, dict[str, int], str | None]:
+def _find_method(
+    name: str, methods: Mapping[str, AttackMethod]
+) -> tuple[str, AttackMethod, dict[str, int], str | None]:
     if names_file(name):
         source, function = read_reference(name)
-        return function, Method(source.load(function)), {}, source.fingerprint
+        return function, AttackMethod(source.load(function)), {}, source.fingerprint
     if name.startswith("torchattacks:"):
         return name, torchattacks_method(name.partition(":")[2]), {}, None
     name = name.lower()

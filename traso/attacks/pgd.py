@@ -2,15 +2,13 @@
 
 from torch import Tensor
 
-from traso.attacks.ascent import Ascent, Climb, StepRule, ascend, restart
-from traso.attacks.norms import NORMS
+from traso.attacks.pgd_loop import AttackResult, AttackState, StepRule, pgd_loop, restart
 from traso.attacks.task import Task
 
 
 def fixed_step(size: float) -> StepRule:
-    def step(climb: Climb, value: Tensor, gradient: Tensor, number: int) -> Tensor:
-        direction = NORMS[climb.task.budget.norm].direction(gradient)
-        return climb.task.project(climb.point.add(direction, alpha=size))
+    def step(state: AttackState, value: Tensor, gradient: Tensor, number: int) -> Tensor:
+        return state.task.step(state.point, gradient, size)
 
     return step
 
@@ -21,8 +19,8 @@ def pgd(
     """The step is ε/4, or longer where so few steps could not cross the budget."""
     rule = fixed_step(task.budget.eps * max(1 / 4, 1.25 / steps) if step_size is None else step_size)
 
-    def attempt(task: Task, rows: Tensor) -> Ascent:
-        return ascend(task, task.random_start() if random_start else task.images, rule, steps)
+    def attempt(task: Task, rows: Tensor) -> AttackResult:
+        return pgd_loop(task, task.random_start() if random_start else task.images, rule, steps)
 
     return restart(task, [attempt] * restarts)
 

@@ -1,6 +1,6 @@
 """Random search on a model's outputs, with the moves of Square (Andriushchenko et al., 2020).
 
-Unlike that attack, it goes on from a given point, aims at a class, and tries several moves at once, so that a few
+Unlike that attack, it goes on from a given point, targets at a class, and tries several moves at once, so that a few
 images still fill a batch.
 """
 
@@ -9,10 +9,11 @@ import math
 import torch
 from torch import Tensor
 
-from traso.attacks.ascent import Ascent
 from traso.attacks.losses import margin
-from traso.attacks.norms import NORMS, per_image
+from traso.attacks.pgd_loop import AttackResult
 from traso.attacks.task import Task
+from traso.threats.balls import L2, Linf
+from traso.threats.threat import per_image
 
 # A window's side, as a share of the image's: the largest at the first move and at the last, and the smallest.
 _FIRST_SIDE, _LAST_SIDE, _LEAST_SIDE = 0.5, 0.1, 0.03
@@ -23,7 +24,7 @@ _PERSISTENCE = 6
 _MOST_AT_ONCE, _FEWEST_MOVES = 8, 50
 
 
-def random_search(task: Task, start: Tensor, queries: int, targets: Tensor, owners: Tensor) -> Ascent:
+def random_search(task: Task, start: Tensor, queries: int, targets: Tensor, owners: Tensor) -> AttackResult:
     """Raise each row's margin of its target with so many queries. A broken row ends those of its owner."""
     points, values = start.clone(), start.new_full((len(task),), -torch.inf)
     broken, rows = torch.zeros_like(values, dtype=torch.bool), torch.arange(len(task), device=start.device)
@@ -36,8 +37,8 @@ def random_search(task: Task, start: Tensor, queries: int, targets: Tensor, owne
             trials = _moved(own, points[tried], _FIRST_SIDE * (_LAST_SIDE / _FIRST_SIDE) ** (number / moves))
         else:
             trials = torch.stack([start, _stripes(task)], 1).flatten(0, 1)
-        logits = task.runtime.logits(own.admit(trials) if task.budget.quantize else trials)
-        won = own.is_won(logits)
+        logits = task.runtime.logits(own.project_and_round(trials) if task.budget.quantize else trials)
+        won = own.is_adversarial(logits)
         found = margin(logits, own.labels, targets[tried]).nan_to_num(-torch.inf).masked_fill(won, torch.inf)
         if not number:
             at_start = found[::2]
@@ -50,29 +51,29 @@ def random_search(task: Task, start: Tensor, queries: int, targets: Tensor, owne
             broken[tried[won]] = True
             if not len(rows := rows[~torch.isin(owners[rows], owners[broken])]):
                 break
-    return Ascent(points, values, broken, values + _PERSISTENCE * (values - at_start))
+    return AttackResult(points, values, broken, values + _PERSISTENCE * (values - at_start))
 
 
 def _stripes(task: Task) -> Tensor:
     """Square's start, to which convolutional networks are the most sensitive."""
     count, channels, _, width = task.images.shape
     stripes = _signs(task, count, channels, 1, width).expand_as(task.images)
-    return task.project(task.images + task.budget.eps * NORMS[task.budget.norm].direction(stripes))
+    return task.step(task.images, stripes, task.budget.eps)
 
 
 def _moved(task: Task, points: Tensor, largest_side: float) -> Tensor:
     change, eps = points - task.images, task.budget.eps
     window, signs = _windows(task, largest_side), _signs(task, *points.shape[:2], 1, 1)
-    if task.budget.norm == "linf":
+    if task.budget.takes_signs:
         trials = task.project(change.addcmul(window, signs, value=2 * eps).add_(task.images))
         # A window that is already at that corner goes to the other, so that no query is wasted.
-        idle = per_image(NORMS["linf"].size(trials - points) < 0.01 * eps)
+        idle = per_image(Linf.size(trials - points) < 0.01 * eps)
         return task.project(trials.addcmul_(window, signs * idle, value=-2 * eps))
     # Some of the perturbation is taken from one window, and some is added in another.
     kept = 1 - _windows(task, largest_side) * per_image(_uniform(task))
     length = per_image(eps * _log_uniform(task, *_LENGTHS))
-    change = (task.images + change * kept + length * NORMS["l2"].direction(window * signs)).clamp_(0, 1) - task.images
-    return task.project(task.images + eps * NORMS["l2"].direction(change))
+    change = (task.images + change * kept + length * L2.direction(window * signs)).clamp_(0, 1) - task.images
+    return task.step(task.images, change, eps)
 
 
 def _windows(task: Task, largest_side: float) -> Tensor:

@@ -4,20 +4,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from traso.attacks.methods import Attack, plan_attacks
-from traso.budget import Budget
+from traso.threats.balls import Linf
+from traso.threats.threat import Threat
 
 
-def paper_training(budgets: Sequence[Budget]) -> list[Attack]:
+def paper_training(budgets: Sequence[Threat]) -> list[Attack]:
     """The columns of the TRA²SO tables, which are at L∞ 8/255."""
     return plan_attacks(["fgsm", "pgd-10", "pgd-20", "pgd-50", "autoattack", "cw"], budgets)
 
 
-def paper_detection(budgets: Sequence[Budget]) -> list[Attack]:
+def paper_detection(budgets: Sequence[Threat]) -> list[Attack]:
     """The sixteen settings of the detection paper.
 
     It gives no step sizes or counts. It is read as holding DeepFool to each budget too, which makes sixteen.
     """
-    strengths = [Budget(eps, "linf", budgets[0].quantize) for eps in (0.1, 0.2, 0.3)]
+    strengths = [Linf(eps, budgets[0].quantize) for eps in (0.1, 0.2, 0.3)]
     attacks = plan_attacks(["fgsm", "bim"], strengths, {"step_size": 2 / 255})
     for budget in strengths:
         attacks += plan_attacks(["pgd"], [budget], {"steps": 40, "step_size": budget.eps / 30})
@@ -29,7 +30,7 @@ def paper_detection(budgets: Sequence[Budget]) -> list[Attack]:
     return attacks
 
 
-SUITES: dict[str, Callable[[Sequence[Budget]], list[Attack]]] = {
+SUITES: dict[str, Callable[[Sequence[Threat]], list[Attack]]] = {
     "paper-training": paper_training,
     "paper-detection": paper_detection,
 }

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
-from traso.attacks.losses import lead
-from traso.attacks.norms import NORMS, admit, project
-from traso.budget import Budget
+from traso.attacks.losses import success_margin
 from traso.models.outputs import logit_scale
 from traso.runtime import Runtime
+from traso.threats.threat import Threat
 
 # An example must win by this share of the leading logits, so that float32 rounding elsewhere cannot undo it.
 _CLEAR_LEAD = 1e-5
@@ -30,7 +29,7 @@ class Task:
     runtime: Runtime
     images: Tensor  # clean, on the runtime's device
     labels: Tensor
-    budget: Budget
+    budget: Threat
     generator: torch.Generator = field(default_factory=torch.Generator)
     targets: Tensor | None = None  # the classes to reach; None: any wrong one
     stop_early: bool = False  # whether an image may be left alone once it is broken
@@ -51,25 +50,27 @@ class Task:
         return replace(self, images=self.images[rows], labels=self.labels[rows], targets=targets, judged=judged)
 
     def project(self, images: Tensor) -> Tensor:
-        return project(images, self.images, self.budget)
+        return self.budget.project(images, self.images)
 
-    def admit(self, images: Tensor) -> Tensor:
-        return admit(images, self.images, self.budget)
+    def project_and_round(self, images: Tensor) -> Tensor:
+        return self.budget.project_and_round(images, self.images)
 
     def random_start(self) -> Tensor:
-        noise = NORMS[self.budget.norm].random(self.images.shape, self.generator).to(self.images.device)
-        return self.project(self.images.add(noise, alpha=self.budget.eps))
+        return self.budget.sample(self.images, self.generator)
 
-    def lead(self, logits: Tensor, rows: slice = slice(None)) -> Tensor:
-        return lead(logits, self.labels[rows], None if self.targets is None else self.targets[rows])
+    def step(self, images: Tensor, gradient: Tensor, size: float | Tensor) -> Tensor:
+        return self.budget.step(images, gradient, size, self.images)
 
-    def is_won(self, logits: Tensor) -> Tensor:
-        return self.lead(logits) > _CLEAR_LEAD * logit_scale(logits)
+    def margin(self, logits: Tensor, rows: slice = slice(None)) -> Tensor:
+        return success_margin(logits, self.labels[rows], None if self.targets is None else self.targets[rows])
 
-    def is_won_by(self, images: Tensor) -> Tensor:
+    def is_adversarial(self, logits: Tensor) -> Tensor:
+        return self.margin(logits) > _CLEAR_LEAD * logit_scale(logits)
+
+    def is_fooled_by(self, images: Tensor) -> Tensor:
         """Judged in float32, on the pixels that would be stored. No image may occur twice."""
-        admitted = self.admit(images)
-        logits = self.runtime.logits(admitted)
+        valid = self.project_and_round(images)
+        logits = self.runtime.logits(valid)
         if self.judged:
-            self.judged.images[self.judged.rows], self.judged.logits[self.judged.rows] = admitted, logits
-        return self.is_won(logits)
+            self.judged.images[self.judged.rows], self.judged.logits[self.judged.rows] = valid, logits
+        return self.is_adversarial(logits)

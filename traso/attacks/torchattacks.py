@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from traso.attacks.authors import NORM_NAMES, LibraryModel, library_run
-from traso.attacks.method import Method
+from traso.attacks.autoattack import NORM_NAMES, LibraryModel, library_run
+from traso.attacks.method import AttackMethod
 from traso.attacks.task import Task
 from traso.errors import InputError, blame_input, look_up
+from traso.threats.balls import L2, Linf
 
 # These take a fixed number of steps and judge nothing themselves, so bfloat16 can serve them.
 _ONLY_SEARCH = {"BIM", "DIFGSM", "EOTPGD", "FFGSM", "FGSM", "MIFGSM", "NIFGSM", "PGD", "PGDL2", "RFGSM", "SINIFGSM"}
@@ -19,7 +20,7 @@ _WITHOUT_GRADIENTS = {"GN", "OnePixel", "Pixle", "Square", "VANILA"}
 _SET_BY_TRASO = ("model", "eps", "norm", "n_classes", "seed", "verbose")
 
 
-def torchattacks_method(name: str) -> Method:
+def torchattacks_method(name: str) -> AttackMethod:
     if name.lower() == "autoattack":
         raise InputError("torchattacks' AutoAttack runs a tenth of the real one's iterations. Use 'autoattack'.")
     if find_spec("torchattacks") is None:
@@ -44,7 +45,7 @@ def torchattacks_method(name: str) -> Method:
     def run(task: Task, **settings: Any) -> Tensor:
         twin = task.runtime.fast if name in _ONLY_SEARCH else task.runtime.exact
         with library_run(task) as seed, blame_input(f"torchattacks:{name} failed"), torch.enable_grad():
-            ours = {"eps": task.budget.eps, "norm": NORM_NAMES[task.budget.norm], "seed": seed}
+            ours = {"eps": task.budget.eps, "norm": NORM_NAMES[type(task.budget)], "seed": seed}
             ours["n_classes"] = min(task.runtime.classes, 10) if name == "APGDT" else task.runtime.classes
             if scaled:
                 ours["alpha"] = defaults["alpha"] / defaults["eps"] * task.budget.eps
@@ -53,10 +54,10 @@ def torchattacks_method(name: str) -> Method:
             batches = [task[rows] for rows in task.runtime.batches(len(task))]
             return torch.cat([attack(batch.images, batch.labels).detach() for batch in batches])
 
-    return Method(
+    return AttackMethod(
         run,
         bounded="eps" in defaults,
         needs_gradients=name not in _WITHOUT_GRADIENTS,
-        norms=tuple(NORM_NAMES) if "norm" in defaults else ("l2",) if name.endswith("L2") else ("linf",),
+        threats=tuple(NORM_NAMES) if "norm" in defaults else (L2,) if name.endswith("L2") else (Linf,),
         settings={key: value for key, value in defaults.items() if key not in _SET_BY_TRASO} | scaled,
     )

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from traso.attacks.ascent import Ascent
 from traso.attacks.efforts import Steps
 from traso.attacks.entrants import gap_left
 from traso.attacks.losses import likeliest_rivals, margin
+from traso.attacks.pgd_loop import AttackResult
 from traso.attacks.task import Task
 from traso.errors import suppress_failure
 from traso.runtime.surrogate import Surrogate
@@ -27,10 +27,10 @@ class Choice:
     other: Surrogate  # the runner-up
 
 
-def choose_surrogates(task: Task, opening: Ascent) -> Choice:
+def choose_surrogates(task: Task, opening: AttackResult) -> Choice:
     """Try each on a few of the images that `opening` left. Any example that is found goes into `opening`."""
-    standing = (~opening.broken).nonzero().squeeze(1)
-    rows = standing[:: -(-len(standing) // _IMAGES)]
+    robust = (~opening.broken).nonzero().squeeze(1)
+    rows = robust[:: -(-len(robust) // _IMAGES)]
     sample, logits = task[rows], task.runtime.logits(task.images[rows])
     rivals = likeliest_rivals(logits, sample.labels, 1)[:, 0]
     clean_margin = margin(logits, sample.labels, rivals)
@@ -38,9 +38,9 @@ def choose_surrogates(task: Task, opening: Ascent) -> Choice:
     for surrogate in _candidates(sample):
         # Some models cannot run with a surrogate, such as one that takes gradients of its own.
         with nullcontext() if surrogate == own else suppress_failure():
-            ascent = Steps(_STEPS, surrogate)(sample, sample.images, rivals)
-            opening.take_examples(rows, ascent)
-            gaps = gap_left(ascent.value, clean_margin).masked_fill(ascent.broken, 0).clamp_max(1)
+            result = Steps(_STEPS, surrogate)(sample, sample.images, rivals)
+            opening.take_examples(rows, result)
+            gaps = gap_left(result.value, clean_margin).masked_fill(result.broken, 0).clamp_max(1)
             # By the logarithm, since the last hundredths of a margin decide a verdict.
             merit = -float(torch.lerp(gaps, torch.ones_like(gaps), _NEARLY).log().mean())
             merits[surrogate] = merit * (_CLEARLY if surrogate == own else 1)
@@ -64,6 +64,6 @@ def _differs(task: Task, surrogate: Surrogate) -> bool:
     """Whether the model has anything for this surrogate to change."""
     few, gradient = task[:2], task.runtime.gradient
     with suppress_failure():
-        own, other = (gradient(few.images, few.lead, None, how)[1].flatten(1) for how in (None, surrogate))
+        own, other = (gradient(few.images, few.margin, None, how)[1].flatten(1) for how in (None, surrogate))
         return bool(torch.cosine_similarity(own, other, eps=1e-20).mean() < 0.95)
     return False

@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 
 from traso.attacks.methods import Attack
-from traso.attacks.norms import NORMS, round_to_bytes
 from traso.attacks.task import Judged, Task
-from traso.budget import SLACK, Budget
 from traso.callbacks import Journal, Progress, no_journal, no_progress
 from traso.data.dataset import NO_LABEL
 from traso.data.images import Images
@@ -21,6 +19,7 @@ from traso.models.outputs import predict
 from traso.runtime import Runtime
 from traso.runtime.devices import true_float32
 from traso.seeds import generator, seeded
+from traso.threats.threat import SLACK, Threat, round_to_bytes
 
 Arrays = dict[str, Tensor]
 _FINDING = "finding/"
@@ -56,9 +55,8 @@ class Block:
         attempted = self.correct if targets is None else self.correct & (targets != self.labels)
         reached = predictions != self.labels if targets is None else predictions == targets
         verdicts = {"predictions": predictions, "attempted": attempted, "success": attempted & reached}
-        distances = {name: norm.size(examples - self.images) for name, norm in NORMS.items()}
         aimed = {} if targets is None else {"targets": targets}
-        return {"images": examples, "logits": logits, **verdicts, **distances, **aimed}
+        return {"images": examples, "logits": logits, **verdicts, **aimed}
 
     def attack(self, attack: Attack, seed: int, *, stop_early: bool) -> Arrays:
         """What `judge` gives, and the attack's findings. `stop_early` also skips the images that are wrong."""
@@ -68,7 +66,7 @@ class Block:
         judged = Judged(self.images.clone(), self.logits.clone(), places)
         whole = Task(self.runtime, self.images, self.labels, budget, random, targets, stop_early, judged=judged)
         # Also the answer for an image that is skipped. Only rounding can move it.
-        examples = whole.admit(self.images)
+        examples = whole.project_and_round(self.images)
         if budget.quantize:
             self.check_rounding(budget)
         rows = places[self.correct] if stop_early else places
@@ -87,13 +85,13 @@ class Block:
             found = found.detach().to(task.images)
             if attack.source:
                 _check_near_budget(attack, task, found)
-            examples[rows] = task.admit(found)
+            examples[rows] = task.project_and_round(found)
         # As arrays, so that a journal keeps them with their block.
         findings = {_FINDING + key: torch.tensor([count]) for key, count in whole.findings.items()}
         return self.judge(examples, targets, judged) | findings
 
-    def check_rounding(self, budget: Budget) -> None:
-        if NORMS[budget.norm].size(round_to_bytes(self.images) - self.images).max() > budget.eps + SLACK:
+    def check_rounding(self, budget: Threat) -> None:
+        if not budget.contains(round_to_bytes(self.images), self.images).all():
             raise InputError(f"These images are not 8-bit, and {budget} is too small to make them so.")
 
     def _targets(self, target: int | str | None, random: torch.Generator) -> Tensor | None:
@@ -110,8 +108,8 @@ class Block:
 
 def _check_near_budget(attack: Attack, task: Task, found: Tensor) -> None:
     """A step too far is put back. A sticker or a rotation would be wiped out by that, and seem harmless."""
-    budget, change = attack.budget, found.clamp(0, 1).where(found.isfinite(), task.images) - task.images
-    if (size := float(NORMS[budget.norm].size(change).max())) > _OVERSHOOT * budget.eps + SLACK:
+    budget, found = attack.budget, found.clamp(0, 1).where(found.isfinite(), task.images)
+    if (size := float(budget.distance(found, task.images).max())) > _OVERSHOOT * budget.eps + SLACK:
         raise InputError(
             f"{attack.name} changed an image by {size:.3g}, far outside the budget of {budget}, and cut down to that "
             "it would be another attack. Keep it within task.budget, or allow any change with the norm linf and eps 1."
@@ -148,9 +146,9 @@ def generate(
     def make(source: Images) -> Arrays:
         block = Block.of(runtime, source)
         arrays = block.attack(attack, seed, stop_early=False)
-        arrays |= {"distance": arrays[attack.budget.norm], "labels": block.labels}
+        arrays |= {"distance": attack.budget.distance(arrays["images"], block.images), "labels": block.labels}
         arrays |= {"source_index": source.index, "source_key": source.keys}
-        return {key: value.cpu() for key, value in arrays.items() if key not in ("logits", *NORMS)}
+        return {key: value.cpu() for key, value in arrays.items() if key != "logits"}
 
     def remembered(source: Images) -> Arrays:
         return journal(f"{attack.describe()} {attack.budget!r} {int(source.index[0])}", partial(make, source))

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from traso.attacks.findings import Finding
-from traso.budget import SLACK, Budget
 from traso.rates import Rate, balanced_rate, rates_by_class
+from traso.threats.threat import SLACK, Threat
 
 
 @dataclass(frozen=True)
 class Column:
     """One attack's result on each image."""
 
-    budget: Budget
+    budget: Threat
     predictions: Tensor
     distances: dict[str, Tensor]  # by norm
     scores: Tensor | None = None  # a detector's
@@ -28,7 +28,7 @@ class Evaluation:
     predictions: Tensor  # on the clean images
     scores: Tensor | None
     columns: dict[str, Column]
-    budgets: list[Budget]  # smallest first; the last gives the headline
+    budgets: list[Threat]  # smallest first; the last gives the headline
     findings: dict[str, Finding]
 
     def __repr__(self) -> str:
@@ -38,7 +38,7 @@ class Evaluation:
         return f"Evaluation(clean {self.clean_accuracy}, robust at {self.budget} {self.robust_accuracy}{doubt})"
 
     @property
-    def budget(self) -> Budget:
+    def budget(self) -> Threat:
         return self.budgets[-1]
 
     @property
@@ -73,10 +73,10 @@ class Evaluation:
         distances = column.distances[column.budget.norm][self.broken_by(column)]
         return float(distances.median()) if len(distances) else None
 
-    def broken_within(self, column: Column, budget: Budget) -> Tensor:
+    def broken_within(self, column: Column, budget: Threat) -> Tensor:
         return self.broken_by(column) & (column.distances[budget.norm] <= budget.eps + SLACK)
 
-    def robust(self, budget: Budget) -> Tensor:
+    def robust(self, budget: Threat) -> Tensor:
         """The images that are right, and that no example within the budget makes wrong, whichever attack made it."""
         broken = torch.zeros_like(self.correct)
         for column in self.columns.values():

@@ -8,9 +8,7 @@ from functools import cache, partial
 from torch import Tensor
 
 from traso.attacks.methods import Attack, column_names
-from traso.attacks.norms import NORMS, admit
 from traso.attacks.verify import Arrays, Block, expected_gradients, take_findings
-from traso.budget import Budget
 from traso.callbacks import Journal, Progress, no_journal, no_progress
 from traso.data.images import Images
 from traso.errors import InputError
@@ -18,9 +16,12 @@ from traso.evaluation.reliability import assess
 from traso.evaluation.result import Column, Evaluation
 from traso.runtime import Runtime
 from traso.runtime.collecting import Collected
+from traso.threats.balls import L2
+from traso.threats.table import STANDARD
+from traso.threats.threat import Threat
 
 # A detector's score for each image, from the images and their logits.
-Scorer = Callable[[Tensor, Tensor], Tensor]
+DetectorScores = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class AdversarialSet:
     """Examples made earlier. They keep their source images' rows, labels and keys."""
 
     name: str
-    budget: Budget
+    budget: Threat
     images: Images
     transfer: bool = False  # made on another model
 
@@ -46,10 +47,10 @@ def evaluate(
     runtime: Runtime,
     images: Images,
     attacks: Sequence[Attack],
-    budgets: Sequence[Budget],
+    budgets: Sequence[Threat],
     sets: Sequence[AdversarialSet] = (),
     *,
-    scorer: Scorer | None = None,
+    scorer: DetectorScores | None = None,
     seed: int = 0,
     progress: Progress = no_progress,
     journal: Journal = no_journal,
@@ -59,18 +60,21 @@ def evaluate(
         sets = [replace(stored, budget=replace(stored.budget, quantize=True)) for stored in sets]
     sources: list[Attack | AdversarialSet] = [*attacks, *sets]
     labels = column_names([(source.name, source.budget) for source in sources])
+    # An example counts under any of the threats that allows it. The two norms are always recorded.
+    measures = {own.norm: own for own in (STANDARD, L2(0), *(source.budget for source in sources), *budgets)}
 
     def clean(block: Callable[[], Block]) -> Arrays:
-        return scored(block().judge(block().images))
+        return scored(block(), block().judge(block().images))
 
     def attacked(block: Callable[[], Block], source: Attack | AdversarialSet) -> Arrays:
         if isinstance(source, Attack):
-            return scored(block().attack(source, seed, stop_early=scorer is None))
+            return scored(block(), block().attack(source, seed, stop_early=scorer is None))
         stored = replace(source.images, index=block().source.index).read(runtime.device)
-        return scored(block().judge(admit(stored, block().images, source.budget)))
+        return scored(block(), block().judge(source.budget.project_and_round(stored, block().images)))
 
-    def scored(arrays: Arrays) -> Arrays:
+    def scored(block: Block, arrays: Arrays) -> Arrays:
         pixels, logits = arrays.pop("images"), arrays.pop("logits")
+        arrays |= {norm: threat.distance(pixels, block.images) for norm, threat in measures.items()}
         scores = {"scores": scorer(pixels, logits)} if scorer else {}
         return {key: value.cpu() for key, value in (arrays | scores).items()}
 
@@ -97,7 +101,7 @@ def evaluate(
             findings.update(take_findings(arrays))
             blocks.add(arrays)
     columns = {
-        label: Column(source.budget, own["predictions"], {norm: own[norm] for norm in NORMS}, own.get("scores"))
+        label: Column(source.budget, own["predictions"], {norm: own[norm] for norm in measures}, own.get("scores"))
         for label, source in zip(labels, sources, strict=True)
         for own in [parts[label]]
     }

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from traso.budget import Budget
 from traso.data.dataset import Shape
 from traso.data.framing import INTERPOLATIONS, Framing
 from traso.data.labels import CLASS_ORDERS
 from traso.errors import InputError, check_choice
 from traso.models.outputs import Reading
+from traso.threats.threat import Threat
 
 MAX_SIDE = 8192
 
@@ -29,7 +29,7 @@ class ModelCard:
     interpolation: str = "bilinear"
     squash: bool = False  # resize both sides to `resize`, whatever the image's proportions
     classes: tuple[str, ...] = ()
-    budget: Budget | None = None  # what it was trained for
+    budget: Threat | None = None  # what it was trained for
     head: str | None = None  # the layer that was replaced, so as to have an output for each of `classes`
     # The SHA-256 of each file beside FILE.py that it imports, by its path from there.
     neighbours: dict[str, str] = field(default_factory=dict, repr=False)

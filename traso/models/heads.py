@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from traso.errors import InputError
 from traso.models.classifier import Classifier
+from traso.models.copying import copy_model
 from traso.models.pairing import count_outputs
-from traso.runtime.copying import copy_model
 from traso.seeds import seeded
 
 

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from traso.data.images import Images
 from traso.errors import InputError, blame_input, check_choice, suppress_failure
 from traso.models.classifier import Classifier
+from traso.models.copying import M, copy_model
 from traso.models.outputs import Batches, Logits, Reading, Scale, as_scores, log_of, parts_of
 from traso.models.probe import Probe, probe_images
 from traso.runtime.agreement import same_logits
-from traso.runtime.copying import M, copy_model
 from traso.runtime.devices import true_float32
 
 _CPU = torch.device("cpu")

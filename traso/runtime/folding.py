@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor, fx, nn
 
-from traso.runtime.copying import copy_model
+from traso.models.copying import copy_model
 
 # The name of each BatchNorm, and of the convolution whose output it alone takes, if there is one.
 Folds = dict[str, str | None]

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from traso.data.images import Images
 from traso.errors import InputError, blame_input
+from traso.models.copying import copy_model
 from traso.models.outputs import Logits, Reading
 from traso.runtime.agreement import Response
 from traso.runtime.backward_graph import leaves_of
-from traso.runtime.copying import copy_model
 from traso.runtime.cost import measure_cost
 from traso.runtime.devices import RuntimeOptions, has_native_bfloat16, true_float32
 from traso.runtime.examination import Examination, examine

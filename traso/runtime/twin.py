@@ -9,8 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from traso.models.copying import copy_model
 from traso.models.outputs import Logits
-from traso.runtime.copying import copy_model
 from traso.runtime.devices import true_float32
 from traso.runtime.folding import Folds, folded_state, remove_norms
 from traso.runtime.kernels import plain_attention, use_kernels

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from traso.attacks.ascent import ascend
 from traso.attacks.pgd import fixed_step
+from traso.attacks.pgd_loop import pgd_loop
 from traso.attacks.task import Task
-from traso.budget import Budget
 from traso.data.images import Images
+from traso.models.copying import copy_model
 from traso.runtime import Runtime
-from traso.runtime.copying import copy_model
 from traso.runtime.devices import true_float32
 from traso.search.rules import PAPER, Rules
 from traso.search.strategy import Strategy
 from traso.seeds import generator, seeded
+from traso.threats.threat import Threat
 
 # A diverged step scores this, since the search cannot rank NaN.
 WORST = -1e30
@@ -37,7 +37,7 @@ class Fitness:
         runtime: Runtime,
         model: nn.Module,
         probe: Images,
-        budget: Budget,
+        budget: Threat,
         lr: float,
         rules: Rules = PAPER,
         seed: int = 0,
@@ -103,7 +103,7 @@ class Fitness:
         return replace(self._within(strategy), generator=generator(self._seed, "fitness", number)).random_start()
 
     def _attack(self, strategy: Strategy, start: Tensor) -> Tensor:
-        return ascend(self._within(strategy), start, fixed_step(strategy.step_size), strategy.steps).images
+        return pgd_loop(self._within(strategy), start, fixed_step(strategy.step_size), strategy.steps).images
 
     @torch.enable_grad()
     def _step(self, examples: Tensor) -> None:

@@ -7,7 +7,6 @@ from typing import Protocol
 
 import numpy as np
 
-from traso.budget import Budget
 from traso.callbacks import Progress, no_progress
 from traso.data.images import Images
 from traso.data.pixels import Array
@@ -19,14 +18,15 @@ from traso.search.genetic import Space, find_engine, first_population
 from traso.search.rules import Rules, SearchSize
 from traso.search.strategy import Search, Strategy
 from traso.seeds import derive_seed
+from traso.threats.threat import Threat
 
 # A search ends when so many generations together have gained less than the noise.
 _PATIENCE = {"start": 3, "probe": 1}
 
 
-class Scorer(Protocol):
+class FitnessFunction(Protocol):
     rules: Rules
-    budget: Budget
+    budget: Threat
     lr: float
     team: Team
 
@@ -38,7 +38,7 @@ class Scorer(Protocol):
 def search_once(
     runtime: Runtime,
     probe: Images,
-    budget: Budget,
+    budget: Threat,
     lr: float,
     rules: Rules,
     size: SearchSize,
@@ -53,7 +53,7 @@ def search_once(
 
 
 def optimize_strategy(
-    fitness: Scorer,
+    fitness: FitnessFunction,
     size: SearchSize,
     *,
     earlier: Search | None = None,
@@ -92,7 +92,7 @@ def optimize_strategy(
 class _Scores:
     """No strategy is scored twice."""
 
-    def __init__(self, fitness: Scorer, most: int, progress: Progress) -> None:
+    def __init__(self, fitness: FitnessFunction, most: int, progress: Progress) -> None:
         self.known: dict[Strategy, float] = {}
         self._fitness, self._most, self._progress = fitness, most, progress
 

@@ -6,9 +6,9 @@ from typing import Literal
 
 import numpy as np
 
-from traso.budget import Budget
 from traso.data.pixels import Array
 from traso.errors import InputError, check_choice
+from traso.threats.threat import Threat
 
 ENGINES = ("pymoo", "geatpy")
 # In gradient passes an image: a float32 training step, and two float32 forward passes.
@@ -48,10 +48,10 @@ class Rules:
         eps = self.eps if eps_floor is None else (eps_floor, max(self.eps[1], 1.01 * eps_floor))
         return replace(self, weights=tuple(weights) or self.weights, eps=eps, engine=engine)  # type: ignore[arg-type]
 
-    def space(self, budget: Budget) -> tuple[Array, Array]:
+    def space(self, budget: Threat) -> tuple[Array, Array]:
         """The lowest and highest genes."""
         genes = np.array([self.eps, self.step_size, self.steps]).T * [budget.eps, budget.eps, 1]
-        genes[:, 0] = genes[:, 0].clip(max=1.0 if budget.norm == "linf" else np.inf)
+        genes[:, 0] = genes[:, 0].clip(max=budget.max_eps)
         return genes[0], genes[1]
 
 

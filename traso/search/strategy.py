@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
-from traso.budget import SLACK, Budget
 from traso.data.pixels import Array
 from traso.errors import InputError
 from traso.search.rules import PAPER
+from traso.threats.threat import SLACK, Threat
 
 # From a random start, steps must add up to more than ε in order to reach the far side of the budget.
 _TRAVEL = 1.5
@@ -21,7 +21,7 @@ class Strategy:
     steps: int
 
     @classmethod
-    def standard(cls, budget: Budget) -> "Strategy":
+    def standard(cls, budget: Threat) -> "Strategy":
         return cls(budget.eps, budget.eps / 4, 10)
 
     @classmethod
@@ -47,9 +47,9 @@ class Strategy:
 class FoundStrategy(Strategy):
     """A strategy with the budget that it was found for."""
 
-    budget: Budget
+    budget: Threat
 
-    def scaled_to(self, budget: Budget, name: str = "The strategy") -> Strategy:
+    def scaled_to(self, budget: Threat, name: str = "The strategy") -> Strategy:
         """In proportion, for another budget in the same norm."""
         own = self.budget
         if own.norm != budget.norm or not 0 < own.eps < math.inf:
@@ -69,5 +69,5 @@ class Search:
     best_fitness: float
     noise: float  # fitnesses that are closer than this tie
 
-    def found_for(self, budget: Budget) -> "Search":
+    def found_for(self, budget: Threat) -> "Search":
         return replace(self, best=FoundStrategy(self.best.eps, self.best.step_size, self.best.steps, budget))

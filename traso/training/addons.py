@@ -46,7 +46,7 @@ def perturbed_weights(model: nn.Module, loss: Callable[[], Tensor], gamma: float
         torch._foreach_sub_(weights, shifts)
 
 
-def class_handicaps(labels: Tensor, classes: int) -> Tensor:
+def logit_adjustment(labels: Tensor, classes: int) -> Tensor:
     """Added to the logits in training only, these make a rare class count as much as a common one (Ren et al., 2020).
 
     A class without images gets none, so that the model still learns not to answer it.

@@ -5,12 +5,12 @@ import logging
 from torch import nn
 
 from traso.attacks.methods import plan_attacks
-from traso.budget import Budget
 from traso.callbacks import Progress, no_progress
 from traso.data.images import Images
 from traso.evaluation.run import evaluate
+from traso.models.copying import copy_model
 from traso.runtime import Runtime, RuntimeOptions
-from traso.runtime.copying import copy_model
+from traso.threats.threat import Threat
 from traso.training.loop import Training
 from traso.training.rift import Rift
 from traso.training.validation import accuracies
@@ -23,7 +23,7 @@ def conclude(
     checkpoint: str,
     model: nn.Module,
     validation: Images,
-    budget: Budget,
+    budget: Threat,
     options: RuntimeOptions | None = None,
     progress: Progress = no_progress,
     *,

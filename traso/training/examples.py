@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from traso.attacks.ascent import Climb, ascend
-from traso.attacks.norms import NORMS, per_image
 from traso.attacks.pgd import fixed_step, pgd
+from traso.attacks.pgd_loop import AttackState, pgd_loop
 from traso.attacks.task import Task
 from traso.search.strategy import Strategy
+from traso.threats.threat import per_image
 
 # The authors', at 8/255. A budget near its own size would be lost in it, so there it shrinks.
 _JITTER = 0.001
@@ -36,10 +36,10 @@ def from_anywhere(task: Task, strategy: Strategy, done: Tensor) -> Examples:
 
 
 def from_nearby(task: Task, strategy: Strategy, done: Tensor) -> Examples:
-    return Examples(ascend(task, _jittered(task, task.images), fixed_step(strategy.step_size), strategy.steps).images)
+    return Examples(pgd_loop(task, _jittered(task, task.images), fixed_step(strategy.step_size), strategy.steps).images)
 
 
-def most_different(task: Task, strategy: Strategy, done: Tensor) -> Examples:
+def trades_attack(task: Task, strategy: Strategy, done: Tensor) -> Examples:
     """Move the output as far as possible from the clean one. At the clean image that has no gradient."""
     clean = task.runtime.logits(task.images, task.model).log_softmax(1)
 
@@ -48,17 +48,17 @@ def most_different(task: Task, strategy: Strategy, done: Tensor) -> Examples:
         return kl_divergence(log_p, logits)
 
     start, rule = _jittered(task, task.images), fixed_step(strategy.step_size)
-    return Examples(ascend(task, start, rule, strategy.steps, loss, aims=clean).images)
+    return Examples(pgd_loop(task, start, rule, strategy.steps, loss, targets=clean).images)
 
 
 def counting_steps(task: Task, strategy: Strategy, done: Tensor) -> Examples:
     step, survived = fixed_step(strategy.step_size), torch.zeros_like(task.labels)
 
-    def rule(climb: Climb, value: Tensor, gradient: Tensor, number: int) -> Tensor:
-        survived.add_(climb.logits.argmax(1) == task.labels)
-        return step(climb, value, gradient, number)
+    def rule(state: AttackState, value: Tensor, gradient: Tensor, number: int) -> Tensor:
+        survived.add_(state.logits.argmax(1) == task.labels)
+        return step(state, value, gradient, number)
 
-    return Examples(ascend(task, task.random_start(), rule, strategy.steps).images, survived / strategy.steps)
+    return Examples(pgd_loop(task, task.random_start(), rule, strategy.steps).images, survived / strategy.steps)
 
 
 def friendly(task: Task, strategy: Strategy, done: Tensor) -> Examples:
@@ -66,27 +66,27 @@ def friendly(task: Task, strategy: Strategy, done: Tensor) -> Examples:
     patience = torch.zeros_like(task.labels) + (done >= 50 / 120) + (done >= 90 / 120)
     found = task.random_start()
 
-    def rule(climb: Climb, value: Tensor, gradient: Tensor, number: int) -> Tensor:
-        patience[climb.rows] -= (climb.logits.argmax(1) != climb.task.labels).long()
-        ahead = climb.point.add(NORMS[task.budget.norm].direction(gradient), alpha=strategy.step_size)
-        going = patience[climb.rows] >= 0
-        found[climb.rows] = climb.point = torch.where(per_image(going), _jittered(climb.task, ahead), climb.point)
+    def rule(state: AttackState, value: Tensor, gradient: Tensor, number: int) -> Tensor:
+        patience[state.rows] -= (state.logits.argmax(1) != state.task.labels).long()
+        ahead = state.task.step(_jittered(state.task, state.point), gradient, strategy.step_size)
+        going = patience[state.rows] >= 0
+        found[state.rows] = state.point = torch.where(per_image(going), ahead, state.point)
         # A GPU would lose more by waiting for the count than it gains from a smaller batch.
         if going.is_cpu:
-            climb.keep(going)
-        return climb.point
+            state.keep(going)
+        return state.point
 
-    ascend(task, found.clone(), rule, strategy.steps)
+    pgd_loop(task, found.clone(), rule, strategy.steps)
     return Examples(found)
 
 
-def noisy_step(task: Task, strategy: Strategy, done: Tensor) -> Examples:
+def n_fgsm(task: Task, strategy: Strategy, done: Tensor) -> Examples:
     """Noise of twice the budget, then one step of the budget, with no projection back into it."""
 
     def widened(times: int) -> Task:
         return replace(task, budget=task.budget.times(times))
 
-    return Examples(ascend(widened(3), widened(2).random_start(), fixed_step(strategy.eps), 1).images)
+    return Examples(pgd_loop(widened(3), widened(2).random_start(), fixed_step(strategy.eps), 1).images)
 
 
 def _jittered(task: Task, images: Tensor) -> Tensor:

@@ -8,9 +8,9 @@ from torch.nn import functional as F
 
 from traso.attacks.methods import plan_attacks
 from traso.attacks.verify import Block
-from traso.budget import Budget
 from traso.data.images import Images
 from traso.runtime import Runtime
+from traso.threats.threat import Threat
 
 # A picture can tell this many classes apart.
 _CLASSES, _WIDEST = 10, 256
@@ -23,7 +23,7 @@ def feature_epochs(epochs: int) -> set[int]:
     return {max(1, epochs // 10), (epochs + 1) // 2, epochs}
 
 
-def adversarial_features(runtime: Runtime, images: Images, budget: Budget) -> tuple[Tensor, Tensor]:
+def adversarial_features(runtime: Runtime, images: Images, budget: Threat) -> tuple[Tensor, Tensor]:
     """A row for each of a sample's PGD-10 examples, and their labels."""
     commonest = images.labels.bincount().argsort(descending=True, stable=True)[:_CLASSES]
     count = int(min(max(_WORK / max(1, runtime.cost.multiply_adds), _FEWEST), _MOST))

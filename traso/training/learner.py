@@ -24,9 +24,9 @@ from traso.training.recipe import Recipe
 class Learner:
     """The live model, its optimiser, and the `result` to judge and keep: the model itself, or its average."""
 
-    def __init__(self, runtime: Runtime, recipe: Recipe, steps: int, handicaps: Tensor | None = None) -> None:
+    def __init__(self, runtime: Runtime, recipe: Recipe, steps: int, adjustment: Tensor | None = None) -> None:
         self._runtime, self._recipe, self._steps = runtime, recipe, steps
-        self._handicaps = None if handicaps is None else handicaps.to(runtime.device)
+        self._adjustment = None if adjustment is None else adjustment.to(runtime.device)
         self.objective = find_objective(recipe.loss)
         if self.objective.make:
             runtime.gradients.require_for_training()
@@ -63,7 +63,7 @@ class Learner:
         made = self._attacker(strategy)(images, labels, fraction)
         return descend(labels, done if self.objective.source else fraction, rate, share, *made)
 
-    def agree(self) -> None:
+    def sync_batchnorm(self) -> None:
         """The last step leaves each process of a team with BatchNorm statistics of its own, which this averages."""
         for model in dict.fromkeys((self.model, self.result)):
             self._runtime.team.average([buffer for buffer in model.buffers() if buffer.is_floating_point()])
@@ -116,7 +116,7 @@ class Learner:
 
     def _forward(self, images: Tensor) -> Tensor:
         logits = self._runtime.forward(self.model, images)
-        return logits if self._handicaps is None else logits + self._handicaps
+        return logits if self._adjustment is None else logits + self._adjustment
 
     def _loss(self, batch: Batch) -> Tensor:
         with blame_input(f"The loss {self._recipe.loss} failed") if self.objective.source else nullcontext():

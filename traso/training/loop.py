@@ -18,7 +18,7 @@ from traso.search.fitness import Fitness
 from traso.search.optimize import optimize_strategy
 from traso.search.strategy import Search, Strategy
 from traso.seeds import derive_seed, generator, seeded
-from traso.training.addons import class_handicaps
+from traso.training.addons import logit_adjustment
 from traso.training.augment import mirroring_keeps_classes
 from traso.training.batches import Batches
 from traso.training.checkpoints import Checkpoints
@@ -60,8 +60,8 @@ class Training:
         self._search_epochs, self._search_size = recipe.search_plan(len(images))
         self._runtime = Runtime(model, images, options)
         self._batches = Batches(images, recipe.batch_size, self._runtime)
-        handicaps = class_handicaps(images.labels, self._runtime.classes) if unequal and recipe.balance else None
-        self._learner = Learner(self._runtime, recipe, recipe.epochs * len(self._batches), handicaps)
+        adjustment = logit_adjustment(images.labels, self._runtime.classes) if unequal and recipe.balance else None
+        self._learner = Learner(self._runtime, recipe, recipe.epochs * len(self._batches), adjustment)
 
     def __iter__(self) -> Iterator[dict[str, float]]:
         recipe, attacks = self._recipe, self._learner.objective.make is not None
@@ -159,7 +159,7 @@ class Training:
         for step, (images, labels) in enumerate(batches, epoch * steps):
             total += learner.step(step, images, labels, strategy)
             self._progress("training", step + 1, self._recipe.epochs * steps)
-        learner.agree()
+        learner.sync_batchnorm()
         team.average([total])
         finite = torch.nn.utils.get_total_norm(learner.model.parameters(), math.inf).isfinite()
         return float(total) / steps if finite else math.nan

@@ -72,12 +72,12 @@ class Objective:
 OBJECTIVES = {
     "clean": Objective(cross_entropy, None),
     "ce": Objective(cross_entropy),
-    "trades": Objective(trades, examples.most_different),
+    "trades": Objective(trades, examples.trades_attack),
     "mart": Objective(mart, examples.from_nearby),
     "fat": Objective(cross_entropy, examples.friendly),
     "gairat": Objective(gairat, examples.counting_steps),
     "mail": Objective(mail, examples.from_nearby),
-    "n-fgsm": Objective(cross_entropy, examples.noisy_step),
+    "n-fgsm": Objective(cross_entropy, examples.n_fgsm),
 }
 
 

@@ -15,15 +15,15 @@ _OF_RIFT = ("budget", "epochs", "batch_size", "augment", "flips", "balance")
 
 
 @dataclass(frozen=True)
-class Method:
+class TrainingMethod:
     loss: str
     attack_schedule: str = "fixed"
     own: dict[str, Any] = field(default_factory=dict)  # settings that belong together, used when there is no preset
     published: dict[str, Any] = field(default_factory=dict)  # those of the TRA²SO paper's run
 
 
-def _authors(loss: str, epochs: int, schedule: str, **own: Any) -> Method:
-    return Method(loss, own=own, published=own | {"epochs": epochs, "schedule": schedule})
+def _authors(loss: str, epochs: int, schedule: str, **own: Any) -> TrainingMethod:
+    return TrainingMethod(loss, own=own, published=own | {"epochs": epochs, "schedule": schedule})
 
 
 # docs/benchmarks.md has the measurements behind these.
@@ -31,17 +31,17 @@ _MEASURED = {"schedule": "one-cycle", "lr": 0.2, "weight_averaging": True, "labe
 _PAPER_SEARCH = {"population": 30, "generations": 20, "probe_size": 200, "early_stop": True}
 _N_FGSM = {"lr": 0.2, "schedule": "triangle"}
 METHODS = {
-    "traso": Method("ce", "adaptive", _MEASURED, {"epochs": 200, "schedule": "lr1", **_PAPER_SEARCH}),
+    "traso": TrainingMethod("ce", "adaptive", _MEASURED, {"epochs": 200, "schedule": "lr1", **_PAPER_SEARCH}),
     "standard": _authors("clean", 200, "lr2"),
     "pgd-at": _authors("ce", 200, "lr2"),
-    "pgd-at-linear": Method("ce", "linear", published={"epochs": 200, "schedule": "lr2"}),
+    "pgd-at-linear": TrainingMethod("ce", "linear", published={"epochs": 200, "schedule": "lr2"}),
     "trades": _authors("trades", 76, "trades", weight_decay=2e-4),
     "mart": _authors("mart", 120, "mart", lr=0.01, weight_decay=3.5e-3),
     "fat": _authors("fat", 120, "fat", weight_decay=2e-4),
     "gairat": _authors("gairat", 120, "fat", weight_decay=2e-4),
     "mail": _authors("mail", 120, "mail", lr=0.01, weight_decay=3.5e-3),
     "rift": _authors("ce", 200, "lr2"),
-    "n-fgsm": Method("n-fgsm", own=_N_FGSM, published=_N_FGSM),
+    "n-fgsm": TrainingMethod("n-fgsm", own=_N_FGSM, published=_N_FGSM),
 }
 
 

@@ -1,12 +1,13 @@
 """Everything that decides how a model is trained."""
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
-from traso.budget import Budget
 from traso.errors import InputError, check_choice
 from traso.search.rules import TRAINING, Rules, SearchSize
 from traso.search.strategy import Strategy
+from traso.threats.table import STANDARD
+from traso.threats.threat import Threat
 from traso.training.schedules import SCHEDULES
 
 ATTACK_SCHEDULES = ("fixed", "linear", "adaptive")
@@ -28,7 +29,7 @@ class Recipe:
     method: str
     loss: str  # a key of OBJECTIVES, or FILE.py:NAME
     attack_schedule: str
-    budget: Budget = field(default_factory=Budget)
+    budget: Threat = STANDARD
     epochs: int = 30
     batch_size: int = 128  # of all processes together
     lr: float = 0.1

@@ -12,14 +12,14 @@ from torch.nn import functional as F
 
 from traso.attacks.methods import plan_attacks
 from traso.attacks.verify import generate
-from traso.budget import Budget
 from traso.callbacks import Progress, no_progress
 from traso.data.images import Images
 from traso.errors import InputError
+from traso.models.copying import copy_model
 from traso.models.weights import State
 from traso.runtime import Runtime, RuntimeOptions
-from traso.runtime.copying import copy_model
 from traso.search.strategy import Search
+from traso.threats.threat import Threat
 from traso.training.checkpoints import Checkpoints
 from traso.training.loop import Training
 from traso.training.recipe import CHECKPOINTS, Recipe
@@ -143,7 +143,7 @@ class Rift:
 
 
 def criticalities(
-    runtime: Runtime, images: Images, budget: Budget, seed: int = 0, progress: Progress = no_progress
+    runtime: Runtime, images: Images, budget: Threat, seed: int = 0, progress: Progress = no_progress
 ) -> dict[str, float]:
     """For each layer, how far a change of a tenth of its weights' size can raise the loss on PGD-10 examples."""
     runtime.gradients.require_for_training()

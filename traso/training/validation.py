@@ -7,7 +7,6 @@ from torch import Tensor
 
 from traso.attacks.methods import plan_attacks
 from traso.attacks.verify import Block
-from traso.budget import Budget
 from traso.data.dataset import Dataset
 from traso.data.images import Images
 from traso.data.splits import hold_out, unseen
@@ -16,6 +15,7 @@ from traso.models.classifier import Classifier
 from traso.models.pairing import images_for
 from traso.rates import balanced_rate
 from traso.runtime import Runtime
+from traso.threats.threat import Threat
 
 _SHARE, _MOST = 0.1, 1000
 _TEST_SHARE = 0.2
@@ -53,7 +53,7 @@ def are_unequal(labels: Tensor) -> bool:
     return bool(counts.max() > _UNEQUAL * counts.min())
 
 
-def validate(runtime: Runtime, images: Images, budget: Budget) -> dict[str, float]:
+def validate(runtime: Runtime, images: Images, budget: Threat) -> dict[str, float]:
     """Clean and PGD-10 accuracy, plain and balanced."""
     (attack,) = plan_attacks(["pgd-10"], [budget])
 

@@ -1,0 +1,55 @@
+"""Putting a model that the user brings into the store."""
+
+import itertools
+import shlex
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from traso.models.classifier import Classifier
+from traso.runtime.examination import examine_without_data
+from traso.store import trust
+from traso.store.hdf5.artifact import Artifact
+from traso.store.hdf5.writer import Writer
+from traso.store.kinds.examinations import examination_in
+from traso.store.kinds.model import write_model
+from traso.usercode import SourceFile
+
+
+def save_model(
+    model: Classifier,
+    source: SourceFile | None,
+    writing: Callable[[], AbstractContextManager[Writer]],
+    saved: list[Artifact],
+    seen_keys: Tensor | None = None,
+) -> None:
+    """Examine the model, and store it by `writing`, which adds the artifact to `saved`."""
+    examination, card = examine_without_data(model), model.card
+    if source:
+        # Only now, since forward() may import more of them.
+        card = replace(card, neighbours=source.neighbour_digests())
+        trust.remember(source)
+    for variant in itertools.count():
+        with writing() as writer:
+            write_model(writer, card, model.state_dict(), examination, seen_keys)
+            writer.settings |= {"variant": variant} if variant else {}
+        # The store may hold the same weights and code, from a time or a folder in which they answered otherwise.
+        kept = examination_in(saved[-1])
+        if not (kept and examination) or kept.probe.matches(examination.probe):
+            return
+        saved.pop()
+
+
+def import_command(model: Artifact, facts: Mapping[str, Any]) -> str:
+    """The command that says these things of a model."""
+    words = ["traso", "import-model", str(model.path)]
+    for key, value in facts.items():
+        option, values = key.replace("_", "-"), value if isinstance(value, tuple) else (value,)
+        if isinstance(value, bool):
+            words.append(f"--{option}" if value else f"--no-{option}")
+        else:
+            words += [f"--{option}", ",".join(f"{one:.8g}" if isinstance(one, float) else str(one) for one in values)]
+    return shlex.join(words)

@@ -1,0 +1,228 @@
+"""What a command's body works with: its inputs, a runtime, and a way to save."""
+
+import platform
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from traso import __version__
+from traso.callbacks import Journal, Progress
+from traso.cli.framework.inputs import Inputs
+from traso.cli.framework.invocation import Invocation
+from traso.cli.framework.run_record import log_outputs
+from traso.cli.framework.startup import importing
+from traso.cli.output.naming import labelled_path, model_name
+from traso.data.images import Images
+from traso.disk import check_space, check_writable
+from traso.errors import InputError
+from traso.runtime import Runtime, RuntimeOptions
+from traso.runtime.team import Team
+from traso.store.hdf5.artifact import Artifact
+from traso.store.hdf5.writer import Writer
+from traso.store.tracking.tracker import Tracker
+from traso.store.versions import installed_versions
+from traso.store.workspace.catalog import Store, check_destination, note_use
+from traso.store.workspace.endings import Ending, Status, write_ending
+from traso.store.workspace.scratch import Workspace
+from traso.store.workspace.snapshots import Snapshot
+
+# What no longer belongs in the record once a step has made a new model or dataset.
+_OUTDATED_BY = {
+    "model": ("strategy", "adversarial", "detector", "detections", "evaluation", "sweep"),
+    "dataset": ("adversarial", "detections", "evaluation", "sweep"),
+}
+# A set can serve another model, but no other data; a detector other data, but no other model.
+_TIED_TO = {"adversarial": "dataset", "detector": "model"}
+_ADOPTED = ("model", "dataset")
+
+
+class Step:
+    def __init__(self, asked: Invocation, piped: dict[str, list[Path]], progress: Progress, team: Team) -> None:
+        self.asked, self.progress, self.team, values = asked, progress, team, asked.values
+        self.seed: int = values["seed"]
+        self.limit: int | None = values.get("limit")
+        how = [values.get(key, "auto") for key in ("device", "precision")]
+        self.options = RuntimeOptions(how[0], how[1], values.get("batch_size"), values.get("compiled"), team)
+        self.store = Store(values["store"])
+        self.workspace = Workspace(self.store.root)
+        self.tracker, self.inputs = Tracker(self.store.root, self.workspace.draft), Inputs(self, values, piped)
+        self.inputs.resolver.experiment = asked.experiment
+        self.outputs: list[Artifact] = []
+        self.files: list[Path] = []  # what it wrote besides
+        self.inherited: dict[str, list[str]] = {}  # lineage of the outputs that is known only by its digests
+        self.last_epoch = 0  # the MLflow step of the final metrics
+        self._out: Path | None = values["out"] if asked.writes else None
+        self._title, self._started = asked.command, _now()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """One MLflow run, which ends with the status that the step really had."""
+        if self._out:
+            check_destination(self._out, str(self.asked.writes))
+            check_writable(self._out)
+            self._refuse_input(self._out)
+        with self.workspace:
+            status: Status = "FAILED"
+            try:
+                self._open()
+                yield
+                log_outputs(self.tracker, self.outputs, self.store)
+                status = "FINISHED"
+            except KeyboardInterrupt:
+                status = "KILLED"
+                raise
+            finally:
+                for source in self.inputs.used:
+                    note_use(source)
+                with suppress(OSError):
+                    self._note_ending(status)
+                self.workspace.close_run(status, self._end_run)
+
+    def begin(self, earlier_run: str | None = None) -> None:
+        self.tracker.begin(self.workspace.id, self.asked.command, self.asked.tags, earlier_run)
+        if self.tracker.run_id != earlier_run:
+            self.tracker.log_options(self._parameters)
+
+    def name_run(self, detail: str) -> None:
+        """Name the run by its command, its model and this. MLflow's table shows only the start."""
+        models = [
+            " ".join(model_name(artifact).split(", ")[::-1])
+            for artifact in self.inputs.used
+            if artifact.kind == "model"
+        ]
+        self._title = " ".join([self.asked.command, *(f"{name}:" for name in models if len(models) == 1), detail])
+        self.tracker.rename(self._title)
+
+    def reserve(self, result: int, meanwhile: int = 0) -> None:
+        """Check, before the work, for room for a result of so many bytes, and for what it takes on the way."""
+        strangers = [a for a in self.inputs.used if a.kind in _ADOPTED and not self.store.holds(a)]
+        needs = [(self.store.root, result + meanwhile + sum(artifact.path.stat().st_size for artifact in strangers))]
+        check_space(*needs, *([(self._out, result)] if self._out else []))
+
+    def snapshot(self, *job: object) -> Snapshot:
+        how = [self.seed, self.limit, self.options.precision]
+        return self.workspace.snapshot([self.asked.command, self._agreed_inputs(), *how, *job])
+
+    def runtime(self, images: Images, *, labelled: bool = True) -> Runtime:
+        self.reserve(0)
+        runtime = self.inputs.runtime(images, self.options, labelled=labelled)
+        self._agreed_inputs()
+        return runtime
+
+    def journal(self, runtime: Runtime, *job: object) -> AbstractContextManager[Journal]:
+        """Lets the same command, on the same inputs, go on from where it was killed."""
+        how = [repr(self.options), str(runtime.device), runtime.block_size, self.versions]
+        return self.workspace.journal([self.asked.command, self._agreed_inputs(), self.seed, how, *job])
+
+    @cached_property
+    def versions(self) -> dict[str, str]:
+        libraries = ("torch", "numpy", "h5py", "pymoo", "pyautoattack", "torchattacks", "opencv-python-headless")
+        return {"traso": __version__, "python": platform.python_version()} | installed_versions(libraries)
+
+    @contextmanager
+    def writing(
+        self, kind: str, inputs: Sequence[Artifact], saved: list[Artifact], **provenance: Any
+    ) -> Iterator[Writer]:
+        """Write an artifact into the store, whole or not at all, and add it to `saved`."""
+        writer = Writer(self.workspace.draft())
+        try:
+            yield writer
+            made = {"created": _now(), "command": self.asked.command, "seed": self.seed, "versions": self.versions}
+            made["experiment"] = self.asked.experiment
+            digest = writer.finish(kind, inputs, self.tracker.run_id or "", made | provenance)
+        except BaseException:
+            writer.abandon()
+            raise
+        saved.append(self.store.add(writer.path, kind, digest))
+
+    @contextmanager
+    def output(self, kind: str, *, label: str = "") -> Iterator[Writer]:
+        """One of the step's results, made from all its inputs. `label` tells several apart in `--out`'s name."""
+        # First, so that the store never holds a result without what it was made from.
+        for source in self.inputs.used:
+            if source.kind in _ADOPTED:
+                self.store.adopt(source, self.workspace.draft())
+        asked = self.asked
+        run = {"step": self.workspace.id, "started": self._started, "title": self._title, "label": label}
+        run |= {"arguments": asked.arguments, "options": self._parameters}  # type: ignore[dict-item]
+        with self.writing(kind, self.inputs.used, self.outputs, **run, tags=asked.tags) as writer:
+            writer.inherited = self.inherited
+            if "limit" in asked.values:
+                writer.settings |= {"seed": self.seed, "limit": self.limit}
+            yield writer
+        self._note_ending("KILLED")
+        if self._out:
+            check_destination(path := labelled_path(self._out, label), kind)
+            with self.workspace.publishing(path) as draft:
+                shutil.copyfile(self.outputs[-1].path, draft)
+            self.outputs[-1] = Artifact.open(path)
+
+    @contextmanager
+    def file(self, path: Path) -> Iterator[Path]:
+        """Write a file or a folder for the user, whole or not at all."""
+        with self.workspace.publishing(path) as draft:
+            yield draft
+        self.files.append(path.absolute())
+
+    def artifact_paths(self) -> dict[str, list[Path]]:
+        """All that came in and went out, less what a new model or dataset has made obsolete."""
+        by_kind: dict[str, dict[str, Path]] = {}
+        outdated = {kind for made in self.outputs for kind in _OUTDATED_BY.get(made.kind, ())}
+        came_in = [artifact for artifact in (*self.inputs.piped, *self.inputs.used) if artifact.kind not in outdated]
+        used = {artifact.kind: [artifact.digest] for artifact in self.inputs.used}
+        for artifact in (*came_in, *self.outputs):
+            tied_to = _TIED_TO.get(artifact.kind, "")
+            if tied_to in used and artifact.inputs.get(tied_to) != used[tied_to]:
+                continue
+            paths = by_kind.setdefault(artifact.kind, {})
+            paths.pop(artifact.digest, None)
+            paths[artifact.digest] = artifact.path
+        return {kind: list(paths.values()) for kind, paths in by_kind.items()}
+
+    @property
+    def _parameters(self) -> dict[str, str]:
+        return {key: str(value) for key, value in self.asked.values.items() if value is not None}
+
+    def _open(self) -> None:
+        tracked = self.team.is_main_process and not self.asked.values["no_track"]
+        # Before anything is written: what a killed step left may be what fills the disk.
+        self.workspace.tidy(None)
+        check_space((self.store.root, 0))
+        if tracked:
+            with importing():
+                self.workspace.open_run(self.tracker.connect(self.asked.experiment), self.workspace.id, "KILLED")
+            self.workspace.tidy(self.tracker.settle)
+        # A step that resumes must first find out which run it is.
+        if not self.asked.values.get("resume"):
+            self.begin()
+
+    def _note_ending(self, status: Status) -> None:
+        if self.outputs:
+            ending = Ending(experiment=self.asked.experiment, outputs=[a.name for a in self.outputs], status=status)
+            write_ending(self.store.root, self.workspace.id, ending, self.workspace.draft())
+
+    def _end_run(self, status: str) -> bool:
+        self.tracker.log_lineage(self.inputs.used, self.outputs)
+        # A run may have been made just as Ctrl-C came, before its id was known. The next command looks for it.
+        return self.tracker.end(status)
+
+    def _refuse_input(self, out: Path) -> None:
+        values = (value for key, value in self.asked.values.items() if key != "out")
+        named = [path for value in values for path in (value if isinstance(value, list) else [value])]
+        named += [artifact.path for artifact in self.inputs.piped]
+        if out.exists() and out.resolve() in [Path(path).resolve() for path in named if isinstance(path, str | Path)]:
+            raise InputError(f"{out} is an input of this step, so it is left alone. Give --out another name.")
+
+    def _agreed_inputs(self) -> list[str]:
+        digests = [artifact.digest for artifact in self.inputs.used]
+        if any(others != digests for others in self.team.gather(digests)):
+            raise InputError("The processes found different inputs. Give every machine the same files or store.")
+        return digests
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat()

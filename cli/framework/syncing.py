@@ -1,0 +1,129 @@
+"""MLflow's runs, made from artifacts alone."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from traso.callbacks import Progress
+from traso.cli.framework.run_record import log_outputs
+from traso.errors import InputError
+from traso.store.hdf5.artifact import Artifact
+from traso.store.kinds.model import read_history
+from traso.store.tracking.tracker import OUTPUTS_TAG, STEP_TAG, DeletedExperimentError, Metrics, Tracker
+from traso.store.workspace.catalog import Store
+from traso.store.workspace.endings import endings
+from traso.store.workspace.scratch import Workspace
+
+log = logging.getLogger(__name__)
+
+
+def sync_store(
+    store: Store, tracker: Tracker, workspace: Workspace, experiment: str | None, progress: Progress
+) -> tuple[dict[str, str], int]:
+    """The runs that were filled in, with their names, and the number of steps that could not be."""
+    runs = {run.info.run_id: run for run in tracker.all_runs()}
+    recorded = {name for run in runs.values() for name in run.data.tags.get(OUTPUTS_TAG, "").split()}
+    begun = {run.data.tags.get(STEP_TAG): run for run in runs.values()} | runs
+    ended = {path.stem: ending.status for path, ending in endings(store.root)}
+    steps = [own for own in _steps(store) if not recorded.issuperset(artifact.name for artifact in own)]
+    filled, failed = {}, len(store.unreadable)
+    for number, outputs in enumerate(steps):
+        progress("syncing", number, len(steps))
+        last, made = outputs[-1], outputs[-1].provenance
+        run = begun.get(last.run_id) or begun.get(last.step)
+        if store.is_at_work(last.step) or (
+            run and (OUTPUTS_TAG in run.data.tags or run.info.lifecycle_stage != "active")
+        ):
+            continue
+        status = run.info.status if run and run.info.status != "RUNNING" else ended.get(last.step, "FINISHED")
+        try:
+            _begin(outputs, run, status, tracker, workspace, experiment)
+        except InputError as error:
+            log.warning("%s: %s", last.name, error)
+            failed += 1
+            continue
+        _log_step(tracker, outputs, store)
+        workspace.close_run(status, partial(tracker.end, at=_moment(made.get("created"))))
+        # Last, since it marks the record as whole.
+        inputs = (store.ancestor(last, kind, n) for kind, own in last.inputs.items() for n in range(len(own)))
+        tracker.log_lineage([artifact for artifact in inputs if artifact], outputs)
+        filled[str(tracker.run_id)], failed = _title(last), failed + (not tracker.is_whole)
+    progress("syncing", 1, 1)
+    return filled, failed
+
+
+def _steps(store: Store) -> list[list[Artifact]]:
+    """The results of each step, oldest first. What a step imported on its way is an input, and no result."""
+    steps: dict[str, list[Artifact]] = {}
+    for artifact in sorted(store.newest_first(), key=lambda artifact: artifact.provenance.get("created", "")):
+        if not artifact.provenance.get("on_the_way"):
+            steps.setdefault(artifact.step, []).append(artifact)
+    return list(steps.values())
+
+
+def _begin(
+    outputs: Sequence[Artifact], run: Any, status: str, tracker: Tracker, workspace: Workspace, experiment: str | None
+) -> None:
+    for artifact in outputs:
+        artifact.verify()
+    step, made = outputs[-1].step, outputs[-1].provenance
+    workspace.open_run(
+        run.info.experiment_id if run else _connect(tracker, made.get("experiment"), experiment), step, status
+    )
+    if run:
+        tracker.go_on_with(run)
+    else:
+        tracker.begin(step, made.get("command", ""), made.get("tags", {}), at=_moment(made.get("started")))
+
+
+def _connect(tracker: Tracker, own: str | None, given: str | None) -> str:
+    """To the step's own experiment, or to the one given if it has none or that was deleted."""
+    try:
+        return tracker.connect(own or given)
+    except DeletedExperimentError:
+        if not (own and given):
+            raise
+        return tracker.connect(given)
+
+
+def _log_step(tracker: Tracker, outputs: Sequence[Artifact], store: Store) -> None:
+    made, last_epoch = outputs[-1].provenance, 0
+    tracker.rename(_title(outputs[-1]))
+    tracker.log_options(made.get("options", {}))
+    for model in (artifact for artifact in outputs if artifact.kind == "model" and "recipe" in artifact.settings):
+        history, logged = read_history(model), tracker.logged_steps("epoch")
+        epochs = {int(epoch): row for row, epoch in enumerate(history["epoch"]) if epoch not in logged}
+        tracker.log_curves({epoch: {key: history[key][row] for key in history} for epoch, row in epochs.items()})
+        last_epoch = len(history["epoch"]) + 1
+    started, ended = _moment(made.get("started")), _moment(made.get("created"))
+    seconds = {"seconds": round(ended - started, 3)} if started and ended else {}
+    tracker.log_metrics({**_metrics(outputs), **seconds}, last_epoch)
+    log_outputs(tracker, outputs, store)
+
+
+def _title(artifact: Artifact) -> str:
+    return artifact.provenance.get("title") or artifact.provenance.get("command") or artifact.kind
+
+
+def _moment(text: str | None) -> float | None:
+    with suppress(ValueError, OverflowError):
+        return datetime.fromisoformat(text or "").timestamp()
+    return None
+
+
+def _metrics(outputs: Sequence[Artifact]) -> Metrics:
+    found: dict[str, float | None] = {}
+    for artifact in outputs:
+        results = {key: value for key, value in artifact.results.items() if not isinstance(value, dict)}
+        if artifact.kind == "adversarial":
+            label = artifact.provenance.get("label") or artifact.settings["attack"]["name"]
+            found |= {"n": results.get("n"), f"success_rate/{label}": results.get("success_rate")}
+        elif chosen := artifact.results.get("checkpoints", {}).get(artifact.settings.get("checkpoint")):
+            found |= {"checkpoint_epoch" if key == "epoch" else key: value for key, value in chosen.items()}
+            found["epochs"] = len(read_history(artifact).get("epoch", ()))
+        elif len(outputs) == 1:
+            found |= results
+    return found

@@ -1,0 +1,1 @@
+"""What a person reads or takes away: messages, tables and files."""

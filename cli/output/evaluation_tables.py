@@ -1,0 +1,70 @@
+"""An evaluation as tables."""
+
+from collections.abc import Sequence
+
+from traso.cli.output.terminal import Table, percent
+from traso.detect.detector import Detector
+from traso.detect.evaluation.guarded import Adaptive
+from traso.detect.evaluation.performance import Performance
+from traso.evaluation.result import Evaluation
+from traso.rates import Rate
+
+_CLASSES_SHOWN = 10
+
+
+def evaluation_tables(
+    result: Evaluation,
+    classes: Sequence[str],
+    detector: Detector | None,
+    guarded: Performance | None,
+    adaptive: Adaptive | None,
+) -> list[Table]:
+    tables = [_by_attack(result)] if result.columns else []
+    if detector and guarded:
+        tables += [_false_alarms(guarded, classes), _detection(detector, guarded, adaptive)]
+    return [*tables, _by_budget(result, classes)]
+
+
+def _by_attack(result: Evaluation) -> Table:
+    rows = [
+        [label, column.budget, result.accuracy(column), result.median_distance(column)]
+        for label, column in result.columns.items()
+    ]
+    return Table("Accuracy under each attack", ["attack", "budget", "accuracy", "median distance"], rows)
+
+
+def _by_budget(result: Evaluation, classes: Sequence[str]) -> Table:
+    robust = {str(budget): result.robust(budget) for budget in result.budgets if result.columns}
+    rows = []
+    for name, hits in {"clean": result.correct, **robust}.items():
+        worst, rate = result.worst_class(hits)
+        worst_name = classes[worst] if classes else f"class {worst}"
+        rows.append([name, Rate.of(hits), percent(result.balanced(hits)), f"{percent(rate.value)} ({worst_name})"])
+    caption = "In brackets: counts, and the 95% interval."
+    if robust:
+        caption += " An image is robust only if no example within the budget breaks it."
+    title = "Clean and robust accuracy" if robust else "Clean accuracy"
+    title += ": UNRELIABLE, for the reasons above" if result.doubts else ""
+    return Table(title, ["budget", "accuracy", "balanced", "worst class"], rows, caption)
+
+
+def _detection(detector: Detector, guarded: Performance, adaptive: Adaptive | None) -> Table:
+    rows: list[list[object]] = [["clean", guarded.fpr, None, None]]
+    rows += [[label, a.tpr, a.auc, a.undetected] for label, a in guarded.attacks.items()]
+    rows += [["worst of those", None, None, guarded.undetected]] if guarded.attacks else []
+    rows += [[f"adaptive, {adaptive.budget}", None, None, adaptive.undetected]] if adaptive else []
+    caption = (
+        f"False positives are guaranteed at most {detector.thresholds.fpr_bound:.2%}. "
+        f"Clean images right and accepted: {guarded.accepted}. Flagged is out of the successful examples, and "
+        "the last column out of the images that were right. Only an adaptive attack knows the detector."
+    )
+    title = f"Detector ({detector.fitted}), on {guarded.fpr.total} report images"
+    return Table(title, ["images", "flagged", "AUC", "wrong and unflagged"], rows, caption)
+
+
+def _false_alarms(guarded: Performance, classes: Sequence[str]) -> Table:
+    # By the low end of the interval, or a class of one flagged image would lead.
+    worst = sorted(guarded.fpr_by_class.items(), key=lambda entry: entry[1].interval[0], reverse=True)[:_CLASSES_SHOWN]
+    rows = [[classes[label] if classes else f"class {label}", rate] for label, rate in worst]
+    caption = "The guarantee is for all classes together, and one class can get more than its share."
+    return Table("False positives by class, the highest first", ["class", "flagged"], rows, caption)

@@ -1,0 +1,78 @@
+"""What artifacts are called, for a person."""
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from traso.cli.output.terminal import plain
+from traso.sizes import format_size
+from traso.store.tracking.paths import file_names, without_folders
+
+if TYPE_CHECKING:
+    from traso.store.hdf5.artifact import Artifact
+
+K = TypeVar("K", bound=Hashable)
+_SHOWN = {
+    "dataset": ("from", "n/train", "n/test", "size"),
+    "model": ("architecture", "method", "checkpoint", "seed"),
+    "strategy": ("eps", "step_size", "steps"),
+    "adversarial": ("name", "norm", "eps", "n", "success_rate"),
+    "detector": ("method", "transform", "fpr_bound"),
+    "sweep": ("families", "n"),
+    "detections": ("n", "flagged", "errors"),
+    "evaluation": ("n", "clean_accuracy", "robust_accuracy", "eps"),
+}
+
+
+def model_name(model: "Artifact") -> str:
+    method = model.settings.get("recipe", {}).get("method")
+    return without_folders(model.settings["model"]["architecture"]) + (f", {method}" if method else "")
+
+
+def detector_name(detector: "Artifact") -> str:
+    return without_folders(", ".join(filter(None, map(detector.settings.get, ("method", "transform")))))
+
+
+def summary_of(artifact: "Artifact") -> str:
+    facts = dict(artifact.settings)
+    for nested in ("model", "recipe", "attack", "budget"):
+        facts |= inner if isinstance(inner := artifact.settings.get(nested), dict) else {}
+    facts |= artifact.results
+    facts["from"] = next(
+        (source for source in artifact.provenance.get("arguments", [])[1:2] if source[:1] != "-"), None
+    )
+    return ", ".join(f"{key} {_short(key, facts[key])}" for key in _SHOWN[artifact.kind] if facts.get(key) is not None)
+
+
+def labelled_path(out: Path, label: str) -> Path:
+    """Where one of a step's several results goes."""
+    return out.with_stem(out.stem + (re.sub(r"[^\w.-]", "-", f"-{label}") if label else ""))
+
+
+def told_apart(things: Mapping[K, tuple[str, Mapping[str, Any]]]) -> dict[K, str]:
+    """Each has a name and facts. Those of one name also get the first few facts that differ among them."""
+    names, uses = {}, Counter[str]()
+    for key, (name, facts) in things.items():
+        rivals, shown = [other for k, (same, other) in things.items() if same == name and k != key], []
+        for fact in dict.fromkeys(each for own in (facts, *rivals) for each in own):
+            if any(rival.get(fact) != facts.get(fact) for rival in rivals):
+                rivals = [rival for rival in rivals if rival.get(fact) == facts.get(fact)]
+                shown.append(f"{fact.removeprefix('budget.').replace('_', ' ')} {_short(fact, facts.get(fact))}")
+        names[key] = f"{name} ({', '.join(shown)})" if shown else name
+        # Facts that differ can look alike once they are shortened.
+        uses[names[key]] += bool(shown)
+        names[key] += f" #{uses[names[key]]}" if uses[names[key]] > 1 else ""
+    return names
+
+
+def _short(key: str, value: Any) -> str:
+    value = without_folders(value) if key == "architecture" else file_names(value)
+    if isinstance(value, float) and key.endswith(("accuracy", "rate", "bound")):
+        return f"{value:.2%}"
+    if isinstance(value, float) and key.endswith(("eps", "step_size")) and "/" in format_size(value):
+        return format_size(value)
+    return (
+        ("×" if key.endswith("size") else "+").join(map(str, value)) if isinstance(value, list) else plain(value).plain
+    )

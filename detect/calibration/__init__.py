@@ -1,0 +1,1 @@
+"""Fitting a detection method, and setting its thresholds for a guaranteed false-positive rate."""

@@ -1,0 +1,123 @@
+"""The one calibrator: from a method and clean images to a detector whose false-positive rate is known."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from traso.callbacks import Progress, no_progress
+from traso.data.images import Images
+from traso.data.splits import split_size_for
+from traso.detect.calibration.fitting import Fitting
+from traso.detect.calibration.guarantee import images_needed, tail_count
+from traso.detect.calibration.thresholds import Thresholds, best_share, cuts_by_score
+from traso.detect.detector import Detector, Fitted
+from traso.detect.detectors.methods import DetectionMethod
+from traso.detect.detectors.scorer import is_two_sided, restore, split_state
+from traso.detect.detectors.selection import CLEAN_IMAGES, EXAMPLES, LOWER_SHARES
+from traso.errors import InputError, blame_input, check_choice
+from traso.runtime import Runtime
+from traso.runtime.collecting import Collected
+from traso.runtime.examination import Examination
+from traso.seeds import seeded
+
+CRITERIA = ("fpr", "score")
+_CHECKED = 8
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """All that takes the model. Thresholds for any false-positive rate follow from it."""
+
+    fitted: Fitted
+    source_index: Tensor  # of the calibration images
+    scores: Tensor  # theirs, in the same order
+    shape: tuple[int, ...]
+    seen_keys: Tensor
+    examination: Examination | None = None
+
+    def detector(self, fpr: float = 0.05, criterion: str = "fpr") -> Detector:
+        two_sided, clean = is_two_sided(self.fitted.scorer), self.fitted.fit_scores.get("clean")
+        families = {name: scores for name, scores in self.fitted.fit_scores.items() if name != "clean"}
+        if check_choice(criterion, CRITERIA, "criterion") == "score":
+            assert clean is not None
+            thresholds = Thresholds.at(self.scores, *cuts_by_score(clean, families, two_sided=two_sided))
+        else:
+            count = checked_tail_count(len(self.scores), fpr, two_sided, len(self.seen_keys) > 0)
+            share = 0.5 * two_sided
+            if two_sided and clean is not None:
+                share = best_share(clean, list(families.values()), LOWER_SHARES, count / len(self.scores))[0]
+            thresholds = Thresholds.place(self.scores, count, share)
+        if not max(thresholds.lower, float(thresholds.reference[0])) < thresholds.upper < math.inf:
+            raise InputError(
+                f"With {self.fitted}, the scores of clean images are all alike or not finite. "
+                "Try another --transform or --method, and check the model."
+            )
+        return Detector(self.fitted, thresholds, self.shape, self.seen_keys, self.examination)
+
+
+def distinct(images: Images) -> Images:
+    """Copies of an image are one draw from its source, not several."""
+    return images[torch.from_numpy(np.sort(np.unique(images.keys.numpy(), return_index=True)[1]))]
+
+
+def checked_tail_count(images: int, fpr: float, two_sided: bool, all_given: bool = False) -> int:
+    """`all_given`: the images are the user's calibration images, and no part of a test split."""
+    count, tails = tail_count(images, fpr), 1 + two_sided
+    if count < tails:
+        needed = images_needed(tails, fpr)
+        in_all = f"They are a part of the test images, so give about {split_size_for(needed, 'calibration')} of those"
+        fix = "Give more" if all_given else in_all
+        raise InputError(
+            f"A false-positive rate of {fpr:g} needs {needed} calibration images, and there are {images}. "
+            f"{fix}, or raise --fpr."
+        )
+    return count
+
+
+def fit(
+    method: DetectionMethod, fitting: Fitting, settings: Mapping[str, Any] | None = None, criterion: str = "fpr"
+) -> Fitted:
+    """What comes back has been through its stored form, so it scores as it will after it is loaded."""
+    scorer = method.new(settings)
+    with blame_input(f"Cannot fit {method.name}"), seeded(fitting.seed, "fit"):
+        scorer.fit(fitting)
+    fitted = Fitted(method, restore(method.new(), *split_state(vars(scorer))))
+    scores = _fit_scores(fitted, fitting, criterion)
+    return replace(fitted, keys=fitting.keys_used, attacks=list(fitting.attacks_used), fit_scores=scores)
+
+
+def _fit_scores(fitted: Fitted, fitting: Fitting, criterion: str) -> dict[str, Tensor]:
+    """Two tails are equal unless there are examples at hand to split them by."""
+    if criterion == "fpr" and not (is_two_sided(fitted.scorer) and fitting.has_examples):
+        return {}
+    groups = {name: family.images[:EXAMPLES] for name, family in fitting.examples.items()}
+    groups = {"clean": fitting.images[:CLEAN_IMAGES], **groups}
+    return {name: fitted.scores(fitting.runtime, images) for name, images in groups.items()}
+
+
+def calibrate(
+    runtime: Runtime, fitted: Fitted, images: Images, *, from_outside: bool = False, progress: Progress = no_progress
+) -> Calibration:
+    """Score `distinct` clean images that nothing was fitted on."""
+    found, done = Collected(len(images)), 0
+    for block in images.blocks(runtime.block_size):
+        found.add({"scores": fitted.scores(runtime, block.read(runtime.device))})
+        progress("calibrating", done := done + len(block), len(images))
+    if fitted.method.source:
+        _check_independence(runtime, fitted, images, found["scores"])
+    seen = images.keys if from_outside else images.keys[:0]
+    return Calibration(fitted, images.index, found["scores"], images.shape, seen, runtime.examination)
+
+
+def _check_independence(runtime: Runtime, fitted: Fitted, images: Images, scores: Tensor) -> None:
+    """A score that depends on its batch, or on chance, has no guaranteed rate."""
+    alone = torch.cat([fitted.scores(runtime, image.read(runtime.device)) for image in images[:_CHECKED].blocks(1)])
+    if not torch.allclose(
+        alone, scores[:_CHECKED], 1e-2, 1e-2 * float(scores.nan_to_num(0, 0, 0).std()), equal_nan=True
+    ):
+        raise InputError(f"{fitted} gives an image another score alone than in a batch. Score each image by itself.")

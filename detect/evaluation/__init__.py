@@ -1,0 +1,1 @@
+"""Measuring a detector: on clean images, under attack, and over a sweep of transformations."""

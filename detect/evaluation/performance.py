@@ -1,0 +1,72 @@
+"""How well a detector does, on the report part alone."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from traso.data.splits import in_part
+from traso.detect.calibration.thresholds import Thresholds
+from traso.detect.evaluation.curves import AUROC
+from traso.evaluation.result import Evaluation
+from traso.rates import Rate, rates_by_class
+
+# With more classes than this, the metrics name only the worst.
+_NAMED_CLASSES = 20
+
+
+@dataclass(frozen=True)
+class AttackPerformance:
+    tpr: Rate  # of the successful examples
+    auc: AUROC | None  # of `Thresholds.suspicion`
+    undetected: Rate  # wrong and unflagged, of the images that were right
+
+
+@dataclass(frozen=True)
+class Performance:
+    fpr: Rate  # of all clean images
+    fpr_by_class: dict[int, Rate]
+    accepted: Rate  # clean images that are right and unflagged
+    undetected: Rate  # the worst case for each image, over all the attacks
+    fooled: Rate  # the same without the detector
+    attacks: dict[str, AttackPerformance]
+
+    def metrics(self) -> dict[str, float | None]:
+        found: dict[str, float | None] = {"n_report": self.fpr.total, "fpr": self.fpr.value}
+        found["worst_class_fpr"] = max((rate.count / rate.total for rate in self.fpr_by_class.values()), default=None)
+        if len(self.fpr_by_class) <= _NAMED_CLASSES:
+            found |= {f"fpr/class-{label}": rate.value for label, rate in self.fpr_by_class.items()}
+        found["accepted_accuracy"] = self.accepted.value
+        for label, attack in self.attacks.items():
+            found |= {f"tpr/{label}": attack.tpr.value, f"auc/{label}": attack.auc.value if attack.auc else None}
+            found[f"undetected_rate/{label}"] = attack.undetected.value
+        return found | (
+            {"undetected_rate": self.undetected.value, "fooled_rate": self.fooled.value} if self.attacks else {}
+        )
+
+
+def in_report(keys: Tensor, calibrated_on: Tensor) -> Tensor:
+    """The report part, less any copies of the images from elsewhere that the detector was calibrated on."""
+    return in_part(keys, "report") & ~torch.isin(keys, calibrated_on)
+
+
+def performance(result: Evaluation, thresholds: Thresholds, report: Tensor) -> Performance:
+    """From an evaluation whose scorer was the detector's, on the rows that `report` marks."""
+    assert result.scores is not None
+    clean, attempts = result.scores[report], report & result.correct
+    slipped, fooled, attacks = torch.zeros_like(report), torch.zeros_like(report), {}
+    for label, column in result.columns.items():
+        assert column.scores is not None
+        successes, flagged = result.broken_by(column) & report, thresholds.flags(column.scores)
+        slipped, fooled = slipped | (successes & ~flagged), fooled | successes
+        auc = AUROC.of(*map(thresholds.suspicion, (clean, column.scores[successes]))) if successes.any() else None
+        attacks[label] = AttackPerformance(Rate.of(flagged[successes]), auc, Rate.of((successes & ~flagged)[attempts]))
+    alarms = thresholds.flags(clean)
+    return Performance(
+        Rate.of(alarms),
+        rates_by_class(alarms, result.labels[report]),
+        Rate.of(result.correct[report] & ~alarms),
+        Rate.of(slipped[attempts]),
+        Rate.of(fooled[attempts]),
+        attacks,
+    )

@@ -1,0 +1,99 @@
+"""The paper's sweeps: every transformation against every attack, with ROC curves."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from traso.attacks.suites import paper_detection
+from traso.callbacks import Progress
+from traso.data.images import Images
+from traso.data.splits import detector_part
+from traso.detect.calibration.fitting import Fitting
+from traso.detect.calibration.thresholds import Thresholds, ordered
+from traso.detect.detectors.view import View, measure
+from traso.detect.evaluation.curves import AUROC, roc_curve
+from traso.detect.transforms.table import KINDS, Transform
+from traso.errors import InputError, look_up
+from traso.evaluation.run import AdversarialSet
+from traso.runtime import Runtime
+from traso.sizes import parse_number
+from traso.threats.table import STANDARD
+
+RULES = ("dual", "single", "two-sided")
+_LOWER_TAIL = 0.025
+_MOST_STRENGTHS, _CLEAN = 100, 500
+_PAPER_STRENGTHS = ("translate:1..7", "bit-depth:1..7", "scale:1.1..2.3..0.2")
+
+
+@dataclass(frozen=True)
+class Distances:
+    """Under one transformation."""
+
+    reference: Tensor  # of clean images of the fit part, which fix the lower threshold
+    clean: Tensor  # the rest are of the report part
+    families: dict[str, Tensor]
+
+    def suspicion(self, distances: Tensor, rule: str) -> Tensor:
+        """`dual` is the paper's curve: the lower threshold is fixed, and the upper one is swept."""
+        thresholds = Thresholds.of(self.reference, max(1, round(_LOWER_TAIL * len(self.reference))), 1)
+        if rule == "two-sided":
+            return thresholds.suspicion(distances).double()
+        distances = ordered(distances).clamp_max(1e300)
+        return distances.masked_fill(distances < thresholds.lower, 2e300) if rule == "dual" else distances
+
+    def auc(self, family: str, rule: str = "dual") -> AUROC:
+        return AUROC.of(self.suspicion(self.clean, rule), self.suspicion(self.families[family], rule))
+
+    def mean_auc(self, rule: str = "dual") -> float:
+        return sum(self.auc(family, rule).value for family in self.families) / len(self.families)
+
+    def curve(self, family: str, rule: str = "dual") -> Tensor:
+        return roc_curve(self.suspicion(self.clean, rule), self.suspicion(self.families[family], rule))
+
+
+def parse_sweep(specs: Sequence[str]) -> list[Transform]:
+    """A strength may be a range, FIRST..LAST or FIRST..LAST..STEP. By default, all that the paper tries."""
+    variants = [f"{name}:{variant}".rstrip(":") for name, kind in KINDS.items() for variant in kind.variants]
+    transforms = []
+    for spec in specs or (*variants, *_PAPER_STRENGTHS):
+        name, _, strengths = spec.rpartition(":")
+        if ".." not in strengths:
+            transforms.append(Transform.parse(spec))
+            continue
+        first, last, step, *extra = (*map(parse_number, strengths.split("..")), 1.0)
+        if len(extra) > 1 or step <= 0 or not 0 <= (last - first) / step < _MOST_STRENGTHS:
+            raise InputError(f"Expected a rising range of up to {_MOST_STRENGTHS} strengths, such as translate:1..7.")
+        count = int((last - first) / step + 1e-9) + 1
+        neutral = look_up(name.partition(":")[0].lower(), KINDS, "transformation").neutral
+        values = [value for number in range(count) if (value := round(first + number * step, 9)) != neutral]
+        transforms += [Transform.parse(f"{name}:{value}") for value in values or [first]]
+    return list(dict.fromkeys(transforms))
+
+
+def sweep(
+    runtime: Runtime,
+    transforms: Sequence[Transform],
+    clean: Images,
+    sets: Sequence[AdversarialSet],
+    examples: int,
+    seed: int,
+    progress: Progress,
+) -> dict[Transform, Distances]:
+    """Against the sets, or else the paper's attacks on so many `examples` each."""
+    fit = Fitting(runtime, partial(detector_part, clean, "fit"), seed=seed)
+    report = Fitting(runtime, partial(detector_part, clean, "report"), sets, seed=seed, progress=progress)
+    families = report.given if sets else report.by_family(paper_detection([STANDARD]), examples)
+    if not families:
+        raise InputError("No attack succeeded on the report part, so there is nothing to detect.")
+    groups = [fit.images[:_CLEAN], report.images[:_CLEAN], *(family.images[:_CLEAN] for family in families.values())]
+    images = torch.cat(groups)
+    logits, found = runtime.logits(images), {}
+    for transform in transforms:
+        distances = measure(runtime, partial(View.distance, transform=transform), images, (), logits)
+        first, second, *rest = distances.split([len(group) for group in groups])
+        found[transform] = Distances(first, second, dict(zip(families, rest, strict=True)))
+        progress("sweeping", len(found), len(transforms))
+    return found

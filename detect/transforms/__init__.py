@@ -1,0 +1,1 @@
+"""The image transformations that detectors compare a model's answers under."""

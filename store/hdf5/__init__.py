@@ -1,0 +1,1 @@
+"""Reading, checking and writing the HDF5 files of artifacts."""

@@ -1,0 +1,1 @@
+"""The kinds of artifact, one module each."""

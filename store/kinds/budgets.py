@@ -1,0 +1,17 @@
+"""A budget in strict JSON, which has no infinity."""
+
+import math
+from dataclasses import fields
+from typing import Any
+
+from traso.threats.table import THREATS
+from traso.threats.threat import Threat
+
+
+def encode_budget(budget: Threat) -> dict[str, Any]:
+    return {"norm": budget.norm, **vars(budget), "eps": budget.eps if budget.bounded else None}
+
+
+def decode_budget(saved: dict[str, Any]) -> Threat:
+    kind, saved = THREATS[saved["norm"]], saved | {"eps": math.inf if saved["eps"] is None else saved["eps"]}
+    return kind(**{field.name: saved[field.name] for field in fields(kind) if field.name in saved})

@@ -1,0 +1,75 @@
+"""The `dataset` artifact."""
+
+import numpy as np
+
+from traso.callbacks import Progress, no_progress
+from traso.data.dataset import Dataset, Files, Split
+from traso.errors import blame_input
+from traso.store.hdf5.artifact import Artifact, RowsOnDisk
+from traso.store.hdf5.writer import Writer
+
+_PIECE_BYTES = 4 << 20
+_FIRST = np.arange(1)
+
+
+def stored_size(dataset: Dataset) -> int:
+    def size(split: Split) -> int:
+        return split.images.size() if isinstance(split.images, Files) else len(split) * split.images[_FIRST].nbytes
+
+    return sum(map(size, dataset.splits.values()))
+
+
+def write_dataset(writer: Writer, dataset: Dataset, progress: Progress = no_progress) -> None:
+    for name, split in dataset.splits.items():
+        writer.put_all(f"{name}/", {"labels": split.labels, "keys": split.keys})
+        if split.skipped:
+            writer.put_texts(f"{name}/skipped/names", list(split.skipped))
+            writer.put_texts(f"{name}/skipped/errors", list(split.skipped.values()))
+        if isinstance(split.images, Files):
+            _write_files(writer, name, split.images, progress)
+            continue
+        count = max(1, _PIECE_BYTES // split.images[_FIRST].nbytes)
+        for start in range(0, len(split), count):
+            writer.append(f"{name}/images", split.images[np.arange(start, min(start + count, len(split)))])
+            progress(f"storing {name} images", min(start + count, len(split)), len(split))
+    writer.settings |= {key: getattr(dataset, key) for key in ("classes", "channels", "size", "flips")}
+    if isinstance(files := dataset.splits["test"].images, Files) and files.pixel_range:
+        writer.settings["pixel_range"] = files.pixel_range
+    writer.results |= {f"n/{name}": len(split) for name, split in dataset.splits.items()}
+
+
+def read_dataset(artifact: Artifact) -> Dataset:
+    names = [name.removesuffix("/labels") for name in artifact.arrays if name.endswith("/labels")]
+    splits = {name: _read_split(artifact, name) for name in names}
+    settings = artifact.settings
+    size = (settings["size"][0], settings["size"][1]) if settings["size"] else None
+    return Dataset(splits, tuple(settings["classes"]), settings["channels"], size, settings["flips"])
+
+
+def _write_files(writer: Writer, split: str, files: Files, progress: Progress) -> None:
+    sizes, waiting = [0], bytearray()
+    for row, name in enumerate(files.names):
+        with blame_input(f"Cannot read the image {name}"):
+            waiting += (content := files.read(row))
+        sizes.append(len(content))
+        if len(waiting) > _PIECE_BYTES or row + 1 == len(files.names):
+            writer.append(f"{split}/files", np.frombuffer(waiting, np.uint8))
+            progress(f"storing {split} images", row + 1, len(files.names))
+            waiting = bytearray()
+    writer.put(f"{split}/offsets", np.cumsum(sizes))
+    writer.put_texts(f"{split}/names", files.names)
+
+
+def _read_split(artifact: Artifact, name: str) -> Split:
+    arrays = artifact.arrays
+    labels, keys = arrays[f"{name}/labels"][()], arrays[f"{name}/keys"][()]
+    if f"{name}/images" in arrays:
+        return Split(RowsOnDisk(arrays[f"{name}/images"]), labels, keys)
+    content, offsets = arrays[f"{name}/files"], arrays[f"{name}/offsets"][()]
+    files = Files(
+        lambda row: content[offsets[row] : offsets[row + 1]].tobytes(),
+        artifact.texts(f"{name}/names"),
+        pixel_range=artifact.settings.get("pixel_range"),
+    )
+    skipped = [artifact.texts(key) for part in ("names", "errors") if (key := f"{name}/skipped/{part}") in arrays]
+    return Split(files, labels, keys, dict(zip(*skipped, strict=True)))

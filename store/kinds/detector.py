@@ -1,0 +1,90 @@
+"""The `detector` artifact: the fitted method, and the scores that its thresholds come from."""
+
+from dataclasses import replace
+
+from traso.detect.calibration.calibrator import Calibration
+from traso.detect.calibration.thresholds import Thresholds
+from traso.detect.detector import Detector, Fitted
+from traso.detect.detectors.methods import DetectionMethod
+from traso.detect.detectors.scorer import restore, split_state
+from traso.errors import InputError, blame_input
+from traso.store import trust
+from traso.store.hdf5.artifact import Artifact
+from traso.store.hdf5.writer import Writer
+from traso.store.kinds.examinations import encode_examination, examination_in
+
+# Their one fitted value has a setting of its own.
+_OF_ONE_TRANSFORM = ("dual", "single")
+
+
+def write_detector(writer: Writer, calibration: Calibration, thresholds: Thresholds) -> None:
+    fitted = calibration.fitted
+    method, (plain, arrays) = fitted.method, split_state(vars(fitted.scorer))
+    writer.put_all("calibration/", {"distance": calibration.scores, "source_index": calibration.source_index})
+    if len(calibration.seen_keys):
+        writer.put("calibration/keys", calibration.seen_keys)
+    if fitted.fit_scores:
+        writer.put_texts("fit/sets", list(fitted.fit_scores))
+        writer.put_all("fit/distance/", {str(n): scores for n, scores in enumerate(fitted.fit_scores.values())})
+    writer.put_all("", {"fit/keys": fitted.keys} if len(fitted.keys) else {})
+    writer.put_all("state/", arrays)
+    if calibration.examination:
+        writer.provenance["examination"] = encode_examination(calibration.examination)
+    if method.name in _OF_ONE_TRANSFORM:
+        writer.settings["transform"] = plain.pop("transform")
+    writer.settings |= {"method": method.name, "source": method.source and method.source.digest, "state": plain}
+    if method.source and (neighbours := method.source.neighbour_digests()):
+        writer.settings["neighbours"] = neighbours
+    writer.settings |= {key: getattr(thresholds, key) for key in ("lower_count", "upper_count", "cuts")}
+    writer.settings |= {"shape": calibration.shape, "fitted_on": fitted.attacks}
+    writer.results |= {"fpr_bound": thresholds.fpr_bound, "n_calibration": len(thresholds.reference)}
+    if thresholds.lower_count or method.name in _OF_ONE_TRANSFORM:
+        writer.results["lower"] = thresholds.lower if thresholds.lower_count else 0.0
+    writer.results["upper"] = thresholds.upper
+
+
+def read_calibration(artifact: Artifact, recall: trust.Recall = trust.recall) -> Calibration:
+    # The arrays first: reading them checks the digest, and with it the settings.
+    held, fit, settings = artifact.group("calibration/"), artifact.arrays, artifact.settings
+    with blame_input(f"{artifact.path} is no whole detector"):
+        name, needed = settings["method"], needed_file(artifact)
+        method = DetectionMethod(name, needed and next(recall(*needed)))
+        plain = settings.get("state", {}) | ({"transform": settings["transform"]} if name in _OF_ONE_TRANSFORM else {})
+        names = artifact.texts("fit/sets") if "fit/sets" in fit else []
+        fitted = Fitted(
+            method,
+            restore(method.new(), plain, artifact.group("state/")),
+            artifact.keys("fit/keys"),
+            settings.get("fitted_on", ()),
+            {family: artifact.tensor(f"fit/distance/{number}") for number, family in enumerate(names)},
+        )
+        seen = artifact.keys("calibration/keys")
+        return Calibration(
+            fitted, held["source_index"], held["distance"], tuple(settings["shape"]), seen, examination_in(artifact)
+        )
+
+
+def read_detector(artifact: Artifact, recall: trust.Recall = trust.recall) -> Detector:
+    calibration = read_calibration(artifact, recall)
+    return Detector(
+        calibration.fitted, read_thresholds(artifact), calibration.shape, calibration.seen_keys, calibration.examination
+    )
+
+
+def read_thresholds(artifact: Artifact) -> Thresholds:
+    settings, scores = artifact.settings, artifact.tensor("calibration/distance")
+    thresholds, cuts = Thresholds.of(scores, settings["lower_count"], settings["upper_count"]), settings.get("cuts")
+    thresholds = replace(thresholds, cuts=cuts and tuple(cuts))
+    if not thresholds.lower < thresholds.upper:
+        raise InputError(f"{artifact.path} is no whole detector: its thresholds are out of order.")
+    return thresholds
+
+
+def needed_file(artifact: Artifact) -> trust.Needed | None:
+    settings = artifact.settings
+    return trust.needed(settings.get("source"), settings["method"], settings.get("neighbours", {}))
+
+
+def check_guards(detector: Artifact, model: Artifact) -> None:
+    if detector.inputs["model"] != [model.digest]:
+        raise InputError(f"{detector.name} guards another model than {model.name}. Calibrate a detector for this one.")

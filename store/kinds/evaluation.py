@@ -1,0 +1,54 @@
+"""The `evaluation` artifact: every verdict behind the figures, and no images."""
+
+from collections.abc import Mapping, Sequence
+
+from traso.attacks.findings import FINDINGS, Finding
+from traso.attacks.methods import Attack
+from traso.detect.evaluation.guarded import Adaptive
+from traso.evaluation.result import Column, Evaluation
+from traso.store.hdf5.artifact import Artifact
+from traso.store.hdf5.writer import Writer
+from traso.store.kinds.budgets import decode_budget, encode_budget
+
+
+def write_evaluation(
+    writer: Writer,
+    result: Evaluation,
+    attacks: Sequence[Attack],
+    metrics: Mapping[str, float | None],
+    adaptive: Adaptive | None,
+) -> None:
+    clean = {"source_index": result.source_index, "source_key": result.keys, "labels": result.labels}
+    writer.put_all("", clean | {"predictions": result.predictions})
+    if result.columns:
+        writer.put("robust", result.robust(result.budget))
+    if result.scores is not None:
+        writer.put("detector_distance", result.scores)
+    for number, column in enumerate(result.columns.values()):
+        arrays = {"predictions": column.predictions, **{f"distance_{n}": d for n, d in column.distances.items()}}
+        if column.scores is not None:
+            arrays["detector_distance"] = column.scores
+        writer.put_all(f"columns/{number}/", arrays)
+    if adaptive:
+        writer.put_all("adaptive/", {"source_index": adaptive.source_index, "undetected": adaptive.slipped})
+    writer.settings["columns"] = [{"label": k, "budget": encode_budget(c.budget)} for k, c in result.columns.items()]
+    writer.settings["attacks"] = [attack.describe() for attack in attacks]
+    writer.settings["budgets"] = [encode_budget(budget) for budget in result.budgets]
+    writer.results |= {**metrics, "findings": {key: finding.text for key, finding in result.findings.items()}}
+
+
+def read_evaluation(artifact: Artifact) -> Evaluation:
+    clean = [artifact.tensor(name) for name in ("source_index", "source_key", "labels", "predictions")]
+    scores = artifact.tensor("detector_distance") if "detector_distance" in artifact.arrays else None
+    columns = {}
+    for number, column in enumerate(artifact.settings["columns"]):
+        own = artifact.group(f"columns/{number}/")
+        distances = artifact.group(f"columns/{number}/distance_")
+        budget = decode_budget(column["budget"])
+        columns[column["label"]] = Column(budget, own["predictions"], distances, own.get("detector_distance"))
+    findings = {
+        key: Finding(text, key in FINDINGS and FINDINGS[key].unreliable)
+        for key, text in artifact.results["findings"].items()
+    }
+    budgets = [decode_budget(budget) for budget in artifact.settings["budgets"]]
+    return Evaluation(*clean, scores, columns, budgets, findings)  # type: ignore[arg-type, call-arg]

@@ -1,0 +1,123 @@
+"""The `model` artifact: weights and preprocessing, and for a trained model its other checkpoints and its history."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from traso.data.pixels import Array
+from traso.errors import InputError, check_choice
+from traso.models.building import build
+from traso.models.classifier import Classifier, ModelCard
+from traso.models.weights import State, load_weights
+from traso.runtime.examination import Examination
+from traso.store import trust
+from traso.store.hdf5.artifact import Artifact
+from traso.store.hdf5.writer import Writer
+from traso.store.kinds.budgets import decode_budget, encode_budget
+from traso.store.kinds.examinations import encode_examination, examination_in
+from traso.training.loop import Training
+from traso.training.losses import find_objective
+from traso.training.recipe import Recipe
+from traso.training.rift import Rift
+
+# Written only where they are set, so that a model without them has the digest that it always had.
+_RARE = ("head", "neighbours", "pad", "output", "bgr", "exif", "resize_all", "class_order", "stated", "reading")
+
+
+def stored_size(model: Classifier) -> int:
+    return sum(4 * weight.numel() for weight in model.state_dict().values())
+
+
+def write_model(
+    writer: Writer, card: ModelCard, weights: State, examination: Examination | None, seen_keys: Tensor | None = None
+) -> None:
+    """`seen_keys` are those of the images that it was trained and validated on."""
+    facts, usual = asdict(replace(card, reading=None)), ModelCard(card.architecture)
+    facts = {key: value for key, value in facts.items() if key not in _RARE or value != getattr(usual, key)}
+    writer.settings["model"] = facts | {"budget": card.budget and encode_budget(card.budget)}
+    # Not in the digest, since each processor rounds the probe's scores in its own way.
+    writer.provenance |= {"examination": encode_examination(examination)} if examination else {}
+    writer.put_all("weights/", _storable(weights))
+    if seen_keys is not None and len(seen_keys):
+        writer.put("seen_keys", seen_keys)
+
+
+def write_training(writer: Writer, training: Training | Rift, chosen: str) -> None:
+    checkpoints, history = training.checkpoints, training.history
+    writer.settings["checkpoint"] = chosen
+    writer.results["checkpoints"] = {name: {"epoch": c.epoch, **c.scores} for name, c in checkpoints.items()}
+    for epoch, weights in {c.epoch: c.weights for c in checkpoints.values()}.items():
+        if epoch != checkpoints[chosen].epoch:
+            writer.put_all(f"checkpoints/{epoch}/", _storable(weights))
+    writer.put_all("history/", {key: np.array([figures.get(key, 0) for figures in history]) for key in history[0]})
+    writer.put_all("features/", training.features)
+
+
+def read_history(artifact: Artifact) -> dict[str, Array]:
+    """Each figure by epoch. Empty for a model that was imported."""
+    curves = artifact.group("history/") if "recipe" in artifact.settings else {}
+    return {name: values.numpy() for name, values in curves.items()}
+
+
+def encode_recipe(recipe: Recipe) -> dict[str, Any]:
+    """A user's loss is known by its file's name and hash, and not by its path."""
+    loss = {"loss": Path(recipe.loss).name, "loss_source": find_objective(recipe.loss).source}
+    return asdict(recipe) | loss | {"budget": encode_budget(recipe.budget)}
+
+
+def read_card(artifact: Artifact) -> ModelCard:
+    saved = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in artifact.settings["model"].items()
+    }
+    return ModelCard(**saved | {"budget": saved["budget"] and decode_budget(saved["budget"])})  # type: ignore[arg-type]
+
+
+def read_weights(artifact: Artifact, checkpoint: str | None = None) -> State:
+    if checkpoint is not None:
+        kept = artifact.results.get("checkpoints")
+        if not kept:
+            raise InputError(f"{artifact.name} has no other checkpoints. Give the model that `traso train` wrote.")
+        if other := artifact.group(f"checkpoints/{kept[check_choice(checkpoint, kept, 'checkpoint')]['epoch']}/"):
+            return other
+    return artifact.group("weights/")
+
+
+def read_model(artifact: Artifact, recall: trust.Recall = trust.recall, store: Path | None = None) -> Classifier:
+    """The model, from the first place at which it still answers as it did when it was examined."""
+    # The weights first: reading them checks the digest, and with it the card.
+    weights, card, needed = read_weights(artifact), read_card(artifact), needed_file(artifact)
+    examination, errors = examination_in(artifact, store), []
+    for source in recall(*needed) if needed else [None]:
+        try:
+            load_weights(network := build(card, source), weights)
+        except InputError as error:
+            errors.append(error)
+            continue
+        model = Classifier(network, replace(card, reading=examination.reading if examination else None))
+        if examination is None or examination.holds_for(model):
+            return model
+        depends_on = f"A file or a setting that {needed[1]} reads" if needed else "The library that builds it"
+        fix = f", or add --trust and the {needed[1]} of an unchanged copy" if needed else ""
+        errors.append(
+            InputError(
+                f"{artifact.name} no longer answers as it did when it was stored. {depends_on} has changed. Put that "
+                f"back{fix}. To take it as it now is, export its weights (traso export), and import those."
+            )
+        )
+    raise errors[0]
+
+
+def needed_file(artifact: Artifact) -> trust.Needed | None:
+    card = read_card(artifact)
+    return trust.needed(card.source, card.architecture, card.neighbours)
+
+
+def _storable(weights: State) -> State:
+    """A classifier's state, under the names that its network gives it. NumPy has no bfloat16."""
+    return {
+        key.removeprefix("network."): value.float() if value.is_floating_point() else value
+        for key, value in weights.items()
+    }

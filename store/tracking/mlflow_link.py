@@ -1,0 +1,105 @@
+"""Reaching MLflow: a team's server, or the store's own database."""
+
+import hashlib
+import logging
+import os
+import re
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from traso.errors import InputError, first_line, is_disk_full
+from traso.store.tracking.mlflow_database import database_uri, follow_move, prepare
+
+# Read by MLflow when it is imported. A user's own values stand.
+_ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_DISABLE_AGENT_HINT": "1",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    # It logs each error with its traceback, and also raises it, which is where traso reports it.
+    "MLFLOW_LOGGING_LEVEL": "CRITICAL",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    # By default a dead server is tried for minutes.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "15",
+    # A pool would keep the database open, and Windows renames no file that is.
+    "MLFLOW_SQLALCHEMYSTORE_POOLCLASS": "NullPool",
+}
+_OF_DAMAGE = ("SQLITE_NOTADB", "SQLITE_CORRUPT")
+_TIMEOUT, _FIRST_TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT", "3"
+
+
+def configure() -> None:
+    for key, value in _ENVIRONMENT.items():
+        os.environ.setdefault(key, value)
+
+
+@contextmanager
+def first_contact() -> Iterator[None]:
+    """A server that is down must not hold a step up. One that has answered may take its time."""
+    configure()
+    usual = os.environ[_TIMEOUT]
+    os.environ[_TIMEOUT] = _FIRST_TIMEOUT if usual == _ENVIRONMENT[_TIMEOUT] else usual
+    try:
+        yield
+    finally:
+        os.environ[_TIMEOUT] = usual
+
+
+def server() -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI", "")
+
+
+def destination() -> str:
+    """Tells one server from another, and from the store's database, without giving away a password."""
+    return hashlib.sha256(server().encode()).hexdigest()[:16]
+
+
+def files_location(store_root: Path) -> str | None:
+    """Where a new experiment keeps its figures. A server decides for itself."""
+    return None if server() else (store_root / "mlruns").as_uri()
+
+
+def open_client(store_root: Path, draft: Callable[[], Path]) -> Any:
+    configure()
+    from alembic.util import CommandError
+    from mlflow import MlflowClient
+    from sqlalchemy.exc import SQLAlchemyError
+
+    # Some releases of MLflow have it print every migration.
+    logging.getLogger("alembic").setLevel(logging.WARNING)
+    if server():
+        return MlflowClient(server())
+    database = store_root / "mlflow.db"
+    # MLflow takes no lock when it creates its tables, and the stages of a pipe start together.
+    with FileLock(store_root / "mlflow.lock"):
+        try:
+            prepare(database, draft)
+        except (sqlite3.DatabaseError, CommandError, SQLAlchemyError) as error:
+            if is_disk_full(error) or getattr(error, "sqlite_errorname", "SQLITE_NOTADB") not in _OF_DAMAGE:
+                raise
+            cause = "a newer MLflow wrote it. Upgrade MLflow, or" if isinstance(error, CommandError) else None
+            raise InputError(
+                f"Cannot track in {database}: {cause or f'{reason(error)}. To start anew,'} move that file away, "
+                "and `traso sync` makes its runs again from the artifacts."
+            ) from error
+        client = MlflowClient(database_uri(database))
+        follow_move(database, str(files_location(store_root)))
+    return client
+
+
+def cannot_track(error: BaseException, store_root: Path) -> InputError:
+    if isinstance(error, InputError):
+        return error
+    where = "MLFLOW_TRACKING_URI" if server() else store_root / "mlflow.db"
+    return InputError(f"Cannot track in {where}: {reason(error)}. Fix that, or use --no-track.")
+
+
+def reason(error: BaseException) -> str:
+    # SQLAlchemy puts advice for programmers before the database's own words.
+    line = found[1] if (found := re.search(r"\(sqlite3\.\w+\) (.*)", str(error))) else first_line(error)
+    return re.sub(r"//[^/\s]*@", "//", line).partition(" with exception")[0].rstrip(".")

@@ -1,0 +1,1 @@
+"""The store on disk: its artifacts, and the scratch files of running steps."""

@@ -1,0 +1,37 @@
+"""What a store can do without."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from traso.store.hdf5.artifact import Artifact
+from traso.store.workspace.catalog import Store
+
+
+@dataclass(frozen=True)
+class Plan:
+    unneeded: list[Artifact]  # each before those that it was made from
+    unfinished: list[Path]
+    spared: list[Artifact]  # old, and kept all the same
+
+
+def plan_pruning(store: Store, before: float, keep: Callable[[Artifact], bool]) -> Plan:
+    """All that was last made or used before that time, unless it is to be kept or something that stays needs it."""
+    found = store.newest_first()
+    store.check_all_read("may need what is old")
+    artifacts = {artifact.digest: artifact for artifact in found}
+    # A file that someone gave another name is theirs.
+    old = [a for a in found if a.path.stem == a.name and a.path.stat().st_mtime < before]
+    old_paths = {artifact.path for artifact in old}
+    needed = {artifact.digest for artifact in found if artifact.path not in old_paths or keep(artifact)}
+    # A training run's searches belong with its model.
+    steps = {artifacts[digest].step for digest in needed if artifacts[digest].kind == "model"}
+    needed |= {artifact.digest for artifact in old if artifact.kind == "strategy" and artifact.step in steps}
+    needed |= {ancestor.digest for ancestor in store.lineage([artifacts[digest] for digest in needed])}
+    unneeded = [artifact for artifact in reversed(store.lineage(old)) if artifact.digest not in needed]
+    unfinished = [path for path in sorted(store.root.glob("partial/*")) if path.lstat().st_mtime < before]
+    return Plan(unneeded, unfinished, [artifact for artifact in old if artifact.digest in needed])
+
+
+def size_of(path: Path) -> int:
+    return sum(each.lstat().st_size for each in (path.rglob("*") if path.is_dir() else [path]))

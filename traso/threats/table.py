@@ -1,0 +1,31 @@
+"""The table of threat models, and how they are asked for by name."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from traso.errors import look_up
+from traso.threats.balls import L2, Linf
+from traso.threats.threat import Threat
+
+THREATS: dict[str, type[Threat]] = {kind.norm: kind for kind in (Linf, L2)}
+STANDARD = Linf(Linf.standard_eps)
+
+
+def parse_threat(name: str) -> type[Threat]:
+    spellings = {spelling: kind for kind in THREATS.values() for spelling in (kind.norm, *kind.aliases)}
+    return look_up(name.lower(), spellings, "norm")
+
+
+def in_order(threat: Threat) -> tuple[int, float]:
+    """A key that sorts threats as the table does, and then by size."""
+    return [*THREATS, threat.norm].index(threat.norm), threat.eps
+
+
+def choose_budgets(
+    sizes: Sequence[float], norm: str | None, known: Sequence[Threat] = (), *, quantize: bool = False
+) -> list[Threat]:
+    """The budgets asked for, smallest first. What was left unsaid comes from `known`, else is standard."""
+    kind = parse_threat(norm) if norm else type(known[0] if known else STANDARD)
+    known = [budget for budget in known if type(budget) is kind] or [kind(kind.standard_eps)]
+    sizes = sizes or [budget.eps for budget in known]
+    return [replace(known[0], eps=eps, quantize=quantize) for eps in sorted(set(sizes))]

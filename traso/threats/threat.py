@@ -1,0 +1,101 @@
+"""The interface of a threat model."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from traso.errors import InputError
+
+# Float32 pixels can lie this far outside a budget that they meet exactly.
+SLACK = 1e-6
+LEVELS = 255
+
+
+def per_image(values: Tensor) -> Tensor:
+    """Shape a value for each image so that it broadcasts over NCHW pixels."""
+    return values.view(-1, 1, 1, 1)
+
+
+def round_to_bytes(images: Tensor) -> Tensor:
+    return (images * LEVELS).round() / LEVELS
+
+
+@dataclass(frozen=True)
+class Threat(ABC):
+    """The set of images that an attacker may put in place of a clean one.
+
+    Every method takes and returns NCHW images in [0, 1], so the set need be no ball around the clean image.
+    A subclass may add fields of plain numbers, which are stored with it.
+    """
+
+    eps: float  # its size, in the unit of `distance`
+    quantize: bool = False  # examples must fit an 8-bit file
+
+    norm: ClassVar[str]  # its name in options and artifacts
+    title: ClassVar[str]  # and for a person
+    standard_eps: ClassVar[float]
+    aliases: ClassVar[tuple[str, ...]] = ()
+    max_eps: ClassVar[float] = math.inf  # at which it allows any image
+    takes_signs: ClassVar[bool] = False  # whether a step moves every pixel equally far
+
+    def __post_init__(self) -> None:
+        if not self.eps >= 0:
+            raise InputError(f"The budget must be zero or more, such as 8/255; got {self.eps}.")
+
+    @abstractmethod
+    def distance(self, images: Tensor, clean: Tensor) -> Tensor:
+        """For each image, the least `eps` that would allow it; infinite if none would."""
+
+    @abstractmethod
+    def project(self, images: Tensor, clean: Tensor) -> Tensor:
+        """The allowed images that are nearest to these."""
+
+    @abstractmethod
+    def sample(self, clean: Tensor, generator: torch.Generator) -> Tensor:
+        """Random allowed images."""
+
+    @abstractmethod
+    def step(self, images: Tensor, gradient: Tensor, size: float | Tensor, clean: Tensor) -> Tensor:
+        """Allowed images that are up to `size` further along the gradient. A tensor has a size for each image."""
+
+    def round(self, images: Tensor, clean: Tensor) -> Tensor:
+        """Round allowed images to 8 bits, without leaving the set."""
+        return round_to_bytes(images)
+
+    def contains(self, images: Tensor, clean: Tensor) -> Tensor:
+        """Which of the images are allowed."""
+        return self.distance(images, clean) <= self.eps + SLACK
+
+    def project_and_round(self, images: Tensor, clean: Tensor) -> Tensor:
+        """Put images in the form in which they are judged and stored: finite, allowed, and 8-bit if asked."""
+        images = self.project(torch.where(images.isfinite(), images, clean), clean)
+        return self.round(images, clean) if self.quantize else images
+
+    @property
+    def bounded(self) -> bool:
+        return math.isfinite(self.eps)
+
+    def covers(self, other: "Threat") -> bool:
+        """Whether an attack under this threat is one under the other."""
+        same_kind = type(self) is type(other) and replace(self, eps=other.eps, quantize=other.quantize) == other
+        return same_kind and abs(self.eps - other.eps) <= SLACK
+
+    def times(self, factor: float) -> Self:
+        return replace(self, eps=min(factor * self.eps, self.max_eps))
+
+    @classmethod
+    def format(cls, size: float) -> str:
+        return f"{size:g}"
+
+    @property
+    def key(self) -> str:
+        """A label that MLflow accepts in a metric's name."""
+        return f"{self.norm}-{self.format(self.eps).replace('/', '_').replace('+', '')}"
+
+    def __str__(self) -> str:
+        size = self.format(self.eps) if self.bounded else "unbounded"
+        return f"{self.title} {size}{', 8-bit' if self.quantize else ''}"
