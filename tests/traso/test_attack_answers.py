@@ -165,14 +165,14 @@ def test_apgd_climbs_as_high_as_its_authors_code(digits_model, digits_test):
     peer.init_hyperparam(images)
     theirs = peer.attack_single_run(images, labels, x_init=images)[0]
     ours = pgd_loop(task_for(digits_model, images, labels, Linf(0.1)), images, auto_step(100), 100, keep_best=True)
-    gap = ours.value - losses.cross_entropy(digits_model(theirs).detach(), labels)
+    gap = ours.value - losses.log_odds(digits_model(theirs).detach(), labels)
     assert gap.mean().abs() < 0.02
     assert gap.abs().median() < 0.01
 
 
 def test_losses_have_their_formulas_values():
     logits, label, target = torch.tensor([[4.0, 3.0, 1.0, 0.0]]), torch.tensor([0]), torch.tensor([2])
-    assert F.softplus(losses.cross_entropy(logits, label)) == pytest.approx(float(F.cross_entropy(logits, label)))
+    assert F.softplus(losses.log_odds(logits, label)) == pytest.approx(float(F.cross_entropy(logits, label)))
     assert losses.margin(logits, label) == -1
     assert losses.margin(logits, label, target) == -3
     assert losses.dlr(logits, label) == pytest.approx(-1 / 3)
