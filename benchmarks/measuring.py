@@ -15,9 +15,9 @@ from traso.cli.app import run
 from traso.data.sources import read_dataset
 from traso.models.copying import copy_model
 from traso.models.pairing import images_for
-from traso.runtime.devices import has_native_bfloat16
 from traso.store.hdf5.artifact import Artifact
 from traso.store.kinds.model import read_model
+from traso.torch_internals.settings import has_native_bfloat16
 
 T = TypeVar("T")
 PEER_BATCH = 128

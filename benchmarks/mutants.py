@@ -66,7 +66,7 @@ MUTANTS = {
         ('("amax", "max")', '("amax",)'),
         ("heat = 1 + temperature *", "heat = 1 + 0 *"),
     ),
-    "traso/runtime/backward_graph.py": (
+    "traso/torch_internals/backward_graph.py": (
         _SURROGATES,
         ("node.register_hook(finite)", "pass"),
         ("node.register_hook(partial(soft, found[1]))", "pass"),

@@ -71,9 +71,9 @@ def measure(folder: Path, pairing: Pairing) -> float:
     cost: dict[str, float] = {}
 
     def clocked(runtime: Runtime, *arguments: Any) -> None:
-        before = runtime.passes["forward"]
+        before = runtime.model.passes["forward"]
         cost["seconds"] = timed(partial(check_pairing, runtime, *arguments))[1]
-        cost["passes"] = runtime.passes["forward"] - before
+        cost["passes"] = runtime.model.passes["forward"] - before
 
     (model,), (dataset,) = (_run(folder, *step)["outputs"] for step in (["import-model", *how], ["import-data", data]))
     with patch("traso.cli.framework.inputs.check_pairing", clocked):

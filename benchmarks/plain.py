@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from benchmarks.measuring import for_peer
-from traso.runtime import Runtime
 from traso.runtime.agreement import Response
+from traso.runtime.torch_model import TorchModel
 from traso.runtime.twin import Tuning, Twin
 from traso.search.strategy import Strategy
 from traso.training.augment import augment
@@ -19,12 +19,12 @@ from traso.training.recipe import Recipe
 Step = Callable[[Tensor, Tensor], Tensor]
 
 
-class PlainRuntime(Runtime):
+class PlainModel(TorchModel):
     """Runs the model as it was written."""
 
     def _exact_twin(self) -> tuple[Twin, Response]:
-        twin = Twin(self._plain, Tuning(), self.passes)
-        return twin, Response.of(twin, self._sample)
+        twin = Twin(self.plain, Tuning(), self.passes)
+        return twin, Response.of(twin, self.sample)
 
 
 def plain_step(model: nn.Module, recipe: Recipe, strategy: Strategy, device: str = "cpu") -> Step:

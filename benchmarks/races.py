@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from benchmarks.attacks import foolbox_deepfool
 from benchmarks.cases import Case
 from benchmarks.measuring import PEER_BATCH, for_peer, in_batches, is_right, timed
-from benchmarks.plain import PlainRuntime, plain_step
+from benchmarks.plain import PlainModel, plain_step
 from traso.attacks.methods import plan_attacks
 from traso.attacks.verify import generate
 from traso.data.images import Images
@@ -110,7 +110,7 @@ def _training(case: Case, name: str) -> Result:
     strategy = Strategy.standard(case.budget).told(steps=2 if name == "traso" else None)
     runtime = Runtime(case.model, Images.of(images, labels), CPU)
     learner, step = Learner(runtime, recipe, steps=100), plain_step(theirs, recipe, strategy)
-    trained = torch.bfloat16 if runtime.fast.tuning.bfloat16 else torch.float32
+    trained = torch.bfloat16 if runtime.model.fast.tuning.bfloat16 else torch.float32
     counters = [*_counters(runtime), (_counting(learner.model), trained, 2)]
     ours = (lambda: float(learner.step(0, images, labels, strategy)), counters)
     return _race(
@@ -122,7 +122,7 @@ def _detector(case: Case, name: str) -> Result:
     images, labels = case.tensors(min(case.count, 2000))
     data, settings = Images.of(images, labels), _LEARN_NOTHING.get(name, {})
     runtime = Runtime(case.model, data, CPU)
-    plain = PlainRuntime(case.model, data, replace(CPU, batch_size=PEER_BATCH))
+    plain = Runtime(PlainModel(case.model, data, replace(CPU, batch_size=PEER_BATCH), None), data, CPU)
     fitted = fit(
         DetectionMethod(name), _fitting(case), settings | ({"fit_attacks": ["fgsm"]} if name == "fused" else {})
     )
@@ -165,10 +165,10 @@ def _race(
 
 
 def _counters(runtime: Runtime) -> Counters:
-    if runtime.fast is runtime.exact:
-        return [(runtime.passes, torch.float32, 1)]
-    runtime.fast.passes = Counter()
-    return [(runtime.passes, torch.float32, 1), (runtime.fast.passes, torch.bfloat16, 1)]
+    if runtime.model.fast is runtime.model.exact:
+        return [(runtime.model.passes, torch.float32, 1)]
+    runtime.model.fast.passes = Counter()
+    return [(runtime.model.passes, torch.float32, 1), (runtime.model.fast.passes, torch.bfloat16, 1)]
 
 
 def _counting(model: nn.Module) -> Counter[str]:

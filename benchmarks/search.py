@@ -18,6 +18,7 @@ from traso.data.images import Images
 from traso.data.sources import read_dataset
 from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.allocator import keeping_freed_memory
+from traso.runtime.training import TrainingRuntime
 from traso.search.fitness import Fitness
 from traso.search.optimize import optimize_strategy
 from traso.search.rules import PAPER, SINGLE, Rules, SearchSize
@@ -43,7 +44,7 @@ def printed_fitness(model: nn.Module, images: Tensor, labels: Tensor, strategy: 
 @keeping_freed_memory()
 def search(model: nn.Module, probe: Images, rules: Rules, options: RuntimeOptions, seed: int) -> Search:
     runtime = Runtime(model, probe, options)
-    fitness = Fitness(runtime, runtime.trainable(), probe, STANDARD, _LR, rules, seed)
+    fitness = Fitness(runtime, TrainingRuntime(runtime).trainable(), probe, STANDARD, _LR, rules, seed)
     return optimize_strategy(fitness, SearchSize(), seed=seed)
 
 

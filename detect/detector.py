@@ -12,10 +12,10 @@ from traso.detect.detectors.methods import DetectionMethod
 from traso.detect.detectors.scorer import Scorer, layers_of
 from traso.detect.detectors.view import View, measure
 from traso.errors import InputError, blame_input
+from traso.models.examination import Examination, examine
 from traso.models.outputs import Reading
 from traso.models.probe import probe_images
 from traso.runtime import Runtime
-from traso.runtime.examination import Examination, examine
 
 
 @dataclass(frozen=True)

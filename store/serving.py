@@ -19,9 +19,9 @@ import torch
 import traso
 from traso.detect.guard import Guard
 from traso.errors import InputError
+from traso.models.examination import Examination
 from traso.models.outputs import Logits
 from traso.models.probe import probe_images
-from traso.runtime.examination import Examination
 from traso.store.bundling import least_bundle
 from traso.store.hdf5.artifact import Artifact
 from traso.store.kinds import detector as stored_detector

@@ -1,4 +1,5 @@
 import ast
+import re
 import tomllib
 from pathlib import Path
 
@@ -29,3 +30,16 @@ def test_every_package_is_installed():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["tool"]["setuptools"]["packages"]
     folders = {path.parent.relative_to(ROOT).parts for folder in (*FORBIDDEN, "cli") for path in sources(folder)}
     assert sorted(listed) == sorted(".".join(parts if parts[0] == "traso" else ("traso", *parts)) for parts in folders)
+
+
+def test_models_know_nothing_of_the_runtime():
+    for folder in ("data", "models", "threats", "torch_internals"):
+        assert not [path for path in sources(f"traso/{folder}") if "from traso.runtime" in path.read_text("utf-8")]
+
+
+def test_private_operators_lie_in_one_folder():
+    private = re.compile(r"torch\._(?!dynamo)[a-zA-Z]|torch\.ops\b|_python_dispatch|\._saved_")
+    found = [
+        path for folder in (*FORBIDDEN, "cli") for path in sources(folder) if private.search(path.read_text("utf-8"))
+    ]
+    assert {path.parent.name for path in found} == {"torch_internals"}

@@ -71,8 +71,8 @@ def import_model(
     from traso.models.building import assemble, describe, with_stated
     from traso.models.checkpoint_files import read_weights
     from traso.models.classifier import Classifier, ModelCard
+    from traso.models.examination import takes
     from traso.models.weights import load_weights
-    from traso.runtime.examination import takes
     from traso.store.kinds import model as stored
 
     given: dict[str, Any] = {"mean": tuple(options.numbers(mean)), "std": tuple(options.numbers(std))}

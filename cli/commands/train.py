@@ -111,7 +111,7 @@ def train(
     import torch
 
     from traso.cli.framework.training_run import see_through, until
-    from traso.runtime.examination import Examination
+    from traso.models.examination import Examination
     from traso.search.strategy import Strategy
     from traso.store.kinds.budgets import decode_budget
     from traso.store.kinds.model import encode_recipe, stored_size, write_model, write_training

@@ -26,9 +26,9 @@ from traso.evaluation.pairing_check import check_pairing
 from traso.evaluation.run import AdversarialSet
 from traso.models.building import assemble, describe
 from traso.models.classifier import Classifier
+from traso.models.examination import Examination
 from traso.models.pairing import framed_images, images_for
 from traso.runtime import Runtime, RuntimeOptions
-from traso.runtime.examination import Examination
 from traso.store import trust
 from traso.store.hdf5.artifact import Artifact
 from traso.store.kinds.adversarial import read_adversarial, starts_from

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from traso.models.classifier import Classifier
-from traso.runtime.examination import examine_without_data
+from traso.models.examination import examine_without_data
 from traso.store import trust
 from traso.store.hdf5.artifact import Artifact
 from traso.store.hdf5.writer import Writer

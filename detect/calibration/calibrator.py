@@ -20,9 +20,9 @@ from traso.detect.detectors.methods import DetectionMethod
 from traso.detect.detectors.scorer import is_two_sided, restore, split_state
 from traso.detect.detectors.selection import CLEAN_IMAGES, EXAMPLES, LOWER_SHARES
 from traso.errors import InputError, blame_input, check_choice
+from traso.models.examination import Examination
 from traso.runtime import Runtime
 from traso.runtime.collecting import Collected
-from traso.runtime.examination import Examination
 from traso.seeds import seeded
 
 CRITERIA = ("fpr", "score")
@@ -111,7 +111,7 @@ def calibrate(
     if fitted.method.source:
         _check_independence(runtime, fitted, images, found["scores"])
     seen = images.keys if from_outside else images.keys[:0]
-    return Calibration(fitted, images.index, found["scores"], images.shape, seen, runtime.examination)
+    return Calibration(fitted, images.index, found["scores"], images.shape, seen, runtime.torch_model.examination)
 
 
 def _check_independence(runtime: Runtime, fitted: Fitted, images: Images, scores: Tensor) -> None:

@@ -37,7 +37,7 @@ class KernelDensity:
             return float(self._density(held, labels, width).mean()) - held.shape[1] * math.log(width)
 
         self.bandwidth = max((spread * 2 ** (power / 4) for power in range(-4, 13)), key=likelihood)
-        if not _dropouts(fitting.runtime.exact):
+        if not _dropouts(fitting.runtime.module(exact=True)):
             self.variant = "KD+PU"
             log.info("The model has no dropout, so the highest softmax stands in for the uncertainty (KD+PU).")
         self.regression = regress_on_odd_rows(fitting, self._signals, self.layers)
@@ -58,7 +58,7 @@ class KernelDensity:
 
 def uncertainty(view: View) -> Tensor:
     """The softmax's variance under dropout. Every image gets the same masks, and so the same score in any batch."""
-    twin, outputs = view.runtime.exact, []
+    twin, outputs = view.runtime.module(exact=True), []
     if not _dropouts(twin):
         return -view.logits.softmax(1).amax(1)
 

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from traso.errors import InputError, check_choice
-from traso.models.classifier import Classifier
 from traso.models.pooling import pool_to_cells
 from traso.runtime import Runtime
 
@@ -25,8 +24,8 @@ _LARGEST_PART = 0.4
 
 def find_layers(runtime: Runtime, sample: Tensor, named: Sequence[str] = ()) -> list[str]:
     """The layers that were `named`, or else the outputs of the stem and of the stages, five at most, in order."""
-    modules, ran = _modules(runtime.unfolded), list[str]()
-    sample = sample[:1] if runtime.reading.batches == "one" else sample
+    (twin, modules), ran = runtime.torch_model.with_layers(), list[str]()
+    sample = sample[:1] if runtime.torch_model.reading.batches == "one" else sample
 
     def note(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         if torch.is_tensor(output) and output.is_floating_point() and output.shape[:1] == sample.shape[:1]:
@@ -35,7 +34,7 @@ def find_layers(runtime: Runtime, sample: Tensor, named: Sequence[str] = ()) -> 
     with ExitStack() as hooks, torch.no_grad():
         for name, module in modules.items():
             hooks.enter_context(module.register_forward_hook(partial(note, name)))
-        runtime.unfolded(sample)
+        twin(sample)
     order = {name: ran.index(name) for name, calls in Counter(ran).items() if calls == 1 and name}
     if unusable := [name for name in named if name in modules and name not in order]:
         raise InputError(f"The layer {unusable[0]} does not run just once and return one tensor. Name another.")
@@ -64,10 +63,7 @@ def find_layers(runtime: Runtime, sample: Tensor, named: Sequence[str] = ()) -> 
 
 def run_with_features(runtime: Runtime, images: Tensor, layers: Sequence[str]) -> tuple[Tensor, list[Tensor]]:
     """The float32 logits, and each layer's output as (images, channels, cells), pooled to 2×2 cells at most."""
-    folded = {
-        name.removeprefix("model.").removeprefix("network.") for name in runtime.exact.tuning.folds.values() if name
-    }
-    twin, found = runtime.unfolded if folded & set(layers) else runtime.exact, {name: list[Tensor]() for name in layers}
+    (twin, modules), found = runtime.torch_model.with_layers(layers), {name: list[Tensor]() for name in layers}
 
     def keep(name: str, module: nn.Module, inputs: Any, output: Tensor) -> None:
         # The model may go on to change its output in place.
@@ -75,7 +71,6 @@ def run_with_features(runtime: Runtime, images: Tensor, layers: Sequence[str]) -
         found[name].append(_pooled(own, images.shape[2] / images.shape[3]))
 
     with ExitStack() as hooks:
-        modules = _modules(twin)
         for name in layers:
             hooks.enter_context(
                 modules[check_choice(name, modules, "layer")].register_forward_hook(partial(keep, name))
@@ -93,9 +88,3 @@ def _pooled(output: Tensor, aspect: float) -> Tensor:
     flat = output.mean(1) if output.ndim == 3 else output.reshape(len(output), -1)
     # On the CPU, since MPS pools only to a size that divides the input's.
     return (F.adaptive_avg_pool1d(flat.cpu(), _WIDEST) if flat.shape[1] > _WIDEST else flat)[:, :, None]
-
-
-def _modules(twin: nn.Module) -> dict[str, nn.Module]:
-    """By the names that they have in the user's network."""
-    model = twin.get_submodule("model.model")
-    return dict((model.network if isinstance(model, Classifier) else model).named_modules())

@@ -10,7 +10,7 @@ from traso.attacks.losses import margin
 from traso.detect.detectors.distance import kl_divergence
 from traso.detect.detectors.layers import run_with_features
 from traso.runtime import Runtime
-from traso.runtime.devices import true_float32
+from traso.torch_internals.settings import true_float32
 
 
 class View:
@@ -23,7 +23,7 @@ class View:
 
     def model(self, images: Tensor) -> Tensor:
         """The logits of other images, such as transformed ones."""
-        return _exact(self.runtime.exact(images) if images.requires_grad else self.runtime.logits(images))
+        return _exact(self.runtime.module(exact=True)(images) if images.requires_grad else self.runtime.logits(images))
 
     @cached_property
     def logits(self) -> Tensor:

@@ -18,9 +18,9 @@ from traso.detect.detector import Detector
 from traso.detect.detectors.view import View, measure
 from traso.errors import InputError
 from traso.runtime.agreement import input_gradient
-from traso.runtime.devices import true_float32
 from traso.threats.balls import L2
 from traso.threats.threat import per_image
+from traso.torch_internals.settings import true_float32
 
 _MOMENTUM = 0.6
 _unit = L2.direction

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from traso.errors import blame_input
+from traso.models.examination import Examination
 from traso.models.outputs import Reading
 from traso.models.probe import Probe
-from traso.runtime.examination import Examination
 from traso.store.hdf5.artifact import Artifact
 from traso.store.hdf5.digest import to_json
 from traso.store.hdf5.schema import StoredExamination

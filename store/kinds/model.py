@@ -11,8 +11,8 @@ from traso.data.pixels import Array
 from traso.errors import InputError, check_choice
 from traso.models.building import build
 from traso.models.classifier import Classifier, ModelCard
+from traso.models.examination import Examination
 from traso.models.weights import State, load_weights
-from traso.runtime.examination import Examination
 from traso.store import trust
 from traso.store.hdf5.artifact import Artifact
 from traso.store.hdf5.writer import Writer

@@ -160,7 +160,7 @@ def test_a_right_pairing_costs_few_passes_and_its_adversarial_examples_are_no_wr
     examples = traso.attack(model, *data, "deepfool")["images"]
     bare = nn.Sequential(model)
     assert traso.evaluate(bare, examples, data[1], []).clean_accuracy.value < 0.1
-    monkeypatch.setattr("traso.evaluation.run.evaluate", lambda runtime, *rest, **how: runtime.passes["forward"])
+    monkeypatch.setattr("traso.evaluation.run.evaluate", lambda runtime, *rest, **how: runtime.model.passes["forward"])
     assert traso.evaluate(bare, *data) < 300
 
 

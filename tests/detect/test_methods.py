@@ -102,9 +102,9 @@ def test_an_image_whose_logits_are_nan_is_never_benign(method, detector_of, runt
 @pytest.mark.parametrize("passes", [1, 4])
 def test_fused_keeps_to_its_limit_on_passes(passes, runtime, digits_test, report):
     fitted = calibrated(runtime, digits_test, "fused", max_passes=passes, fit_attacks=["fgsm"]).fitted
-    runtime.passes.clear()
+    runtime.model.passes.clear()
     fitted.scores(runtime, report.read())
-    assert runtime.passes == {"forward": passes * len(report)}
+    assert runtime.model.passes == {"forward": passes * len(report)}
 
 
 @pytest.mark.parametrize(

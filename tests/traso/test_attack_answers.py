@@ -73,9 +73,9 @@ def test_deepfool_lands_just_past_the_nearest_boundary(classes):
 def test_deepfool_costs_no_more_for_a_thousand_classes_than_for_ten():
     linear = Linear(1000)
     task = task_for(linear.model, linear.images, linear.labels, L2(float("inf")))
-    task.runtime.passes.clear()
+    task.runtime.model.passes.clear()
     deepfool(task)
-    assert task.runtime.passes["backward"] <= 2 * 9 * len(task)
+    assert task.runtime.model.passes["backward"] <= 2 * 9 * len(task)
 
 
 def test_cw_with_a_search_nears_the_boundary_where_a_small_c_fails():

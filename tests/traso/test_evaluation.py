@@ -70,9 +70,9 @@ def test_only_an_accuracy_figure_stops_early(digits_model, digits_test):
     images, budget = digits_test[:100], Linf(0.5)
     runtime, backward = Runtime(digits_model, images), []
     for scorer in (None, lambda pixels, logits: logits[:, 0]):
-        runtime.passes.clear()
+        runtime.model.passes.clear()
         evaluate(runtime, images, plan_attacks(["pgd-50"], [budget]), [budget], scorer=scorer)
-        backward.append(runtime.passes["backward"])
+        backward.append(runtime.model.passes["backward"])
     assert backward[0] < 500
     assert backward[1] == 5000
 

@@ -17,10 +17,10 @@ from traso.detect.detector import Fitted
 from traso.detect.detectors.dual import Dual
 from traso.detect.detectors.methods import DetectionMethod
 from traso.models.copying import copy_model
+from traso.models.examination import Examination, examine
 from traso.models.outputs import Reading
 from traso.models.probe import probe_images
 from traso.runtime import Runtime
-from traso.runtime.examination import Examination, examine
 
 LINEAR = Linear(classes=4, count=40)
 EPS = LINEAR.middle_budget("linf")

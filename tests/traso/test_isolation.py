@@ -18,9 +18,10 @@ from torch.utils.data import TensorDataset
 import traso
 from tests.models import Wrapped
 from traso.runtime import RuntimeOptions, allocator
-from traso.runtime.devices import choose_device, true_float32
+from traso.runtime.devices import choose_device
 from traso.runtime.isolation import torch_defaults
 from traso.seeds import generator, seeded
+from traso.torch_internals.settings import true_float32
 
 LABELS = torch.arange(120) % 2
 PIXELS = 0.3 + 0.2 * torch.rand(120, 1, 6, 6, generator=generator(0))

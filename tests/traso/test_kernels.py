@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from traso.runtime.kernels import has_kernels, use_kernels
+from traso.torch_internals.kernels import has_kernels, use_kernels
 
 pytestmark = pytest.mark.skipif(not has_kernels(torch.device("cpu")), reason="needs an x86 processor")
 
@@ -36,7 +36,7 @@ def assert_same_as_torch_s(layer, x):
 def test_a_convolution_of_any_shape(least_work, channels, size, stride, padding, height, width):
     torch.manual_seed(0)
     layer = nn.Conv2d(channels, 5, size, stride, padding % size, bias=height % 2 == 0)
-    with patch("traso.runtime.kernels._LEAST_WORK", least_work):
+    with patch("traso.torch_internals.kernels._LEAST_WORK", least_work):
         assert_same_as_torch_s(layer.to(memory_format=torch.channels_last), torch.rand(5, channels, height, width))
 
 
@@ -56,7 +56,7 @@ def test_layers_that_were_patched_by_hand_are_left_as_they_are():
 
 @pytest.mark.parametrize("least_work", [0, torch.inf], ids=["large", "tiny"])
 def test_second_derivatives_copies_and_torch_func_still_work(monkeypatch, least_work):
-    monkeypatch.setattr("traso.runtime.kernels._LEAST_WORK", least_work)
+    monkeypatch.setattr("traso.torch_internals.kernels._LEAST_WORK", least_work)
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Conv2d(3, 4, 4, 4), nn.Flatten(), nn.Tanh(), nn.Linear(256, 200), nn.Tanh())
     use_kernels(fast := copy.deepcopy(plain.requires_grad_(False)))

@@ -12,9 +12,11 @@ from traso.attacks.verify import Block
 from traso.data.images import Images
 from traso.models.builtin import ARCHITECTURES
 from traso.runtime import Runtime, RuntimeOptions
-from traso.runtime.devices import choose_device, true_float32
+from traso.runtime.devices import choose_device
+from traso.runtime.training import TrainingRuntime
 from traso.seeds import seeded
 from traso.threats.table import STANDARD
+from traso.torch_internals.settings import true_float32
 
 PIXELS = torch.rand(9, 3, 12, 12, generator=torch.Generator().manual_seed(0))
 IMAGES = Images.of(PIXELS, torch.zeros(9, dtype=torch.long))
@@ -54,8 +56,8 @@ class Custom(nn.Module):
 def test_only_what_keeps_the_answer_is_applied(body, tuning):
     model, pixels = used(lambda: Wrapped(Custom(body), torch.clone).train()).model, PIXELS.clone()
     runtime = Runtime(model, IMAGES, RuntimeOptions("cpu"))
-    assert str(runtime.exact.tuning).startswith(tuning)
-    assert ("folded" in str(runtime.exact.tuning)) == ("folded" in tuning)
+    assert str(runtime.model.exact.tuning).startswith(tuning)
+    assert ("folded" in str(runtime.model.exact.tuning)) == ("folded" in tuning)
     assert torch.allclose(runtime.logits(pixels), model(PIXELS.clone()), atol=1e-5)
     assert torch.equal(pixels, PIXELS)
 
@@ -65,7 +67,7 @@ def test_bfloat16_searches_and_float32_judges(name):
     model = used(ARCHITECTURES[name])
     runtime, pixels = Runtime(model, IMAGES, BFLOAT16), PIXELS.clone().requires_grad_()
     (expected,) = torch.autograd.grad(model(pixels)[:, 0].sum(), pixels)
-    assert runtime.fast.tuning.bfloat16
+    assert runtime.model.fast.tuning.bfloat16
     assert (
         torch.cosine_similarity(runtime.gradient(PIXELS, lambda z, _: z[:, 0])[1].flatten(), expected.flatten(), 0)
         > 0.9
@@ -78,18 +80,18 @@ def test_bfloat16_searches_and_float32_judges(name):
 @pytest.mark.parametrize("fragile", [lambda y: y + 300 - 300, lambda y: y + float(y.detach().numpy().mean() * 0)])
 def test_a_model_that_changes_or_fails_in_bfloat16_runs_in_float32(fragile):
     runtime = Runtime(used(lambda: Custom(lambda m, x: fragile(m.conv(x)).flatten(1))), IMAGES, BFLOAT16)
-    assert runtime.fast is runtime.exact
+    assert runtime.model.fast is runtime.model.exact
 
 
 def test_twins_follow_the_trained_weights():
     runtime = Runtime(used(ARCHITECTURES["small-cnn"]), IMAGES, BFLOAT16)
-    model = runtime.trainable()
-    runtime.forward(model, PIXELS * 2).square().sum().backward()
+    model = TrainingRuntime(runtime).trainable()
+    TrainingRuntime(runtime).forward(model, PIXELS * 2).square().sum().backward()
     torch.optim.SGD(model.parameters(), 0.01).step()
-    runtime.load(model)
+    TrainingRuntime(runtime).load(model)
     expected = model.eval()(PIXELS)
     assert torch.allclose(runtime.logits(PIXELS), expected, atol=1e-4)
-    assert torch.allclose(runtime.logits(PIXELS, runtime.fast), expected, atol=0.05 * expected.abs().max().item())
+    assert torch.allclose(runtime.logits(PIXELS, exact=False), expected, atol=0.05 * expected.abs().max().item())
 
 
 @pytest.mark.parametrize(("factor", "kept"), [(1, True), (2, False)])
@@ -109,9 +111,9 @@ def test_costs_and_passes_are_counted():
     runtime = Runtime(Custom(lambda m, x: m.conv(x).flatten(1)), IMAGES, RuntimeOptions("cpu"))
     assert runtime.cost.multiply_adds == 400 * 27 + 400 * 5
     assert runtime.gradients.usable
-    runtime.passes.clear()
+    runtime.model.passes.clear()
     runtime.gradient(PIXELS, lambda z, _: z[:, 0])
-    assert runtime.passes == {"forward": 9, "backward": 9}
+    assert runtime.model.passes == {"forward": 9, "backward": 9}
 
 
 def test_tf32_is_off_for_verdicts_and_then_as_it_was():

@@ -10,6 +10,7 @@ from tests.models import Linear
 from traso.data.images import Images
 from traso.runtime import Runtime
 from traso.runtime.team import Team
+from traso.runtime.training import TrainingRuntime
 from traso.search.fitness import Fitness
 from traso.search.optimize import optimize_strategy
 from traso.search.rules import ENGINES, PAPER, SINGLE, TRAINING, SearchSize
@@ -83,7 +84,7 @@ def test_fitness_has_the_value_of_its_formula(rules):
     stepped = weight.detach() - lr * gradients[0], bias.detach() - lr * gradients[1]
     probe = Images.of(linear.images, labels)
     runtime = Runtime(linear.model, probe)
-    fitness = Fitness(runtime, runtime.trainable(), probe, budget, lr, rules)
+    fitness = Fitness(runtime, TrainingRuntime(runtime).trainable(), probe, budget, lr, rules)
     expected = -rules.weights[0] * loss(*stepped, budget.eps) - rules.weights[1] * loss(*stepped, 0)
     assert fitness(Strategy(0.03, 0.01, 8)) == pytest.approx(float(expected), rel=1e-3 if rules.shared_steps else 1e-4)
 
@@ -91,7 +92,7 @@ def test_fitness_has_the_value_of_its_formula(rules):
 def test_scoring_changes_neither_the_model_nor_later_scores(digits_model, digits_test):
     probe = digits_test[:40]
     runtime = Runtime(digits_model, probe)
-    model = runtime.trainable()
+    model = TrainingRuntime(runtime).trainable()
     before, fitness = copy.deepcopy(model.state_dict()), Fitness(runtime, model, probe, Linf(0.1), 0.1)
     first, other, again = (fitness(Strategy(eps, 0.02, 4)) for eps in (0.1, 0.05, 0.1))
     assert first == again != other
@@ -133,19 +134,21 @@ def test_a_search_starts_from_the_best_of_the_last():
 def test_a_longer_attack_goes_on_from_a_shorter_one(digits_model, digits_test):
     probe = digits_test[:40]
     runtime = Runtime(digits_model, probe)
-    fresh, shared = (Fitness(runtime, runtime.trainable(), probe, Linf(0.1), 0.1) for _ in range(2))
+    fresh, shared = (Fitness(runtime, TrainingRuntime(runtime).trainable(), probe, Linf(0.1), 0.1) for _ in range(2))
     expected = fresh(Strategy(0.1, 0.02, 7))
     shared(Strategy(0.1, 0.02, 4))
-    runtime.passes.clear()
+    runtime.model.passes.clear()
     assert shared(Strategy(0.1, 0.02, 7)) == expected
-    assert runtime.passes["backward"] == (3 + 10) * 40
+    assert runtime.model.passes["backward"] == (3 + 10) * 40
 
 
 def test_both_engines_reach_the_same_optimum_of_a_real_fitness(digits_model, digits_test):
     probe = digits_test[:32]
     runtime = Runtime(digits_model, probe)
     pymoo, geatpy = (
-        optimize_strategy(Fitness(runtime, runtime.trainable(), probe, Linf(0.1), 0.02, rules), SearchSize(12, 8))
+        optimize_strategy(
+            Fitness(runtime, TrainingRuntime(runtime).trainable(), probe, Linf(0.1), 0.02, rules), SearchSize(12, 8)
+        )
         for rules in (replace(SINGLE, engine=engine) for engine in ENGINES)
     )
     assert abs(pymoo.best_fitness - geatpy.best_fitness) < 0.05 * np.ptp(pymoo.fitness[0])

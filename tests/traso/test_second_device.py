@@ -86,7 +86,7 @@ def test_built_in_models_take_28_pixels_and_are_still_folded(name, mac):
     network, pixels = ARCHITECTURES[name](in_chans=1).eval(), torch.rand(2, 1, 28, 28, generator=generator(0))
     runtime = Runtime(network, Images.of(pixels))
     assert torch.allclose(runtime.logits(pixels.to("mps")).cpu(), network(pixels), atol=1e-5)
-    assert any(runtime.exact.tuning.folds.values())
+    assert any(runtime.model.exact.tuning.folds.values())
 
 
 @pytest.mark.parametrize(

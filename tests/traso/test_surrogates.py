@@ -107,10 +107,10 @@ def test_a_threshold_has_a_slope_whose_area_is_its_height():
 def test_a_sound_model_keeps_its_own_gradients(name):
     with seeded(0):
         runtime = Runtime(ARCHITECTURES[name](), Images.of(PIXELS), RuntimeOptions("cpu"))
-    runtime.passes.clear()
+    runtime.model.passes.clear()
     assert not runtime.gradients.surrogate
     assert runtime.gradients.usable
-    assert runtime.passes == {"forward": 5, "backward": 1}
+    assert runtime.model.passes == {"forward": 5, "backward": 1}
 
 
 def test_a_sigmoid_that_is_only_a_gate_is_not_taken_for_the_models_end():

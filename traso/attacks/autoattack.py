@@ -95,7 +95,7 @@ def _square_padding(task: Task) -> tuple[int, int, int, int]:
 def _standard(task: Task, seed: int) -> Any:
     from pyautoattack import AutoAttack
 
-    model, budget = LibraryModel(task, task.runtime.exact), task.budget
+    model, budget = LibraryModel(task, task.runtime.module(exact=True)), task.budget
     return AutoAttack(model, norm=NORM_NAMES[type(budget)], eps=budget.eps, seed=seed, device=task.runtime.device)
 
 

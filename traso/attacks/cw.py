@@ -56,7 +56,7 @@ def _minimise(
         distance = L2.size(shown - task.images)
         worth_asking = (shortfall == 0) & ((distance < nearest[rows]) | ~won[rows])
         asked = worth_asking.nonzero().squeeze(1)
-        exact = logits[asked] if task.model is task.runtime.exact else task.runtime.logits(shown[asked])
+        exact = logits[asked] if task.model is task.runtime.module(exact=True) else task.runtime.logits(shown[asked])
         sure = asked[task[asked].is_adversarial(exact) & (task[asked].margin(exact) >= confidence)]
         won[rows[sure]] = True
         closer = sure[distance[sure] < nearest[rows[sure]]]

@@ -66,8 +66,7 @@ class Steps:
         cooling = [replace(self.surrogate, temperature=heat * _COOLING ** (n / self.count)) for n in range(self.count)]
         # Momentum would carry on the direction of a hotter step.
         rule = cosine_step(self.count, self.first_size, 0 if heat else _MOMENTUM)
-        twin = task.runtime.exact if self.exact else None
-        return run(task, start, rule, self.count, keep_best=True, owners=owners, twin=twin, surrogates=cooling)
+        return run(task, start, rule, self.count, keep_best=True, owners=owners, exact=self.exact, surrogates=cooling)
 
     def _from_outside(self, task: Task, run: Callable[..., AttackResult]) -> Tensor:
         """Follow an example inwards from larger budgets, which reach past the flat region around an image."""

@@ -67,7 +67,7 @@ def _choose_targets(task: Task, logits: Tensor, choice: Choice) -> Tensor:
         stepped = pgd_loop(
             trial, task.images, cosine_step(1), 1, margin, targets=targets, surrogates=[choice.best]
         ).images
-        reached = margin(task.runtime.logits(stepped, task.runtime.fast), task.labels, targets)
+        reached = margin(task.runtime.logits(stepped, exact=False), task.labels, targets)
         gaps.append(gap_left(reached, margin(logits, task.labels, targets)))
     return rivals.gather(1, torch.stack(gaps, 1).argsort(stable=True)[:, :_TARGETS])
 

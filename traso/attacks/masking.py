@@ -40,5 +40,5 @@ def differentiates_inside(runtime: Runtime, images: Tensor) -> bool:
 
     # Not by `runtime.logits`, whose replay of a CUDA graph would run no Python.
     with torch.no_grad(), uncompiled(), Watch():
-        runtime.exact(images[:2])
+        runtime.module(exact=True)(images[:2])
     return not calls.isdisjoint((torch.autograd.grad, torch.autograd.backward, Tensor.backward))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from traso.attacks.losses import Loss, log_odds
 from traso.attacks.task import Task
@@ -34,7 +34,7 @@ class AttackState:
     def value(self, loss: Loss, logits: Tensor, rows: slice = slice(None)) -> Tensor:
         return loss(logits, self.task.labels[rows], None if self.targets is None else self.targets[rows])
 
-    def loss_and_grad(self, loss: Loss, twin: nn.Module, surrogate: Surrogate | None) -> tuple[Tensor, Tensor]:
+    def loss_and_grad(self, loss: Loss, exact: bool, surrogate: Surrogate | None) -> tuple[Tensor, Tensor]:
         """The loss at the point, and its gradient."""
         values: list[Tensor] = []
 
@@ -42,7 +42,7 @@ class AttackState:
             values.append((value := self.value(loss, logits, rows)).detach())
             return value
 
-        self.logits, gradient = self.task.runtime.gradient(self.point, kept, twin, surrogate)
+        self.logits, gradient = self.task.runtime.gradient(self.point, kept, exact=exact, surrogate=surrogate)
         return torch.cat(values) if values else self.best_value, gradient
 
 
@@ -72,7 +72,7 @@ def pgd_loop(
     keep_best: bool = False,
     targets: Tensor | None = None,
     owners: Tensor | None = None,
-    twin: nn.Module | None = None,
+    exact: bool = False,
     surrogates: Sequence[Surrogate] = (),
 ) -> AttackResult:
     """AttackState `loss` towards `targets`, and return each row's last point, or its best.
@@ -82,16 +82,15 @@ def pgd_loop(
     Without that or `keep_best`, nothing here waits for the device.
     """
     runtime, places = task.runtime, torch.arange(len(task), device=start.device)
-    twin = runtime.fast if twin is None else twin
     owners = places if owners is None else owners
     images, broken = start.clone(), torch.zeros_like(places, dtype=torch.bool)
     values = start.new_full((len(task),), -torch.inf)
     state = AttackState(task, places, task.targets if targets is None else targets, start, start, values.clone())
     for step in range(steps + keep_best):
         if step < steps:
-            value, gradient = state.loss_and_grad(loss, twin, surrogates[step] if surrogates else None)
+            value, gradient = state.loss_and_grad(loss, exact, surrogates[step] if surrogates else None)
         else:
-            state.logits = runtime.logits(state.point, twin)
+            state.logits = runtime.logits(state.point, exact=exact)
             value = state.value(loss, state.logits)
         if keep_best:
             better = value > state.best_value

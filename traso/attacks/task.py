@@ -39,7 +39,7 @@ class Task:
     @property
     def model(self) -> nn.Module:
         """Raw pixels to logits, at the speed that suits a search."""
-        return self.runtime.fast
+        return self.runtime.module(exact=False)
 
     def __len__(self) -> int:
         return len(self.images)

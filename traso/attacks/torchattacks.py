@@ -43,7 +43,7 @@ def torchattacks_method(name: str) -> AttackMethod:
     scaled = {"alpha": None} if "alpha" in defaults and "eps" in defaults else {}
 
     def run(task: Task, **settings: Any) -> Tensor:
-        twin = task.runtime.fast if name in _ONLY_SEARCH else task.runtime.exact
+        twin = task.runtime.module(exact=name not in _ONLY_SEARCH)
         with library_run(task) as seed, blame_input(f"torchattacks:{name} failed"), torch.enable_grad():
             ours = {"eps": task.budget.eps, "norm": NORM_NAMES[type(task.budget)], "seed": seed}
             ours["n_classes"] = min(task.runtime.classes, 10) if name == "APGDT" else task.runtime.classes

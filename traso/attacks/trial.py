@@ -64,6 +64,6 @@ def _differs(task: Task, surrogate: Surrogate) -> bool:
     """Whether the model has anything for this surrogate to change."""
     few, gradient = task[:2], task.runtime.gradient
     with suppress_failure():
-        own, other = (gradient(few.images, few.margin, None, how)[1].flatten(1) for how in (None, surrogate))
+        own, other = (gradient(few.images, few.margin, surrogate=how)[1].flatten(1) for how in (None, surrogate))
         return bool(torch.cosine_similarity(own, other, eps=1e-20).mean() < 0.95)
     return False

@@ -19,6 +19,7 @@ from traso.models.classifier import Classifier, ModelCard
 from traso.models.outputs import predict
 from traso.models.pairing import classes_to_match, framed_images
 from traso.runtime import Runtime
+from traso.runtime.torch_model import TorchModel
 from traso.seeds import generator
 
 Source = tuple[Dataset, str]
@@ -190,14 +191,17 @@ def _label_orders(sample: Sample, card: ModelCard) -> Iterator[Alternative]:
 
 
 def _other_parts(sample: Sample, card: ModelCard) -> Iterator[Alternative]:
-    runtime = sample.runtime
+    model = sample.runtime.model
 
+    @torch.no_grad()
     def answer(twin: nn.Module, rows: Tensor) -> Tensor:
-        return predict(runtime.logits(sample.pixels(rows), twin))
+        return predict(torch.cat([twin(some) for some in sample.pixels(rows).split(model.batch_size)]))
 
-    for part in runtime.reading.rivals if card.output is None else ():
-        take, keep = {"output": str(part)}, {"output": str(runtime.reading.part)}
-        answers = partial(answer, runtime.reading_part(part))
+    if not isinstance(model, TorchModel) or card.output is not None:
+        return
+    for part in model.reading.rivals:
+        take, keep = {"output": str(part)}, {"output": str(model.reading.part)}
+        answers = partial(answer, model.reading_part(part))
         yield sample.answered(answers, how=f"by part {part} of its output", take=take, keep=keep)
 
 

@@ -10,10 +10,10 @@ from torch import nn
 from traso.errors import InputError, blame_input, check_choice, look_up
 from traso.models.builtin import ARCHITECTURES
 from traso.models.classifier import Classifier, ModelCard
+from traso.models.examination import takes
 from traso.models.heads import replace_head
 from traso.models.libraries import timm_facts, timm_with, torchvision_facts, torchvision_with
 from traso.models.weights import State, load_weights, renamed_for
-from traso.runtime.examination import takes
 from traso.seeds import seeded
 from traso.usercode import SourceFile, names_file, read_reference
 

@@ -103,3 +103,9 @@ def predict(logits: Tensor) -> Tensor:
 def logit_scale(logits: Tensor) -> Tensor:
     """The size of each row's two leading logits. The rest may be huge, where a model rules classes out."""
     return logits.topk(2).values.nan_to_num(0.0, 0.0, 0.0).abs().amax(1)
+
+
+def same_logits(logits: Tensor, reference: Tensor, tolerance: float = 1e-4) -> bool:
+    """Whether each logit is within this share of its own size and of that of the leading logits."""
+    allowed = tolerance * float(logit_scale(reference).max())
+    return torch.allclose(logits, reference, rtol=tolerance, atol=allowed, equal_nan=True)

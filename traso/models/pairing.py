@@ -16,7 +16,7 @@ from traso.data.labels import are_names, are_numbers, match_classes
 from traso.data.pixels import Array
 from traso.errors import InputError
 from traso.models.classifier import Classifier, ModelCard
-from traso.runtime.examination import examine, takes
+from traso.models.examination import examine, takes
 
 
 def input_shape(card: ModelCard, dataset: Dataset) -> Shape:

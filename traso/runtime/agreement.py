@@ -9,10 +9,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from traso.errors import suppress_failure
-from traso.models.outputs import logit_scale
+from traso.models.outputs import same_logits
 
-Model = Callable[[Tensor], Tensor]
-# The largest error in a logit, as a share of its own size and that of the leading logits.
+Forward = Callable[[Tensor], Tensor]
 _FLOAT32_ERROR, _BFLOAT16_ERROR = 1e-4, 0.05
 _LEAST_COSINE = 0.9
 
@@ -25,11 +24,6 @@ def input_gradient(values: Tensor, images: Tensor, *, retain_graph: bool = False
     return gradient.nan_to_num(0.0, 0.0, 0.0)
 
 
-def same_logits(logits: Tensor, reference: Tensor, tolerance: float = _FLOAT32_ERROR) -> bool:
-    allowed = tolerance * float(logit_scale(reference).max())
-    return torch.allclose(logits, reference, rtol=tolerance, atol=allowed, equal_nan=True)
-
-
 @dataclass(frozen=True)
 class Response:
     """A model's logits on a few images, and the gradient of the gap between two of them."""
@@ -40,7 +34,7 @@ class Response:
     gradient: Tensor
 
     @classmethod
-    def of(cls, model: Model, images: Tensor, pair: Tensor | None = None) -> "Response":
+    def of(cls, model: Forward, images: Tensor, pair: Tensor | None = None) -> "Response":
         with torch.enable_grad():
             images = images.detach().clone().requires_grad_()
             logits = model(images)
@@ -48,7 +42,7 @@ class Response:
             gradient = input_gradient(logits.gather(1, pair).diff(), images)
         return cls(images.detach(), logits.detach(), pair, gradient.flatten(1))
 
-    def is_matched_by(self, model: Model, *, bfloat16: bool) -> bool:
+    def is_matched_by(self, model: Forward, *, bfloat16: bool) -> bool:
         with suppress_failure(), warnings.catch_warnings(action="ignore"):
             other = Response.of(model, self.images, self.pair)
             cosine = F.cosine_similarity(other.gradient, self.gradient, eps=1e-20)[self.gradient.any(1)]

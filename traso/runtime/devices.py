@@ -3,8 +3,6 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -14,7 +12,6 @@ from traso.errors import InputError, check_choice, first_line
 from traso.runtime.team import Team
 
 log = logging.getLogger(__name__)
-_OPERATIONS = ("conv", "rnn", "matmul")
 
 
 @dataclass(frozen=True)
@@ -69,31 +66,3 @@ def _cuda_problem(index: int | None = None) -> str | None:
 @cache
 def _warn_once(message: str) -> None:
     log.warning(message)
-
-
-def has_native_bfloat16(device: torch.device) -> bool:
-    """Emulated bfloat16 is slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-
-
-@contextmanager
-def true_float32(device: torch.device) -> Iterator[None]:
-    """Compute float32 in full. cuDNN uses TF32 by default, and a user's program may have lowered the others."""
-    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
-    backends = [
-        backend
-        for backend in (("mkldnn", "cuda") if device.type == "cuda" else ("mkldnn",))
-        if any(read(backend, operation) not in ("none", "ieee") for operation in _OPERATIONS)
-    ]
-    # A switch that is not set reads as the one above it. So they are changed from the top, and only where they
-    # still differ: putting back an inherited value would cut a switch off from the caller's later settings.
-    switches = [("generic", "all")] if backends and read("generic", "all") != "none" else []
-    switches += [(backend, operation) for backend in backends for operation in ("all", *_OPERATIONS)]
-    with ExitStack() as undo:
-        for switch in switches:
-            if (before := read(*switch)) != "ieee":
-                undo.callback(write, *switch, before)
-                write(*switch, "ieee")
-        yield

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from traso.models.copying import copy_model
+from traso.torch_internals.foreach import foreach
 
 # The name of each BatchNorm, and of the convolution whose output it alone takes, if there is one.
 Folds = dict[str, str | None]
@@ -79,7 +80,7 @@ def folded_state(model: nn.Module, folds: Folds) -> dict[str, Tensor]:
         found = [state.get(f"{name}.{part}") for name in names]
         return torch.cat([torch.full_like(m, missing) if t is None else t for t, m in zip(found, means, strict=True)])
 
-    scales = torch.cat(torch._foreach_add(variances, floors)).rsqrt() * each(folds, "weight", 1)
+    scales = torch.cat([*foreach("add", variances, floors)]).rsqrt() * each(folds, "weight", 1)
     shifts = (each(folds.values(), "bias", 0) - torch.cat(means)) * scales + each(folds, "bias", 0)
     widths = [len(mean) for mean in means]
     for (norm, conv), scale, shift in zip(folds.items(), scales.split(widths), shifts.split(widths), strict=True):

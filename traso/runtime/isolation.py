@@ -6,12 +6,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import overrides
-from torch.utils._device import DeviceContext
 
 from traso.runtime.allocator import free_large_block, reserved_heap
-from traso.runtime.devices import true_float32
 from traso.seeds import fork_rng
+from traso.torch_internals.settings import true_float32, without_default_device
 
 _AUTOCAST_DEFAULTS = {"cpu": torch.bfloat16, "cuda": torch.float16, "mps": torch.float16}
 
@@ -31,7 +29,7 @@ def torch_defaults() -> Iterator[None]:
     make other threads draw the same numbers again.
     """
     free_large_block()
-    with _without_default_device(), _process_defaults(), _without_autocast():  # noqa: SIM117
+    with without_default_device(), _process_defaults(), _without_autocast():  # noqa: SIM117
         with torch.inference_mode(False), torch.enable_grad():
             yield
 
@@ -79,24 +77,6 @@ class _ProcessDefaults:
 
 
 _process_defaults = _ProcessDefaults()
-
-
-@contextmanager
-def _without_default_device() -> Iterator[None]:
-    """A default device is a mode on torch's stack. One for the CPU would slow each call, and move GPU tensors."""
-
-    def replace_modes(modes: list[overrides.TorchFunctionMode]) -> None:
-        for _ in overrides._get_current_function_mode_stack():
-            overrides._pop_mode()
-        for mode in modes:
-            overrides._push_mode(mode)
-
-    before = overrides._get_current_function_mode_stack()
-    replace_modes([mode for mode in before if not isinstance(mode, DeviceContext)])
-    try:
-        yield
-    finally:
-        replace_modes(before)
 
 
 @contextmanager

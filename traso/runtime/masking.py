@@ -8,13 +8,13 @@ from torch import Tensor
 
 from traso.errors import InputError, suppress_failure
 from traso.runtime.agreement import Response, same_logits
-from traso.runtime.backward_graph import has_custom_backward
 from traso.runtime.bpda import BPDA
-from traso.runtime.kernels import without_kernels
 from traso.runtime.squashing import Squashing
 from traso.runtime.surrogate import Surrogate, uncompiled
 from traso.runtime.twin import Twin
 from traso.seeds import generator
+from traso.torch_internals.backward_graph import has_custom_backward
+from traso.torch_internals.kernels import without_kernels
 
 # Short enough for any network to be nearly linear along it, and long enough to clear float32's rounding.
 _SHORT_STEP, _SHORT_STEP_VALUES = 0.25 / 255, 3 * 32 * 32

@@ -6,7 +6,7 @@ from functools import cache
 from torch import Tensor
 from torch.nn import functional as F
 
-from traso.runtime.agreement import Model, input_gradient
+from traso.runtime.agreement import Forward, input_gradient
 from traso.runtime.graphs import Recorder, Replayed, is_recording
 
 _SMALLEST = 16
@@ -15,7 +15,7 @@ _REHEARSALS = 6
 
 
 class Passes:
-    def __init__(self, twin: Model) -> None:
+    def __init__(self, twin: Forward) -> None:
         self._twin = twin
 
     def logits(self, images: Tensor) -> Tensor:
@@ -30,7 +30,7 @@ class Passes:
 class GpuPasses(Passes):
     """cuDNN plans anew for each batch size, so batches are padded to a few sizes. Those in much use are replayed."""
 
-    def __init__(self, twin: Model, batch_size: int, recorder: Recorder, largest_graph: float) -> None:
+    def __init__(self, twin: Forward, batch_size: int, recorder: Recorder, largest_graph: float) -> None:
         super().__init__(twin)
         self._batch_size, self._largest_graph = batch_size, largest_graph
         self._replayed = cache(lambda function, shape: Replayed(recorder, function, rehearsals=_REHEARSALS))

@@ -7,8 +7,8 @@ from torch import nn
 
 from traso.data.images import Images
 from traso.errors import InputError, first_line, is_out_of_memory
+from traso.models.examination import output_widths
 from traso.runtime.devices import choose_device
-from traso.runtime.examination import output_widths
 
 log = logging.getLogger(__name__)
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from traso.runtime.backward_graph import keep_finite, with_soft_scripted_relus
 from traso.runtime.bpda import BPDA
-from traso.runtime.kernels import without_kernels
-from traso.runtime.softening import Softening, with_gradient_of
+from traso.runtime.softening import Softening, rectifier_slope, with_gradient_of
 from traso.runtime.squashing import Squashing
+from traso.torch_internals.backward_graph import keep_finite, with_soft_scripted_relus
+from traso.torch_internals.kernels import without_kernels
 
 _INSIDE = 1e-6
 
@@ -37,7 +37,7 @@ class Surrogate:
         forward: Callable[[Tensor], Tensor] = model
         softens_relus = self.temperature and not self.softmax_only
         if softens_relus and any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-            forward = partial(with_soft_scripted_relus, model, self.temperature)
+            forward = partial(with_soft_scripted_relus, model, partial(rectifier_slope, temperature=self.temperature))
         if self.finite:
             # At black or white itself, a root or a logarithm has no finite slope.
             images = with_gradient_of(images, images.clamp(_INSIDE, 1 - _INSIDE))

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from traso.models.copying import copy_model
 from traso.models.outputs import Logits
-from traso.runtime.devices import true_float32
 from traso.runtime.folding import Folds, folded_state, remove_norms
-from traso.runtime.kernels import plain_attention, use_kernels
 from traso.runtime.surrogate import Surrogate
+from traso.torch_internals.kernels import plain_attention, use_kernels
+from traso.torch_internals.settings import true_float32
 
 
 @dataclass(frozen=True)

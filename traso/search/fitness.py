@@ -14,11 +14,13 @@ from traso.attacks.task import Task
 from traso.data.images import Images
 from traso.models.copying import copy_model
 from traso.runtime import Runtime
-from traso.runtime.devices import true_float32
+from traso.runtime.training import TrainingRuntime
 from traso.search.rules import PAPER, Rules
 from traso.search.strategy import Strategy
 from traso.seeds import generator, seeded
 from traso.threats.threat import Threat
+from traso.torch_internals.foreach import foreach
+from traso.torch_internals.settings import true_float32
 
 # A diverged step scores this, since the search cannot rank NaN.
 WORST = -1e30
@@ -42,16 +44,16 @@ class Fitness:
         rules: Rules = PAPER,
         seed: int = 0,
     ) -> None:
-        """`model` comes from `runtime.trainable()`. The runtime is left with other weights."""
+        """`model` comes from `TrainingRuntime.trainable()`. The runtime is left with other weights."""
         runtime.gradients.require_for_training()
         self.rules, self.budget, self.lr, self.team = rules, budget, lr, runtime.team
-        self._runtime, self._model, self._seed = runtime, model, seed
+        self._runtime, self._training, self._model, self._seed = runtime, TrainingRuntime(runtime), model, seed
         self._stepped = copy_model(model).train()
         self._task = Task(runtime, probe.read(runtime.device), probe.labels.to(runtime.device), budget)
         self._standard = Strategy.standard(budget)
         self._last_attack = Strategy(0, 0, 0), self._task.images
         if rules.shared_steps:
-            runtime.fast.load(model)
+            self._training.load(model, for_verdicts=False)
             # From another start than the candidates', or the step would favour those that copy it.
             self._shared = self._attack(self._standard, self._start(self._standard, -1))
 
@@ -65,13 +67,13 @@ class Fitness:
             values = [float(self._after_step(strategy, start).mean()) for start in range(1, _OTHER_STARTS + 1)]
             return statistics.stdev(values) if all(map(math.isfinite, values)) else 0.0
         after = self._after_step(strategy)
-        self._runtime.load(self._model)
+        self._training.load(self._model)
         return float((after - self._each_image()).std().nan_to_num(0.0, 0.0)) / math.sqrt(len(after))
 
     def _after_step(self, strategy: Strategy, start: int = 0) -> Tensor:
-        self._runtime.fast.load(self._model)
+        self._training.load(self._model, for_verdicts=False)
         self._step(self._attack(strategy, self._start(strategy, start)) if start else self._examples(strategy))
-        self._runtime.load(self._stepped)
+        self._training.load(self._stepped)
         return self._each_image()
 
     def _examples(self, strategy: Strategy) -> Tensor:
@@ -108,17 +110,18 @@ class Fitness:
     @torch.enable_grad()
     def _step(self, examples: Tensor) -> None:
         """w′ = w − η ∇ loss. BatchNorm uses the batch, as in training, and keeps its running statistics."""
-        stepped, model, tuning = self._stepped, self._model, self._runtime.exact.tuning
+        stepped, model = self._stepped, self._model
         # The probe is one batch, unless the user has limited their size.
         parts = max(1, len(examples) // max(2, self._runtime.options.batch_size or len(examples)))
         stepped.zero_grad()
         with torch.no_grad():
-            torch._foreach_copy_([*stepped.parameters()], [*model.parameters()])
+            foreach("copy_", [*stepped.parameters()], [*model.parameters()])
         with seeded(self._seed, "dropout"), true_float32(self._runtime.device):
             for images, labels in zip(examples.tensor_split(parts), self._task.labels.tensor_split(parts), strict=True):
-                (F.cross_entropy(tuning.run(stepped, images), labels, reduction="sum") / len(examples)).backward()
+                logits = self._training.forward(stepped, images, exact=True)
+                (F.cross_entropy(logits, labels, reduction="sum") / len(examples)).backward()
         with torch.no_grad():
             moved = {weight.data: weight.grad for weight in stepped.parameters() if weight.grad is not None}
-            torch._foreach_sub_(list(moved), list(moved.values()), alpha=self.lr)
+            foreach("sub_", list(moved), list(moved.values()), alpha=self.lr)
             for buffer, original in zip(stepped.buffers(), model.buffers(), strict=True):
                 buffer.copy_(original)

@@ -13,6 +13,7 @@ from traso.data.pixels import Array
 from traso.errors import InputError
 from traso.runtime import Runtime
 from traso.runtime.team import Team
+from traso.runtime.training import TrainingRuntime
 from traso.search.fitness import Fitness
 from traso.search.genetic import Space, find_engine, first_population
 from traso.search.rules import Rules, SearchSize
@@ -48,7 +49,7 @@ def search_once(
     """For a model as it is, outside a training run."""
     if not lr > 0:
         raise InputError(f"--lr must be above 0, got {lr:g}.")
-    fitness = Fitness(runtime, runtime.trainable(), probe, budget, lr, rules, seed)
+    fitness = Fitness(runtime, TrainingRuntime(runtime).trainable(), probe, budget, lr, rules, seed)
     return optimize_strategy(fitness, size, seed=seed, progress=progress)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from traso.runtime.team import Team
+from traso.torch_internals.foreach import foreach
 
 # Fractions of the run. Without a warm-up, the average lags at chance and AWP can collapse.
 _AVERAGING_FROM, AWP_FROM = 0.025, 0.05
@@ -24,7 +25,7 @@ def averaging_share(step: int, steps: int) -> float:
 def update_average(average: nn.Module, model: nn.Module, share: Tensor) -> None:
     """Weights and BatchNorm statistics. Counters stay as they are."""
     kept, live = ([t for t in (*m.parameters(), *m.buffers()) if t.is_floating_point()] for m in (average, model))
-    torch._foreach_add_(kept, torch._foreach_mul(torch._foreach_sub(live, kept), share))
+    foreach("add_", kept, foreach("mul", foreach("sub", live, kept), share))
 
 
 @contextmanager
@@ -38,12 +39,12 @@ def perturbed_weights(model: nn.Module, loss: Callable[[], Tensor], gamma: float
         for buffer, before in zip(model.buffers(), buffers, strict=True):
             buffer.copy_(before)
         team.average(gradients)
-        sizes, slopes = (torch.stack(torch._foreach_norm(tensors)) for tensors in (weights, list(gradients)))
-        shifts = torch._foreach_mul(gradients, (gamma * sizes / (slopes + 1e-20)).unbind())
-        torch._foreach_add_(weights, shifts)
+        sizes, slopes = (torch.stack([*foreach("norm", tensors)]) for tensors in (weights, list(gradients)))
+        shifts = foreach("mul", gradients, (gamma * sizes / (slopes + 1e-20)).unbind())
+        foreach("add_", weights, shifts)
     yield
     with torch.no_grad():
-        torch._foreach_sub_(weights, shifts)
+        foreach("sub_", weights, shifts)
 
 
 def logit_adjustment(labels: Tensor, classes: int) -> Tensor:

@@ -41,7 +41,7 @@ def from_nearby(task: Task, strategy: Strategy, done: Tensor) -> Examples:
 
 def trades_attack(task: Task, strategy: Strategy, done: Tensor) -> Examples:
     """Move the output as far as possible from the clean one. At the clean image that has no gradient."""
-    clean = task.runtime.logits(task.images, task.model).log_softmax(1)
+    clean = task.runtime.logits(task.images, exact=False).log_softmax(1)
 
     def loss(logits: Tensor, labels: Tensor, log_p: Tensor | None) -> Tensor:
         assert log_p is not None

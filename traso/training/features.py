@@ -46,5 +46,5 @@ def _last_inputs(runtime: Runtime, images: Tensor) -> Tensor:
             seen[:] = inputs[:1]
 
     with nn.modules.module.register_module_forward_pre_hook(keep):
-        logits = runtime.exact(images)
+        logits = runtime.module(exact=True)(images)
     return (seen[0] if seen else logits).reshape(len(images), -1).float()

@@ -14,6 +14,7 @@ from traso.attacks.task import Task
 from traso.errors import InputError, blame_input
 from traso.runtime import Runtime
 from traso.runtime.graphs import Replayed
+from traso.runtime.training import TrainingRuntime
 from traso.search.strategy import Strategy
 from traso.training.addons import AWP_FROM, averaging_share, perturbed_weights, update_average
 from traso.training.augment import augment
@@ -30,8 +31,9 @@ class Learner:
         self.objective = find_objective(recipe.loss)
         if self.objective.make:
             runtime.gradients.require_for_training()
-        self.model = runtime.trainable()
-        self.result = runtime.trainable() if recipe.weight_averaging else self.model
+        self._training = TrainingRuntime(runtime)
+        self.model = self._training.trainable()
+        self.result = self._training.trainable() if recipe.weight_averaging else self.model
         weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         if not weights:
             raise InputError("The model has no weights to train: all of them are frozen.")
@@ -78,14 +80,14 @@ class Learner:
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state["momentum"]})
 
     def _new_attacker(self, strategy: Strategy) -> Replayed[list[Tensor]]:
-        recorder = self._runtime.recorder(self._runtime.fast, self._recipe.batch_size // self._runtime.team.size)
+        recorder = self._training.recorder(None, self._recipe.batch_size // self._runtime.team.size)
         return Replayed(recorder, partial(self._attack, strategy), self.random)
 
     def _new_descender(self, awp: float) -> tuple[Callable[[], None], Callable[..., Tensor]]:
         """Both read the live model, so both are replayed or neither. A user's loss may keep state in Python."""
         replays = self._runtime.team.size == 1 and not self.objective.source
-        recorder = self._runtime.recorder(self.model, self._recipe.batch_size, wanted=replays)
-        load = Replayed(recorder, partial(self._runtime.fast.load, self.model))
+        recorder = self._training.recorder(self.model, self._recipe.batch_size, wanted=replays)
+        load = Replayed(recorder, partial(self._training.load, self.model, for_verdicts=False))
         return load, Replayed(recorder, partial(self._descend, awp))
 
     def _attack(self, strategy: Strategy, images: Tensor, labels: Tensor, done: Tensor) -> list[Tensor]:
@@ -105,7 +107,7 @@ class Learner:
         group["lr"] = rate if group["fused"] else float(rate)
         self._optimizer.zero_grad()
         trial = partial(self._loss, batch)
-        arithmetic = self._runtime.fast.tuning.arithmetic(labels.device)
+        arithmetic = self._training.arithmetic()
         with arithmetic, perturbed_weights(self.model, trial, awp, self._runtime.team) if awp else nullcontext():
             loss = self._shared_loss(batch)
             loss.backward()
@@ -115,7 +117,7 @@ class Learner:
         return loss.detach()
 
     def _forward(self, images: Tensor) -> Tensor:
-        logits = self._runtime.forward(self.model, images)
+        logits = self._training.forward(self.model, images)
         return logits if self._adjustment is None else logits + self._adjustment
 
     def _loss(self, batch: Batch) -> Tensor:

@@ -14,6 +14,7 @@ from traso.callbacks import Progress, no_progress
 from traso.data.images import Images
 from traso.errors import InputError
 from traso.runtime import Runtime, RuntimeOptions
+from traso.runtime.training import TrainingRuntime
 from traso.search.fitness import Fitness
 from traso.search.optimize import optimize_strategy
 from traso.search.strategy import Search, Strategy
@@ -78,7 +79,7 @@ class Training:
             if not math.isfinite(loss):
                 self._diverge(epoch)
                 return
-            self._runtime.load(self._learner.result)
+            TrainingRuntime(self._runtime).load(self._learner.result)
             scores = validate(self._runtime, self._validation, recipe.budget)
             self.checkpoints.offer(epoch + 1, scores, self._learner.result.model)
             figures = {"epoch": epoch + 1, "lr": recipe.rate(epoch / recipe.epochs), "train/loss": loss, **scores}

@@ -18,6 +18,7 @@ from traso.errors import InputError
 from traso.models.copying import copy_model
 from traso.models.weights import State
 from traso.runtime import Runtime, RuntimeOptions
+from traso.runtime.training import TrainingRuntime
 from traso.search.strategy import Search
 from traso.threats.threat import Threat
 from traso.training.checkpoints import Checkpoints
@@ -126,12 +127,12 @@ class Rift:
         """Keep the most accurate mixture of the two models that is still about as robust as the first."""
         model = self._robust_model()
         runtime, robust = Runtime(model, self._validation, self._options), model.state_dict()
-        mixed = runtime.trainable()
+        mixed = (training := TrainingRuntime(runtime)).trainable()
         mixtures = Checkpoints(balanced=are_unequal(self._images.labels), keep_clean=True)
         least = -1.0
         for number, share in enumerate(_SHARES, 1):
             mixed.model.load_state_dict({key: _mix(value.cpu(), tuned[key], share) for key, value in robust.items()})
-            runtime.load(mixed)
+            training.load(mixed)
             scores = validate(runtime, self._validation, self._recipe.budget) | {"rift/share": share}
             accuracy = mixtures.accuracies(scores)[1]
             least = accuracy - _TOLERATED_LOSS if share == 0 else least
@@ -150,7 +151,7 @@ def criticalities(
     (attack,) = plan_attacks(["pgd-10"], [budget])
     examples = torch.cat([block["images"] for block in generate(runtime, images, attack, seed=seed)])
     batches = list(zip(examples.split(_ASCENT_BATCH), images.labels.split(_ASCENT_BATCH), strict=True))
-    model = runtime.trainable().eval()
+    model = (training := TrainingRuntime(runtime)).trainable().eval()
     weights = {
         name: layer.weight
         for name, layer in model.model.named_modules()
@@ -162,7 +163,7 @@ def criticalities(
     def losses(pixels: Tensor, labels: Tensor) -> Iterator[Tensor]:
         """A batch's mean loss, in pieces that fit in memory."""
         for rows in runtime.batches(len(labels)):
-            logits = runtime.forward(model, pixels[rows].to(runtime.device))
+            logits = training.forward(model, pixels[rows].to(runtime.device))
             yield F.cross_entropy(logits, labels[rows].to(runtime.device), reduction="sum") / len(labels)
 
     @torch.no_grad()
@@ -187,7 +188,7 @@ def criticalities(
         weight.requires_grad_(False).copy_(original)
         return highest
 
-    with runtime.fast.tuning.arithmetic(runtime.device):
+    with training.arithmetic():
         before, found = mean_loss(), dict[str, float]()
         for name, highest in zip(weights, runtime.team.share(highest_loss, list(weights.values())), strict=True):
             found[name] = highest - before

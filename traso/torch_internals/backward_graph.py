@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from traso.runtime.softening import Operation, rectifier_slope
+from traso.torch_internals import operators_allowed
 
 _Gradients = tuple[Tensor | None, ...]
 
@@ -33,17 +33,21 @@ def leaves_of(logits: Tensor) -> set[Tensor]:
     return {node.variable for node in _nodes(logits) if hasattr(node, "variable")}
 
 
-def with_soft_scripted_relus(model: Callable[[Tensor], Tensor], temperature: float, images: Tensor) -> Tensor:
+def with_soft_scripted_relus(
+    model: Callable[[Tensor], Tensor], slope_at: Callable[[Tensor], Tensor], images: Tensor
+) -> Tensor:
     """TorchScript runs no Python, so `Softening` misses its operations. The dispatcher still sees them."""
+    if not operators_allowed():
+        raise RuntimeError("softening TorchScript takes private operators")
     slopes: dict[int, tuple[Tensor, Tensor]] = {}
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(
-            self, function: Operation, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+            self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
         ) -> Any:
             if function not in (torch.ops.aten.relu.default, torch.ops.aten.relu_.default):
                 return function(*args, **(kwargs or {}))
-            slope, result = rectifier_slope(args[0], temperature), function(*args)
+            slope, result = slope_at(args[0]), function(*args)
             # Holding the result keeps its address its own.
             slopes[result.data_ptr()] = result.detach(), slope
             return result
@@ -61,6 +65,7 @@ def with_soft_scripted_relus(model: Callable[[Tensor], Tensor], temperature: flo
 
 
 def _nodes(logits: Tensor) -> Iterator[Any]:
+    """The nodes of the graph behind the logits."""
     waiting: list[Any] = [logits.grad_fn]
     seen = set()
     while waiting:

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from traso.torch_internals import operators_allowed
+
 # Below so many weights, a call from Python costs more than it saves.
 _LEAST_WEIGHTS = 1 << 15
 _IMAGE_CHANNELS, _VECTOR = 4, 12
@@ -22,7 +24,7 @@ _suspended = ContextVar("kernels_suspended", default=False)
 
 def has_kernels(device: torch.device) -> bool:
     x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return device.type == "cpu" and x86 and torch.backends.mkldnn.is_available()
+    return device.type == "cpu" and x86 and torch.backends.mkldnn.is_available() and operators_allowed()
 
 
 def use_kernels(model: nn.Module) -> None:
@@ -99,8 +101,8 @@ class _Product(torch.autograd.Function):
         return layer.product(x, backwards, bias).detach()
 
     @staticmethod
-    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Product.apply(slope, context.layer, not context.backwards, None), None, None, None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Product.apply(gradient, context.layer, not context.backwards, None), None, None, None
 
 
 class _Convolution(nn.Conv2d):
@@ -137,20 +139,20 @@ class _Stem(_Convolution):
             return super().by_onednn(x)
         return _ThroughBlocks.apply(x.to(self.weight.dtype), self)
 
-    def image_gradient(self, slope: Tensor, height: int, width: int) -> Tensor:
+    def image_gradient(self, gradient: Tensor, height: int, width: int) -> Tensor:
         size, stride, padding = self.kernel_size[0], self.stride[0], int(self.padding[0])
         block = next(n * stride for n in (1, 2, 4) if self.in_channels * (n * stride) ** 2 >= _VECTOR)
         # How many outputs before a block's own still see it, and how many see it in all.
-        lead = (size - 1 - padding) // stride
-        span = lead + (block - 1 + padding) // stride + 1
+        before = (size - 1 - padding) // stride
+        span = before + (block - 1 + padding) // stride + 1
         if "responses" not in self.prepared:
-            responses = self._responses(block, padding + lead * stride)[:, :, :span, :span]
+            responses = self._responses(block, padding + before * stride)[:, :, :span, :span]
             self.prepared["responses"] = responses.contiguous(memory_format=torch.channels_last)
         needed = [(-(-side // block) - 1) * (block // stride) + span for side in (height, width)]
-        margin = max(0, *(own - lead - has for own, has in zip(needed, slope.shape[2:], strict=True)))
-        # The convolution's own padding is the same on both sides, so any more than `lead` is in whole blocks.
-        extra = -(-max(0, margin - lead) * stride // block)
-        blocks = F.conv2d(slope, self.prepared["responses"], None, block // stride, lead + extra * block // stride)
+        margin = max(0, *(own - before - has for own, has in zip(needed, gradient.shape[2:], strict=True)))
+        # The convolution's own padding is the same on both sides, so any more than `before` is in whole blocks.
+        extra = -(-max(0, margin - before) * stride // block)
+        blocks = F.conv2d(gradient, self.prepared["responses"], None, block // stride, before + extra * block // stride)
         return F.pixel_shuffle(blocks[:, :, extra:, extra:].contiguous(), block)[:, :, :height, :width]
 
     def _responses(self, block: int, before: int) -> Tensor:
@@ -170,8 +172,8 @@ class _ThroughBlocks(torch.autograd.Function):
         return nn.Conv2d.forward(layer, x)
 
     @staticmethod
-    def backward(context: Any, slope: Tensor) -> tuple[Tensor, None]:
-        return context.layer.image_gradient(slope, *context.size), None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return context.layer.image_gradient(gradient, *context.size), None
 
 
 def _is_plain(layer: Any) -> bool:

@@ -14,11 +14,14 @@ from traso.data.images import Images
 from traso.errors import InputError, blame_input, check_choice, suppress_failure
 from traso.models.classifier import Classifier
 from traso.models.copying import M, copy_model
-from traso.models.outputs import Batches, Logits, Reading, Scale, as_scores, log_of, parts_of
+from traso.models.outputs import Batches, Logits, Reading, Scale, as_scores, log_of, parts_of, same_logits
 from traso.models.probe import Probe, probe_images
-from traso.runtime.agreement import same_logits
-from traso.runtime.devices import true_float32
+from traso.torch_internals.settings import true_float32
 
+IS_RANDOM = (
+    "The model is random: two passes over the same images gave different outputs, so no verdict would hold. "
+    "Turn its noise or dropout off in eval mode, or fix its seed inside forward()."
+)
 _CPU = torch.device("cpu")
 _BATCH, _SCALE_IMAGES = 3, 64
 # Kernels round differently for each size of batch, by less than this.
@@ -214,10 +217,7 @@ def _check_repeats(
             "The model keeps state: its answer depends on earlier passes, so no verdict would hold. "
             "Reset that state at the start of forward(), and stop any layer from learning in eval mode."
         )
-    raise InputError(
-        "The model is random: two passes over the same images gave different outputs, so no verdict "
-        "would hold. Turn its noise or dropout off in eval mode, or fix its seed inside forward()."
-    )
+    raise InputError(IS_RANDOM)
 
 
 def _scale(examined: Logits, scores: Tensor, images: Images, device: torch.device) -> Scale:
