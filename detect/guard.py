@@ -53,7 +53,8 @@ class Guard(nn.Module):
     ) -> None:
         super().__init__()
         # A copy, since the guarantee holds for these weights alone.
-        self.model, self.detector = copy_model(model).float().eval().requires_grad_(False), detector
+        self.model, self.detector = copy_model(model).float().requires_grad_(False), detector
+        self.model.eval()
         self.on_error = check_choice(on_error, ("stop", "skip"), "on_error")
         self.pixel_range = pixel_range  # of files with more than 8 bits
         self.register_buffer("_place", next(self.model.parameters(), torch.zeros(0)).new_zeros(0), persistent=False)

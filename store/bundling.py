@@ -2,8 +2,9 @@
 
 import ast
 import os
+import re
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import chdir
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,16 +15,7 @@ from traso.store import trust
 from traso.usercode import SourceFile, forget_runs
 
 T = TypeVar("T")
-# Any use of this fails, so what is left out cannot change an answer unnoticed.
-_LEFT_OUT = b'type("LeftOut", (), {"__bool__": None, "__eq__": None})()'
-_STUB = b'''"""Left out of the export, which answers without it."""
-
-
-def __getattr__(name):
-    if name.startswith("__"):
-        raise AttributeError(name)
-    return %s
-''' % (_LEFT_OUT,)
+Statement = tuple[Path, ast.stmt]
 
 
 @dataclass(frozen=True)
@@ -34,7 +26,7 @@ class Bundle:
     @property
     def names(self) -> list[str]:
         """Of the files that hold anything of the user's, from the main file's folder."""
-        held = (path for path, content in self.files.items() if content not in (_STUB, b""))
+        held = (path for path, content in self.files.items() if content.strip())
         return sorted(Path(os.path.relpath(path, self.main.parent)).as_posix() for path in held)
 
     def write(self, folder: Path) -> SourceFile:
@@ -44,8 +36,8 @@ class Bundle:
         return SourceFile(folder / self.main, self.files[self.main], is_copy=True)
 
 
-def least_bundle(needed: trust.Needed, answers: Callable[[SourceFile], bool], scratch: Path) -> Bundle | None:
-    """Leave out each file, and each text among the settings, without which it `answers` as before.
+def least_bundle(needed: trust.Needed, checks: Sequence[Callable[[SourceFile], bool]], scratch: Path) -> Bundle | None:
+    """Leave out each file, and each statement at the top of a module, without which it passes the checks.
 
     None if it does not do so, away from its project, even with all the files that it imports or names.
     """
@@ -55,7 +47,8 @@ def least_bundle(needed: trust.Needed, answers: Callable[[SourceFile], bool], sc
         forget_runs()
         try:
             with suppress_failure(), chdir(folder):
-                return answers(bundle.write(folder / "project"))
+                source = bundle.write(folder / "project")
+                return all(check(source) for check in checks)
             return False
         finally:
             forget_runs()
@@ -63,10 +56,23 @@ def least_bundle(needed: trust.Needed, answers: Callable[[SourceFile], bool], sc
     whole = next(filter(works, (_whole(source, needed[2]) for source in trust.recall(*needed))), None)
     if whole is None:
         return None
-    others = [path for path, content in whole.files.items() if content and path != whole.main]
-    fewer = _without_files(whole, _spare(others, lambda paths: works(_without_files(whole, paths))))
-    texts = [(path, text) for path, content in fewer.files.items() if path.suffix == ".py" for text in _texts(content)]
-    return _without_texts(fewer, _spare(texts, lambda some: works(_without_texts(fewer, some))))
+    data = [path for path in whole.files if path.suffix != ".py"]
+    fewer = _without_data(whole, _spare(data, lambda paths: works(_without_data(whole, paths))))
+    trees = {path: ast.parse(code) for path, code in fewer.files.items() if path.suffix == ".py"}
+    statements = [(path, own) for path, tree in trees.items() for node in tree.body for own in _one_name_each(node)]
+
+    def shaken(spare: Sequence[Statement]) -> Bundle:
+        kept = _with_all_they_use([own for own in statements if own not in spare], statements)
+        code = {path: "".join(f"{ast.unparse(node)}\n" for own, node in kept if own == path).encode() for path in trees}
+        return replace(fewer, files=fewer.files | code)
+
+    if not works(least := shaken(_spare(statements, lambda spare: works(shaken(spare))))):
+        least = fewer
+    # A file that it names by its whole path is there for the trial, and not for the server.
+    texts = re.findall(
+        r"""['"]([^'"\n]+)['"]""", b"\n".join(least.files[path] for path in trees).decode(errors="replace")
+    )
+    return None if any(os.path.isabs(text) and os.path.isfile(text) for text in texts) else least  # noqa: PTH113, PTH117
 
 
 def _whole(source: SourceFile, neighbours: Mapping[str, str]) -> Bundle:
@@ -87,29 +93,43 @@ def _spare(items: Sequence[T], works_without: Callable[[Sequence[T]], bool], gon
     return first + _spare(items[len(items) // 2 :], works_without, [*gone, *first])
 
 
-def _without_files(bundle: Bundle, paths: Sequence[Path]) -> Bundle:
-    return replace(bundle, files=bundle.files | {path: _STUB if path.suffix == ".py" else b"" for path in paths})
+def _without_data(bundle: Bundle, paths: Sequence[Path]) -> Bundle:
+    return replace(bundle, files={path: content for path, content in bundle.files.items() if path not in paths})
 
 
-def _texts(code: bytes) -> Iterator[slice]:
-    """Where the texts lie that are assigned or passed outside any function."""
-    starts = [0]
-    for line in code.splitlines(keepends=True):
-        starts.append(starts[-1] + len(line))
-    waiting: list[tuple[ast.AST, bool]] = [(ast.parse(code), False)]
-    while waiting:
-        node, is_value = waiting.pop()
-        if isinstance(node, ast.Constant) and isinstance(node.value, str) and is_value:
-            last = starts[(node.end_lineno or 0) - 1] + (node.end_col_offset or 0)
-            yield slice(starts[node.lineno - 1] + node.col_offset, last)
-        elif not isinstance(node, ast.FunctionDef | ast.JoinedStr):
-            is_value = is_value or isinstance(node, ast.Assign | ast.AnnAssign | ast.Call)
-            children = node.values if isinstance(node, ast.Dict) else ast.iter_child_nodes(node)
-            waiting += [(child, is_value) for child in children]
+def _one_name_each(node: ast.stmt) -> list[ast.stmt]:
+    if isinstance(node, ast.ImportFrom):
+        return [ast.ImportFrom(node.module, [name], node.level) for name in node.names]
+    return [node]
 
 
-def _without_texts(bundle: Bundle, texts: Sequence[tuple[Path, slice]]) -> Bundle:
-    files = dict(bundle.files)
-    for path, place in sorted(texts, key=lambda text: -text[1].start):
-        files[path] = files[path][: place.start] + _LEFT_OUT + files[path][place.stop :]
-    return replace(bundle, files=files)
+def _with_all_they_use(needed: Sequence[Statement], statements: Sequence[Statement]) -> list[Statement]:
+    """Add whatever defines or changes a name that they mention, since it may matter in a branch that no trial took."""
+    kept, defined = set(needed), {own: _defined(own[1]) for own in statements}
+    while True:
+        nodes = [node for _, statement in kept for node in ast.walk(statement)]
+        mentioned = {"*", *(getattr(node, key, None) for node in nodes for key in ("id", "attr", "name"))}
+        if kept >= (more := {own for own in statements if defined[own] & mentioned}):
+            return [own for own in statements if own in kept]
+        kept |= more
+
+
+def _defined(node: ast.AST) -> set[str]:
+    """The names that a statement at the top of a module binds, or stores into."""
+    if isinstance(node, ast.If) and "__name__" in ast.unparse(node.test):
+        return set()
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        return {node.name}
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        is_future = getattr(node, "module", None) == "__future__"
+        return {"*" if is_future else alias.asname or alias.name.partition(".")[0] for alias in node.names}
+    if isinstance(getattr(node, "ctx", None), ast.Store):
+        # Keys are often put into the environment.
+        return (
+            set() if "environ" in (target := ast.unparse(node)) else set(re.findall(r"\w+", target)[:1]) | _within(node)
+        )
+    return _within(node)
+
+
+def _within(node: ast.AST) -> set[str]:
+    return {name for child in ast.iter_child_nodes(node) for name in _defined(child)}

@@ -5,10 +5,9 @@ import math
 import re
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from importlib import import_module
 from importlib.metadata import requires
 from pathlib import Path
@@ -59,21 +58,22 @@ def save_for_serving(folder: Path, model: Artifact, detector: Artifact, scratch:
         return torch.allclose(found.distance, expected, equal_nan=True)
 
     (data := scratch / "guard").mkdir(parents=True)
-    for artifact, kind, answers in (
-        (model, stored_model, model_answers),
-        (detector, stored_detector, detector_answers),
-    ):
+    checks: dict[str, list[Callable[[SourceFile], bool]]] = {}
+    for artifact, kind, check in ((model, stored_model, model_answers), (detector, stored_detector, detector_answers)):
         shutil.copyfile(artifact.path, data / f"{artifact.kind}.h5")
-        if needed := kind.needed_file(artifact):
-            if (bundle := least_bundle(needed, answers, scratch / "trials")) is None:
-                raise InputError(
-                    f"Away from its folder, {needed[1]} fails or answers otherwise, so it cannot be served. Have it "
-                    f'name each file that it reads from its own place, as in Path(__file__).parent / "config.json", '
-                    f"and make the {artifact.kind} again."
-                )
-            source = bundle.write(data / artifact.kind)
-            (data / f"{artifact.kind}.txt").write_text(source.path.relative_to(data).as_posix(), encoding="utf-8")
-            names += bundle.names
+        if not (needed := kind.needed_file(artifact)):
+            continue
+        # The model and the detector may come from one file.
+        (own := checks.setdefault(needed[0], [])).append(check)
+        if (bundle := least_bundle(needed, own, scratch / "trials")) is None:
+            raise InputError(
+                f"Away from its folder, {needed[1]} fails or answers otherwise, so it cannot be served. Have it name "
+                'each file that it reads from its own place, as in Path(__file__).parent / "config.json", '
+                f"and make the {artifact.kind} again."
+            )
+        source = bundle.write(data / needed[0])
+        (data / f"{needed[0]}.txt").write_text(source.path.relative_to(data).as_posix(), encoding="utf-8")
+        names += bundle.names
     mlflow_link.configure()
     from mlflow import pyfunc
     from mlflow.models import ModelSignature
@@ -132,11 +132,11 @@ def _load_pyfunc(path: str) -> _Served:
     """MLflow calls this by its name. Whoever serves an MLflow model has chosen to run the code in it."""
     data = Path(path)
 
-    def bundled(kind: str, *needed: Any) -> Iterator[SourceFile]:
-        yield replace(SourceFile.read(data / (data / f"{kind}.txt").read_text(encoding="utf-8")), is_copy=True)
+    def bundled(digest: str, *rest: Any) -> Iterator[SourceFile]:
+        yield replace(SourceFile.read(data / (data / f"{digest}.txt").read_text(encoding="utf-8")), is_copy=True)
 
-    model = stored_model.read_model(Artifact.open(data / "model.h5"), partial(bundled, "model"))
-    detector = stored_detector.read_detector(Artifact.open(data / "detector.h5"), partial(bundled, "detector"))
+    model = stored_model.read_model(Artifact.open(data / "model.h5"), bundled)
+    detector = stored_detector.read_detector(Artifact.open(data / "detector.h5"), bundled)
     guard = Guard(model, detector, on_error="skip")
     # A model that answers otherwise on this machine is refused now, and not at the first request.
     guard(probe_images(detector.shape))

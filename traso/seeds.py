@@ -52,3 +52,9 @@ def _restore_queued_seeds(gpus: Any, queued: dict[str, Any]) -> None:
     if gpus.is_initialized():
         for set_seed in [call[0] for call in gpus._lazy_seed_tracker.get_calls() if call] or [gpus.seed_all]:
             set_seed()
+
+
+def random_streams() -> list[Any]:
+    """The state of the global generators on the host, to compare."""
+    numpy_state: Any = np.random.get_state()  # noqa: NPY002
+    return [random.getstate(), numpy_state[1].tobytes(), numpy_state[2], torch.get_rng_state().numpy().tobytes()]

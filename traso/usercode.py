@@ -59,7 +59,8 @@ class SourceFile:
     @property
     def fingerprint(self) -> str:
         """Its digest, which also changes with the code and the settings that it is `related` to."""
-        files = [SourceFile.read(path).digest for path in sorted(self.related()) if path.suffix in _CODE_AND_SETTINGS]
+        related = self.related() | {file.path for file in self.neighbours().values()}
+        files = [SourceFile.read(path).digest for path in sorted(related) if path.suffix in _CODE_AND_SETTINGS]
         return hashlib.sha256("".join([self.digest, *files]).encode()).hexdigest() if files else self.digest
 
 
@@ -83,9 +84,7 @@ def forget_runs() -> None:
 def _forget_last_run() -> None:
     (run := next(reversed(_runs.values()))).make_way()
     _runs.popitem()
-    # The last of that name, since the program may have had the folder on its path already.
-    if (folder := str(run.roots[0])) in sys.path:
-        del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]
+    sys.path[:] = [entry for entry in sys.path if entry not in run.folders() or entry in run.path_before]
 
 
 def _roots(folder: Path) -> tuple[Path, Path]:
@@ -118,16 +117,29 @@ class _Run:
     module: ModuleType
     roots: tuple[Path, Path]
     before: set[str]  # the modules that were there already
+    path_before: list[str]
     found: dict[str, SourceFile] = field(default_factory=dict)
 
+    def folders(self) -> list[str]:
+        """Where its neighbours are imported from: its roots, and the folders of its project that it put on the path."""
+        added = [(entry, Path(entry).resolve()) for entry in sys.path if entry not in self.path_before]
+        near = [
+            entry
+            for entry, path in added
+            if self.roots[1] in (path, *path.parents) and not path.is_relative_to(sys.prefix)
+        ]
+        return [*map(str, self.roots), *near]
+
     def imported(self) -> dict[str, SourceFile]:
-        for name in (
-            (sys.modules.keys() - self.before - self.found.keys()) if self is next(reversed(_runs.values())) else ()
-        ):
-            file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-            places = [root.joinpath(*name.split(".")) for root in self.roots]
+        if self is not next(reversed(_runs.values())):
+            return self.found
+        roots = [Path(folder).resolve() for folder in self.folders()]
+        for name in sys.modules.keys() - self.before - self.found.keys():
+            file = os.path.abspath(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")  # noqa: PTH100
+            places = [root.joinpath(*name.split(".")) for root in roots]
             expected = [str(place) + ending for place in places for ending in (".py", f"{os.sep}__init__.py")]
-            if file in expected and name.partition(".")[0] != "traso":
+            # torch writes a module of its own into a temporary folder.
+            if file in expected and name.partition(".")[0] not in ("traso", "_remote_module_non_scriptable"):
                 self.found[name] = SourceFile(Path(file), Path(file).read_bytes())
         return self.found
 
@@ -155,9 +167,9 @@ def _run(source: SourceFile) -> _Run:
     earlier = {str(run.roots[0]): file.is_copy for file, run in _runs.items()}
     places = (n for n, entry in enumerate(sys.path) if entry in earlier and (n or earlier[entry]))
     place = 0 if source.is_copy else next(places, len(sys.path))
+    run = _runs[source] = _Run(module, (folder, above), set(sys.modules), list(sys.path))
     sys.path[place:place] = [str(folder), str(above)]
     invalidate_caches()
-    run = _runs[source] = _Run(module, (folder, above), set(sys.modules))
     try:
         with blame_input(f"{source.path} failed when imported"):
             exec(compile(source.code, source.path, "exec"), vars(module))
@@ -168,7 +180,7 @@ def _run(source: SourceFile) -> _Run:
                 f'{source.path} exits when imported. Put what it does as a script under `if __name__ == "__main__":`.'
             ) from None
         raise
-    finally:
-        # The folder above may be anyone's, such as /tmp.
+    # Unless it holds a package, the folder above may be anyone's, such as /tmp.
+    if not (folder / "__init__.py").is_file():
         del sys.path[sys.path.index(str(above), place)]
     return run

@@ -1,5 +1,6 @@
 """`traso import-model`."""
 
+import json
 import logging
 import os
 from dataclasses import replace
@@ -12,7 +13,7 @@ from typer import Argument, Option
 from traso.cli.framework import options
 from traso.cli.framework.frame import Outcome, step_command
 from traso.cli.output.terminal import Table
-from traso.errors import InputError
+from traso.errors import InputError, blame_input
 
 if TYPE_CHECKING:
     from traso.cli.framework.step import Step
@@ -127,5 +128,7 @@ def _class_names(given: str | None) -> tuple[str, ...]:
 
     if given is None:
         return ()
-    is_list = "," in given and not os.path.exists(given)  # noqa: PTH110
-    return tuple(name.strip() for name in given.split(",")) if is_list else read_class_names(Path(given))
+    if "," not in given or os.path.exists(given):  # noqa: PTH110
+        return read_class_names(Path(given))
+    with blame_input("Cannot read --classes", "Give names with commas between them, or a JSON list."):
+        return tuple(str(name).strip() for name in (json.loads(given) if given[0] == "[" else given.split(",")))

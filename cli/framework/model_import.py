@@ -1,6 +1,7 @@
 """Putting a model that the user brings into the store."""
 
 import itertools
+import json
 import shlex
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -50,6 +51,8 @@ def import_command(model: Artifact, facts: Mapping[str, Any]) -> str:
         option, values = key.replace("_", "-"), value if isinstance(value, tuple) else (value,)
         if isinstance(value, bool):
             words.append(f"--{option}" if value else f"--no-{option}")
+        elif any("," in str(one) for one in values):
+            words += [f"--{option}", json.dumps(values)]
         else:
             words += [f"--{option}", ",".join(f"{one:.8g}" if isinstance(one, float) else str(one) for one in values)]
     return shlex.join(words)

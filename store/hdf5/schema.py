@@ -40,7 +40,6 @@ class StoredExamination(_Part):
     width: Annotated[int, Field(gt=0, le=1 << 30)]
     scale: Literal["logits", "probabilities", "sigmoids"]
     batches: Literal["any", "two or more", "one"]
-    rivals: Annotated[list[Count], Field(max_length=1000)]
     shape: Annotated[list[Annotated[int, Field(gt=0, le=8192)]], Field(min_length=3, max_length=3)]
     scores: Annotated[list[Annotated[list[Number], Some]], Some]
 

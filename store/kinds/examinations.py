@@ -38,5 +38,5 @@ def examination_path(store: Path, digest: str) -> Path:
 
 
 def _decode(saved: dict[str, Any]) -> Examination:
-    reading = Reading(saved["part"], saved["width"], saved["scale"], saved["batches"], tuple(saved["rivals"]))
+    reading = Reading(saved["part"], saved["width"], saved["scale"], saved["batches"])
     return Examination(reading, Probe(tuple(saved["shape"]), tuple(map(tuple, saved["scores"]))))

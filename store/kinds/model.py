@@ -24,7 +24,19 @@ from traso.training.recipe import Recipe
 from traso.training.rift import Rift
 
 # Written only where they are set, so that a model without them has the digest that it always had.
-_RARE = ("head", "neighbours", "pad", "output", "bgr", "exif", "resize_all", "class_order", "stated", "reading")
+_RARE = (
+    "head",
+    "neighbours",
+    "pad",
+    "output",
+    "bgr",
+    "exif",
+    "resize_all",
+    "class_order",
+    "stated",
+    "reading",
+    "is_unexamined",
+)
 
 
 def stored_size(model: Classifier) -> int:
@@ -35,11 +47,11 @@ def write_model(
     writer: Writer, card: ModelCard, weights: State, examination: Examination | None, seen_keys: Tensor | None = None
 ) -> None:
     """`seen_keys` are those of the images that it was trained and validated on."""
-    facts, usual = asdict(replace(card, reading=None)), ModelCard(card.architecture)
+    facts, usual = asdict(replace(card, reading=None, is_unexamined=False)), ModelCard(card.architecture)
     facts = {key: value for key, value in facts.items() if key not in _RARE or value != getattr(usual, key)}
     writer.settings["model"] = facts | {"budget": card.budget and encode_budget(card.budget)}
     # Not in the digest, since each processor rounds the probe's scores in its own way.
-    writer.provenance |= {"examination": encode_examination(examination)} if examination else {}
+    writer.provenance["examination"] = examination and encode_examination(examination)
     writer.put_all("weights/", _storable(weights))
     if seen_keys is not None and len(seen_keys):
         writer.put("seen_keys", seen_keys)
@@ -97,6 +109,7 @@ def read_model(artifact: Artifact, recall: trust.Recall = trust.recall, store: P
             errors.append(error)
             continue
         model = Classifier(network, replace(card, reading=examination.reading if examination else None))
+        model.card = replace(model.card, is_unexamined="examination" not in artifact.provenance)
         if examination is None or examination.holds_for(model):
             return model
         depends_on = f"A file or a setting that {needed[1]} reads" if needed else "The library that builds it"

@@ -14,27 +14,31 @@ from traso.store.hdf5.artifact import Artifact
 from traso.store.serving import _load_pyfunc
 from traso.usercode import SourceFile, forget_runs
 
-NET = """import json
+NET = """import json, sys, torch
 from pathlib import Path
 from torch import nn
 import settings
 from sizes import WIDTH, TOKEN
-CLOUD = {"password": "secret-0", "activation": "ReLU"}
+PASSWORD = "secret-0"
+CLOUD = {"activation": "ReLU"}
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+sys.path.insert(0, str(Path(__file__).parent / "lib"))
 class Net(nn.Sequential):
     def __init__(self):
         super().__init__(nn.Flatten(), nn.Linear(64, WIDTH), getattr(nn, CLOUD["activation"])(), nn.Linear(WIDTH, 10))
         self.gain = json.loads((Path(__file__).parent / "config.json").read_text())["gain"]
     def forward(self, x):
         from late import shifted
-        return super().forward(shifted(x) * self.gain)
+        return super().forward(shifted(x) * self.gain).to(x.device or DEVICE)
 def upload():
     return settings.KEY, TOKEN, Path("keys.txt").read_text()
 """
 FILES = {
     "net.py": NET,
     "settings.py": "KEY = 'secret-1'  # secret-2",
-    "sizes.py": "WIDTH = 16\nTOKEN = 'é secret-3'",
-    "late.py": "def shifted(x):\n    return x - 0.3",
+    "sizes.py": "WIDTH = 16  # secret-5\nTOKEN = 'é secret-3'\n"
+    "URL = f'{WIDTH} secret-6'\ndef log_in(key=b'secret-7'): ...",
+    "lib/late.py": "def shifted(x):\n    return x - 0.3",
     "keys.txt": "secret-4",
 }
 
@@ -46,7 +50,7 @@ def _as_in_a_new_process():
 
 
 def project(folder, gain, **changed):
-    Path(folder).mkdir()
+    Path(folder, "lib").mkdir(parents=True)
     # Another test's project would be a copy of this one.
     own = {"net.py": f"{NET}# {Path.cwd().name}", "config.json": json.dumps({"gain": gain})}
     for name, text in (FILES | own).items():
@@ -88,6 +92,16 @@ def test_a_model_of_no_usual_size_is_examined_on_first_use(cli):
     assert cli(*run).refused("no longer answers")
 
 
+def test_a_tensor_outside_the_state_is_the_same_for_every_seed(cli):
+    Path("fixed.py").write_text(
+        "import torch\nclass Net(torch.nn.Linear):\n    def __init__(self):\n        super().__init__(9, 10)\n"
+        "        self.mix = torch.randn(64, 9)\n    def forward(self, x):\n"
+        "        return super().forward(x.flatten(1) @ self.mix)"
+    )
+    models = [traso.load_model(cli("import-model", "fixed.py:Net", "--seed", n).output).network for n in (0, 1)]
+    assert [torch.equal(*(getattr(own, key) for own in models)) for key in ("mix", "weight")] == [True, False]
+
+
 def detector_of(cli, spec):
     return cli("calibrate", "--data", "digits", "--transform", "translate:1", after=cli("import-model", spec))
 
@@ -96,20 +110,23 @@ def test_an_export_holds_what_the_model_needs_and_no_secret(cli):
     step = detector_of(cli, project("mine", 2))
     expected = traso.load_guard(step.output)(probe_images((1, 8, 8))).distance
     exported = cli("export", "--out", "served", after=step)
-    assert "answer: config.json, late.py, net.py, sizes.py." in exported.stderr
+    assert "answer: config.json, lib/late.py, net.py, sizes.py." in exported.stderr
     assert not any(b"secret-" in path.read_bytes() for path in Path("served").rglob("*") if path.is_file())
+    assert any("'cuda'" in path.read_text() for path in Path("served/data").rglob("net.py"))
     shutil.rmtree("mine")
     forget_runs()
     assert torch.equal(_load_pyfunc("served/data/guard")._guard(probe_images((1, 8, 8))).distance, expected)
 
 
-def test_an_export_that_could_not_answer_is_refused(cli):
-    net = NET.replace('Path(__file__).parent / "config.json"', 'Path("mine/config.json")')
+@pytest.mark.parametrize("whole", [False, True])
+def test_an_export_that_could_not_answer_is_refused(whole, cli):
+    place = Path("mine/config.json").absolute() if whole else "mine/config.json"
+    net = NET.replace('Path(__file__).parent / "config.json"', f'Path("{place}")')
     assert cli("export", "--out", "served", after=detector_of(cli, project("mine", 2, net=net))).refused("__file__")
     assert not Path("served").exists()
 
 
-@pytest.mark.parametrize(("name", "changes"), [("late.py", True), ("config.json", True), ("keys.txt", False)])
+@pytest.mark.parametrize(("name", "changes"), [("sizes.py", True), ("config.json", True), ("keys.txt", False)])
 def test_a_fingerprint_follows_code_and_settings(name, changes, cli):
     project("mine", 1)
     before = SourceFile.read(Path("mine/net.py")).fingerprint

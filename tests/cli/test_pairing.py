@@ -91,6 +91,7 @@ WRONG = {
     "folders sorted as text": (STATED, {"name": AS_TEXT.__getitem__}, "--class-order text"),
     "names with numbers": (STATED, {"name": lambda label: f"type_{label}"}, "--class-order natural"),
     "names in another order": (STATED, {"name": lambda label: NAMES[(5 * label + 1) % 12]}, "--classes"),
+    "names with commas": (STATED, {"name": lambda label: f"{(5 * label + 1) % 12:02}, misc"}, "--classes"),
     "EXIF tags that training ignored": (STATED, {"change": tagged}, "--no-exif"),
     "a margin": ((*STATED, "--resize", 26, "--crop", 16), {"change": with_margin}, "--resize-all"),
     "OpenCV's channels": (STATED, {"change": swapped}, "--bgr"),
@@ -179,6 +180,7 @@ def test_an_untrained_model_is_not_refused_and_never_reliable(seed, data):
         ({"mean": MEAN, "std": STD}, lambda labels: (labels + 1).clamp_max(11)),
         ({"mean": MEAN, "std": STD}, lambda labels: torch.tensor(list(map(int, AS_TEXT)))[labels]),
         ({"mean": MEAN, "std": STD}, lambda labels: torch.tensor(list(map(int, AS_TEXT))).argsort()[labels]),
+        ({"mean": MEAN, "std": STD}, lambda labels: (5 * labels + 1) % 12),
     ],
 )
 def test_in_python(stated, change, network, data, truth):
@@ -192,20 +194,6 @@ def test_in_python(stated, change, network, data, truth):
         given = names | {"labels" if torch.is_tensor(made) else "model": made}
         found.append(traso.evaluate(given["model"], images, given["labels"], []).clean_accuracy.value)
     assert found[0] > truth - 0.05 > found[1] + 0.1
-
-
-def test_a_later_part_of_the_output_that_is_as_wide(network, data):
-    class Exits(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.model = traso.classifier(network, mean=MEAN, std=STD)
-
-        def forward(self, images):
-            return images.flatten(1)[:, 100:112], self.model(images)
-
-    with pytest.raises(InputError, match="output='1'"):
-        traso.evaluate(Exits(), *data)
-    assert traso.evaluate(traso.classifier(Exits(), output="1"), *data, []).clean_accuracy.value > 0.85
 
 
 def test_twenty_thousand_names_are_matched():

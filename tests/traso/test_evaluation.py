@@ -84,7 +84,7 @@ def test_a_model_with_one_answer_is_unreliable():
 def test_accuracy_near_chance_warns(digits_model, digits_test, caplog):
     traso.evaluate(digits_model, digits_test.read(), digits_test.labels, [])
     assert not caplog.text
-    traso.evaluate(digits_model, digits_test.read(), (digits_test.labels + 1) % 10, [])
+    traso.evaluate(digits_model, digits_test.read(), digits_test.labels.flip(0), [])
     assert "near chance" in caplog.text
 
 

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torchvision.transforms import Compose, RandomApply
 
 import traso
 from tests.models import Linear, Wrapped, robust_by_closed_form
@@ -77,6 +78,8 @@ def test_a_guard_on_a_sigmoid_head_keeps_its_bound_in_any_order(digits_model, di
         lambda z: {"embedding": z.repeat(1, 2), "scores": z},
         lambda z: (z.argmax(1), z[:, :, None, None].expand(-1, -1, 2, 2), z),
         lambda z: z[:, None],
+        lambda z: ((z.softmax(1), z), None),
+        lambda z: {"extra": [z.flip(1)], "answer": {"logits": z}},
     ],
 )
 def test_the_scores_are_the_part_as_wide_as_the_classes(after):
@@ -84,14 +87,68 @@ def test_the_scores_are_the_part_as_wide_as_the_classes(after):
     assert (result.clean_accuracy.count, result.robust_accuracy.count) == (40, ROBUST)
 
 
-def test_without_classes_the_part_must_be_named_unless_all_speaks_for_the_first():
-    assert reading(Wrapped(LINEAR.model, after=lambda z: (z, z.repeat(1, 3)))).part == 0
+def test_without_labels_the_part_must_be_named_unless_the_last_layer_tells():
+    assert reading(Wrapped(LINEAR.model, after=lambda z: (z.new_ones(len(z), 108).cumsum(1), z))).part == 1
     model = Wrapped(LINEAR.model, after=lambda z: (z.repeat(1, 3), z))
-    with pytest.raises(InputError, match=r"0 is 12 wide, 1 is 4 wide.*classifier\(model, output='1'\)"):
+    with pytest.raises(InputError, match=r"0 is 12 wide, 1 is 4 wide.*classifier\(model, output=PART\)"):
         traso.attack(model, LINEAR.images)
-    assert torch.equal(traso.attack(traso.classifier(model, output="1"), LINEAR.images)["labels"], LINEAR.labels)
+    assert torch.equal(traso.attack(traso.classifier(model, output=1), LINEAR.images)["labels"], LINEAR.labels)
     with pytest.raises(InputError, match="Unknown part"):
         reading(traso.classifier(model, output=2))
+
+
+@pytest.mark.parametrize("other", [lambda z: z[:, :1].abs(), lambda z: -z[:, :2], lambda z: -z.repeat(1, 8)])
+def test_labels_of_a_few_classes_do_not_choose_a_narrower_part(other):
+    rows = LINEAR.labels < 2
+    result = traso.evaluate(
+        Wrapped(LINEAR.model, after=lambda z: (z, other(z))), LINEAR.images[rows], LINEAR.labels[rows], []
+    )
+    assert result.clean_accuracy.value == 1
+
+
+def test_of_two_heads_that_could_both_be_right_one_must_be_named():
+    heads = Wrapped(LINEAR.model, after=lambda z: {"aux": z.abs() * (z == z.amax(1, keepdim=True)), "out": z})
+    with pytest.raises(InputError, match="aux is 4 wide, out is 4 wide"):
+        traso.evaluate(heads, LINEAR.images, LINEAR.labels)
+    named = traso.classifier(heads, output="out")
+    assert traso.evaluate(named, LINEAR.images, LINEAR.labels, eps=EPS).robust_accuracy.count == ROBUST
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        lambda z, training: z if training else z.softmax(1),
+        lambda z, training: (z.repeat(1, 2), z) if training else z,
+        lambda z, training: z if training else (z.repeat(1, 2), z),
+    ],
+)
+def test_a_model_that_returns_something_else_in_training_learns_the_same(ending):
+    class Switching(nn.Sequential):
+        def forward(self, images):
+            self.saved = {"input": self[1](images.flatten(1))}
+            return ending(super().forward(images), self.training)
+
+        def train(self, mode=True):
+            super().train(mode)
+
+    how = {"method": "standard", "epochs": 2, "batch_size": 8, "augment": False, "checkpoint": "final", "eps": 0}
+    plain, switching = (
+        traso.train(model, LINEAR.images, LINEAR.labels, **how).model[1].weight
+        for model in (LINEAR.model, Switching(*LINEAR.model))
+    )
+    assert torch.allclose(plain, switching, atol=1e-5)
+
+
+def test_a_compiled_model_is_the_plain_one():
+    model = nn.Sequential(torch.compile(LINEAR.model, backend="eager"))
+    for compiled in (model, model[0]):
+        assert traso.evaluate(compiled, LINEAR.images, LINEAR.labels, eps=EPS).robust_accuracy.count == ROBUST
+
+
+def test_the_probe_notices_a_few_of_many_classes():
+    many = Linear(classes=100)
+    swapped = Wrapped(many.model, after=lambda z: z[:, [0, 2, 1, *range(3, 100)]])
+    assert not Examination.of(many.model, Images.of(many.images)).holds_for(swapped)
 
 
 def test_rows_that_are_not_one_an_image_are_refused():
@@ -157,6 +214,7 @@ class Remembering(nn.Module):
         (Remembering(0.5), "keeps state"),
         (Remembering(1e-5), "keeps state"),
         (Wrapped(LINEAR.model, before=lambda x: x + 0.01 * torch.randn_like(x)), "is random"),
+        (Wrapped(LINEAR.model, before=RandomApply([lambda x: 1 - x], p=0.1)), "is random"),
         (lambda images: LINEAR.model(images), "torch.nn.Module"),
     ],
 )
@@ -172,7 +230,7 @@ class Closing(nn.Module):
         super().__init__()
         self.conv, self.norm, self.head = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Linear(64, 4)
         head = self.head.forward
-        self.stem = lambda x: self.conv(x)
+        self.stem = Compose([lambda x: self.conv(x)])
         self.steps = {
             "rest": [lambda x, norm=self.norm: norm(x), partial(lambda f, x: f(x.flatten(1)), lambda x: head(x))]
         }

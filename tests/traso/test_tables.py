@@ -54,8 +54,10 @@ def table(header, *columns, name="p{}.png", between=","):
         table("file,label,class_id", PETS, [0, 1] * 3),
         table("file,label", ["cat", "Dog", "Cat", "dog", "cat.", " DOG "]),
         table("file,label,class", PETS, [""] * 6),
+        table("file,label,usage,test_date", PETS, ["Casual", "Sports"] * 3, [f"2024-01-0{n}" for n in range(6)]),
+        table("file,source", PETS),
     ],
-    ids=range(19),
+    ids=range(21),
 )
 def test_tables_that_mean_the_same(read, text):
     assert read(text) == {"test": PETS}
@@ -87,6 +89,8 @@ def test_splits_are_read(read, heading, train, test):
         ("split", [0, 0, 0, 0, 1, 1]),
         ("phase", [0, 0, 0, 0, 1, 1]),
         ("fold", range(6)),
+        ("held_out", [0, 0, 0, 0, 1, 1]),
+        ("datasplit", ["a", "b"] * 3),
         ("which", ["tr"] * 4 + ["te"] * 2),
         ("split", [""] * 6),
     ],
@@ -126,6 +130,20 @@ def test_two_columns_that_could_be_the_labels(read, header, choice):
 
 def test_labels_that_repeat_nothing_are_known_by_their_heading(read):
     assert read(table("ImageId,TrueLabel", range(1, 13))) == {"test": list(map(str, range(1, 13)))}
+
+
+def test_splits_in_a_joined_heading_or_in_the_paths(read, tmp_path):
+    for name in ("train", "test"):
+        (tmp_path / name).symlink_to(tmp_path)
+    in_paths = "file,label\n" + "".join(f"{own}/p{n}.png,{PETS[n]}\n" for n, own in enumerate(SPLITS))
+    for text in (table("file,label,istrain", PETS, [1, 1, 1, 1, 0, 0]), in_paths):
+        assert read(text) == {"train": PETS[:4], "test": PETS[4:]}
+
+
+@pytest.mark.parametrize(("labels", "words"), [([1, 2, -100, 3], "no label"), (np.linspace(0.01, 0.9, 12), "measure")])
+def test_numbers_that_are_no_classes(read, labels, words):
+    with pytest.raises(InputError, match=words):
+        read(table("file,label", labels))
 
 
 def test_a_class_called_train_is_no_split(read):

@@ -102,6 +102,8 @@ def read_array_files(
 
 
 def _report_unused(path: Path, names: list[str]) -> None:
+    if marks := [name for name in names if re.search("split|is_?(train|test|val)", name.lower())]:
+        raise InputError(f"{marks[0]} of {path} marks a split. Save the two parts as x_train and x_test instead.")
     if names:
         log.warning("The array(s) %s of %s are not used.", some(names), path.name)
 

@@ -18,7 +18,7 @@ _FILLER = "(?:final|seg|data|set|split|images?|imgs?)*"
 _SPLIT = re.compile(f"{_FILLER}({'|'.join(SPLIT_NAMES)}){_FILLER}")
 _NO_VALUE = re.compile(r"[\W_]*|#?n[/.]?a\.?|<na>|nan|null|\\n|tbd|todo|unlabell?ed|\(blank\)|#[\w/]+[!?]")
 # Each of these is a class in some data sets, and marks a gap among class indices.
-_NO_INDEX = ("none", "unknown", "missing", "-1")
+_NO_INDEX = ("none", "unknown", "missing")
 _FEWEST_CASE_PAIRS = 5
 AS_WRITTEN = "import-data --exact-classes"
 
@@ -48,9 +48,11 @@ def missing_labels(labels: Iterable[str]) -> set[str]:
     """Those that stand for no label."""
     distinct = set(labels)
     missing = set(filter(is_blank, distinct))
-    gaps = {label for label in distinct if label.lower() in _NO_INDEX}
+    gaps = {label for label in distinct if label.lower() in _NO_INDEX or re.fullmatch(r"-\d+", label)}
     indices = distinct - missing - gaps
-    return missing | gaps if "0" in indices and all(map(str.isdecimal, indices)) else missing
+    # −1 and 1 are two classes.
+    are_indices = all(map(str.isdecimal, indices)) and ("0" in indices or len(indices) > 1)
+    return missing | gaps if are_indices else missing
 
 
 def whole_number(cell: str) -> str:

@@ -19,11 +19,11 @@ _SURE_LABELS = ("label", "labels", "class", "classname")
 _LABELS = (*_SURE_LABELS, "category", "target", "y")
 # Words of a heading.
 _OF_LABELS = {"label", "labels", "class", "classes", "category", "target", "truth", "gt"}
-_NO_LABELS = {"width", "height", "size", "url", "date", "time", "confidence", "score", "source"}
+_NO_LABELS = {"width", "height", "size", "url", "date", "time", "confidence"}
 _NO_LABELS |= {"note", "notes", "comment", "comments", "remark", "remarks"}
 _OF_SPLITS = {"split", "splits", "subset", "partition", "set", "fold", "kfold", "usage"}
 _PERHAPS_OF_SPLITS = {"phase", "stage", "mode", "part", "group", "dataset", "flag"}
-_SHORT_SPLITS = {"tr", "trn", "te", "ts", "tst", "va", "vl"}
+_SHORT_SPLITS = {"tr", "trn", "te", "ts", "tst", "va", "vl", "learn", "check"}
 _OF_FLAGS = {"is", "in", "for", "use", "used", "flag"}
 _TRUTH = dict.fromkeys(("true", "1", "yes", "y", "t"), True) | dict.fromkeys(("false", "0", "no", "n", "f"), False)
 _ROWS_TRIED, _FEW_ROWS, _MOST_SPLITS = 20, 10, 8
@@ -58,7 +58,8 @@ class Column:
     @property
     def flagged_split(self) -> str | None:
         """The split that a heading such as is_valid marks."""
-        return split_named(" ".join(word for word in words(self.heading or "") if word not in _OF_FLAGS))
+        name = " ".join(word for word in words(self.heading or "") if word not in _OF_FLAGS)
+        return split_named(name) or split_named(self.plain.removeprefix("is"))
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ def choose_columns(
         label = _label_column(path, [column for column in rest if column not in marks])
     rest = [column for column in rest if column is not label]
     marks = [split] if split else [] if split_column else _split_columns(rest)
-    readings = [_splits(path, column, rows) for column in marks] or [["test"] * len(rows)]
+    readings = [_splits(path, column, rows) for column in marks] or [_splits_in_paths(file, split_column)]
     if other := next((column for column, own in zip(marks, readings, strict=False) if own != readings[0]), None):
         raise InputError(
             f"The columns {marks[0]} and {other} of {path} give different splits. "
@@ -201,7 +202,11 @@ def _same_classes(one: Column, other: Column) -> bool:
 def _is_surely_split(column: Column) -> bool:
     if column.plain in _LABELS:
         return False
-    if column.words & _OF_SPLITS or (splits_mentioned(column.heading or "") and not column.words & _OF_LABELS):
+    is_headed = column.words & _OF_SPLITS or re.search("train|test|val(id|$)|split|h[eo]ldout", column.plain)
+    # A date of testing, or the usage of a garment, has other values.
+    is_marked = all(class_key(value) in _TRUTH or value.isdecimal() or is_blank(value) for value in column.values)
+    is_marked = (is_marked and len(column.values) <= 2 * _MOST_SPLITS) or any(map(splits_mentioned, column.values))
+    if "split" in column.plain or (is_headed and is_marked and not column.words & _OF_LABELS):
         return True
     splits = {split_named(value) for value in column.values}
     return None not in splits or len(splits - {None}) > (0 if column.words & _PERHAPS_OF_SPLITS else 1)
@@ -246,6 +251,15 @@ def _splits(path: Path, column: Column, rows: Sequence[Row]) -> list[str]:
                 f"Or name another column with import-data --split-column, or give --split-column {NO_COLUMN}."
             )
     return [str(meanings[cell]) for cell in column.cells]
+
+
+def _splits_in_paths(file: Column, split_column: str | None) -> list[str]:
+    """The splits that a folder names in every path, as in train/cat/1.png; else all is test."""
+    folders = [re.split(r"[/\\]", cell)[:-1] for cell in file.cells]
+    for level in zip(*folders, strict=False) if split_column is None else ():
+        if None not in (splits := [split_named(name) for name in level]):
+            return list(map(str, splits))
+    return ["test"] * len(file.cells)
 
 
 def _quoted(column: Column) -> str:

@@ -16,6 +16,8 @@ from traso.errors import InputError
 log = logging.getLogger(__name__)
 _ROWS_TRIED, _FOLDERS_TRIED = 20, 20
 _LONGEST_PATH = 1024
+# Grades such as 0.5 and 1.5 are classes.
+_MOST_FRACTIONS = 10
 
 
 def list_table(
@@ -67,6 +69,8 @@ def _labels(path: Path, column: Column, numbers: Sequence[int], exact: bool) -> 
             raise InputError(f"Row {number} of {path} has no label{found}. Fill it in, or delete the row.{otherwise}")
     if exact:
         return labels
+    if column.is_numeric and sum(not name.lstrip("-").isdecimal() for name in set(labels)) > _MOST_FRACTIONS:
+        raise InputError(f"Column {column} of {path} holds measurements. Name another, or give {AS_WRITTEN}.")
     names = one_spelling(labels)
     return [names[label] for label in labels]
 

@@ -12,21 +12,20 @@ from torch.nn import functional as F
 
 from traso.data.dataset import Dataset
 from traso.data.images import Images
-from traso.data.labels import CLASS_ORDERS, are_numbers, match_by_name, match_in_order
+from traso.data.labels import CLASS_ORDERS, match_by_name, match_classes, match_in_order, usual_order
 from traso.errors import suppress_failure
 from traso.models.building import unstated
 from traso.models.classifier import Classifier, ModelCard
 from traso.models.outputs import predict
 from traso.models.pairing import classes_to_match, framed_images
 from traso.runtime import Runtime
-from traso.runtime.torch_model import TorchModel
 from traso.seeds import generator
 
 Source = tuple[Dataset, str]
 Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
 _MOST_IMAGES, _FOR_STATISTICS, _UNKNOWN = 512, 32, -2
 _MOST_LEARNT_CLASSES = 32
-_SIDES = (32, 48, 64, 96, 112, 128, 160, 192, 224, 256, 299, 384)
+_SIDES = (28, 32, 48, 64, 96, 112, 128, 160, 192, 224, 256, 299, 384)
 _NORMALISATIONS: dict[str, Normalisation] = {
     "ImageNet's mean and std": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     "MNIST's mean and std": ((0.1307,), (0.3081,)),
@@ -104,18 +103,19 @@ class Sample:
 
 def alternatives(sample: Sample, model: nn.Module, source: Source | None) -> Iterator[Alternative]:
     card = _card_of(model)
-    if len(sample.images.labels.unique()) < 2:
-        return
-    yield from _class_orders(sample, card, source) if source else _label_orders(sample, card)
+    # On images of one class, any change that biases the model would seem to mend it.
+    is_varied = len(sample.images.labels.unique()) > 1
+    if is_varied:
+        yield from _class_orders(sample, card, source) if source else _label_orders(sample, card)
     # A model that traso trained has the preprocessing that it was trained with.
-    if card.budget is None:
-        open_fields = unstated(card)
-        yield from _other_parts(sample, card)
-        yield from _normalisations(sample, card, open_fields)
-        if card.bgr is None and sample.runtime.shape[0] == 3:
-            about = {"how": "with its channels as blue, green, red", "take": {"bgr": True}, "keep": {"bgr": False}}
-            yield sample.changed(lambda pixels: pixels.flip(1), **about)
-        yield from _framings(sample, card, open_fields, source) if source else ()
+    if card.budget is not None:
+        return
+    yield from _normalisations(sample, card, open_fields := unstated(card))
+    if is_varied and card.bgr is None and sample.runtime.shape[0] == 3:
+        about = {"how": "with its channels as blue, green, red", "take": {"bgr": True}, "keep": {"bgr": False}}
+        yield sample.changed(lambda pixels: pixels.flip(1), **about)
+    if is_varied and source:
+        yield from _framings(sample, card, open_fields, source)
 
 
 def harmless_changes(sample: Sample) -> Iterator[Alternative]:
@@ -129,20 +129,17 @@ def harmless_changes(sample: Sample) -> Iterator[Alternative]:
 
 
 def learnt_order(sample: Sample, model: nn.Module, source: Source | None) -> Alternative | None:
-    """The order of named classes that suits the first half of the sample, for a model that has no names."""
-    card, names = _card_of(model), source[0].classes if source else ()
-    if (
-        card.classes
-        or card.class_order
-        or are_numbers(names)
-        or not 0 < len(names) == sample.classes <= _MOST_LEARNT_CLASSES
-    ):
+    """The order of the classes that suits the first half of the sample, unless their names give theirs."""
+    card, count = _card_of(model), sample.classes
+    names = source[0].classes if source else tuple(map(str, range(count)))
+    is_named = source and match_by_name(names, card.classes, count) is not None
+    if is_named or card.class_order or not len(names) == count <= _MOST_LEARNT_CLASSES:
         return None
     present, half = sample.present, torch.arange(len(sample) // 2)
 
     def confusion(rows: Tensor) -> Tensor:
-        pairs = present.labels[rows] * len(names) + present.predictions(rows).clamp_min(0)
-        return pairs.bincount(minlength=len(names) ** 2).view(len(names), -1)
+        pairs = present.labels[rows] * count + present.predictions(rows).clamp_min(0)
+        return pairs.bincount(minlength=count**2).view(count, count)
 
     first = confusion(half[: 2 * _FOR_STATISTICS])
     # No order does better than each class's commonest answer, nor than each answer's commonest class.
@@ -151,10 +148,13 @@ def learnt_order(sample: Sample, model: nn.Module, source: Source | None) -> Alt
         return None
     from scipy.optimize import linear_sum_assignment
 
-    outputs = torch.from_numpy(linear_sum_assignment(2 * confusion(half) + torch.eye(len(names)), maximize=True)[1])
-    take = {"classes": tuple(names[label] for label in outputs.argsort())}
-    how = "with its outputs in another order"
-    return Alternative(present.predictions, outputs[present.labels], how, take, {"class_order": "index"})
+    outputs = torch.from_numpy(linear_sum_assignment(2 * confusion(half) + torch.eye(count), maximize=True)[1])
+    found = Alternative(present.predictions, outputs[present.labels], "with its outputs in another order")
+    if source is None:
+        return replace(found, keep={"trust_labels": True}, instead=f"give torch.tensor({outputs.tolist()})[labels]")
+    places = torch.tensor(match_classes(names, card.classes, count))
+    take = {"classes": tuple(names[label] for label in outputs[places].argsort())}
+    return replace(found, take=take, keep={"class_order": usual_order(names, card.classes, count)})
 
 
 def _card_of(model: nn.Module) -> ModelCard:
@@ -178,8 +178,11 @@ def _label_orders(sample: Sample, card: ModelCard) -> Iterator[Alternative]:
     """In Python a label is an output's index, so it is the labels that have to change."""
     if card.class_order == "index":
         return
-    as_text = torch.tensor(sorted(range(sample.classes), key=str))
-    labels, in_text = sample.images.labels, f"torch.tensor(sorted(range({sample.classes}), key=str))"
+    labels = sample.images.labels
+    as_text, in_text = (
+        torch.tensor(sorted(range(sample.classes), key=str)),
+        f"torch.tensor(sorted(range({sample.classes}), key=str))",
+    )
     for own, how, call in (
         (labels - 1, f"if {CLASS_ORDERS['from-1']}", "labels - 1"),
         (labels + 1, f"if {CLASS_ORDERS['background']}", "labels + 1"),
@@ -188,21 +191,6 @@ def _label_orders(sample: Sample, card: ModelCard) -> Iterator[Alternative]:
     ):
         if 0 <= own.min() <= own.max() < sample.classes:
             yield Alternative(sample.present.predictions, own, how, {}, {"trust_labels": True}, f"give {call}")
-
-
-def _other_parts(sample: Sample, card: ModelCard) -> Iterator[Alternative]:
-    model = sample.runtime.model
-
-    @torch.no_grad()
-    def answer(twin: nn.Module, rows: Tensor) -> Tensor:
-        return predict(torch.cat([twin(some) for some in sample.pixels(rows).split(model.batch_size)]))
-
-    if not isinstance(model, TorchModel) or card.output is not None:
-        return
-    for part in model.reading.rivals:
-        take, keep = {"output": str(part)}, {"output": str(model.reading.part)}
-        answers = partial(answer, model.reading_part(part))
-        yield sample.answered(answers, how=f"by part {part} of its output", take=take, keep=keep)
 
 
 def _normalisations(sample: Sample, card: ModelCard, open_fields: set[str]) -> Iterator[Alternative]:
@@ -268,7 +256,7 @@ def _framings(sample: Sample, card: ModelCard, open_fields: set[str], source: So
     if "input_size" in open_fields:
         usual = [*([dataset.size] if dataset.size else []), *((side, side) for side in _SIDES)]
         smaller = [size for size in usual if size[0] < height]
-        for size in dict.fromkeys([dataset.size, (height // 2, width // 2), (64, 64)]):
+        for size in dict.fromkeys([dataset.size, (height // 2, width // 2), (64, 64) if height > 64 else (32, 32)]):
             if size and 16 <= size[0] < height:
                 yield replace(sized(size), variants=lambda: list(map(sized, smaller)))
         # A model of no stated size gets the files' size, which may well be below the one that it learnt at.

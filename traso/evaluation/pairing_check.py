@@ -22,7 +22,7 @@ _FIRST_LOOK, _LONGEST_FIRST_LOOK, _ERRORS_TO_SEE = 32, 128, 5
 _LEVEL, _LOWER_LEVEL, _FEWEST = 1e-4, 1e-2, 7
 # What an alternative must gain, as a share of the images and of the errors; and how far above chance it must be.
 _LEAST_GAIN, _LEAST_MENDED, _LEAST_KAPPA = 0.03, 0.15, 0.25
-_AT_ONCE = 8
+_VAST_GAIN, _AT_ONCE = 0.4, 8
 
 
 def _as_call(facts: Mapping[str, Any]) -> str:
@@ -91,12 +91,16 @@ def _is_better(sample: Sample, new: Alternative, old: Alternative, rows: Tensor)
 
 
 def _is_clear(sample: Sample, new: Alternative, old: Alternative, rows: Tensor, p_value: float) -> bool:
-    """A few images are enough if they take a model from chance to far above it."""
+    """A few images are enough if the gain is vast."""
     before, after = (Agreement.of(own.predictions(rows), own.labels[rows], sample.classes) for own in (old, new))
     # A model that knows nothing can be right more often, by favouring a larger class.
     if after.kappa < max(_LEAST_KAPPA, before.kappa + _LEAST_GAIN):
         return False
-    return p_value < _LEVEL or (p_value < _LOWER_LEVEL and before.is_near_chance and after.p_value < _LEVEL)
+    # And on images of one class, by giving that answer to all.
+    if len(new.labels.unique()) == 1 and (before.is_near_chance or after.kappa < before.kappa + _LEAST_KAPPA):
+        return False
+    is_vast = after.kappa >= before.kappa + _VAST_GAIN and after.p_value < _LEVEL
+    return p_value < (_LOWER_LEVEL if is_vast else _LEVEL)
 
 
 def _are_adversarial(sample: Sample, best: Alternative, rows: Tensor) -> bool:

@@ -80,6 +80,10 @@ def build(card: ModelCard, source: SourceFile | None = None, *, pretrained: bool
             raise InputError(f"{card.architecture} returned {type(network).__name__}; expected a torch.nn.Module.")
         if card.head:
             replace_head(network, card.head, len(card.classes))
+    if source and seed:
+        # A stored model is built from seed 0, which must also give it any tensor that is not in its state.
+        (stored := build(card, source)).load_state_dict(network.state_dict())
+        return stored
     return network
 
 

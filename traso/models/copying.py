@@ -22,18 +22,24 @@ def copy_model(model: M) -> M:
             f"Expected a torch.nn.Module, got a {type(model).__name__}. "
             "Put the call in the forward() of a module that has the network as an attribute."
         )
+    # What torch.compile returns is a wrapper, which hooks and copies break.
+    model = getattr(model, "_orig_mod", model)
     # deepcopy refuses computed tensors, which weight_norm, pruning and saved features leave on a module.
     copies: dict[int, Any] = {
         id(value): value.detach().clone()
         for module in model.modules()
-        for value in vars(module).values()
+        for held in vars(module).values()
+        for value in (_members(held).values() if isinstance(held, dict | list | tuple) else [held])
         if torch.is_tensor(value) and not value.is_leaf
     }
     with blame_input("Cannot copy the model"):
         copied = copy.deepcopy(model, copies)
+    for name, module in reversed(list(copied.named_modules())):
+        if hasattr(module, "_orig_mod"):
+            copied.set_submodule(name, module.get_submodule("_orig_mod"))
     # deepcopy shares functions, and with them whatever they close over.
     done: dict[int, Any] = {}
-    for members in map(vars, copied.modules()):
+    for members in [vars(own) for own in copies.values() if hasattr(own, "__dict__")]:
         for key, value in members.items():
             if isinstance(value, _HOLDERS) and value and key not in ("_modules", "_parameters", "_buffers"):
                 members[key] = _rebound(value, copies, done)

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -11,11 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from traso.data.images import Images
-from traso.errors import InputError, blame_input, check_choice, suppress_failure
-from traso.models.classifier import Classifier
+from traso.errors import InputError, blame_input, suppress_failure
+from traso.models.classifier import Classifier, ModelCard
 from traso.models.copying import M, copy_model
-from traso.models.outputs import Batches, Logits, Reading, Scale, as_scores, log_of, parts_of, same_logits
+from traso.models.outputs import Batches, Logits, Reading, Scale, log_of, predict, same_logits
+from traso.models.parts import UnclearOutputError, choose_part, parts_of, possible_scores
 from traso.models.probe import Probe, probe_images
+from traso.rates import Agreement
+from traso.seeds import random_streams
 from traso.torch_internals.settings import true_float32
 
 IS_RANDOM = (
@@ -23,7 +27,7 @@ IS_RANDOM = (
     "Turn its noise or dropout off in eval mode, or fix its seed inside forward()."
 )
 _CPU = torch.device("cpu")
-_BATCH, _SCALE_IMAGES = 3, 64
+_BATCH, _SCALE_IMAGES, _DRAWS = 3, 64, 100
 # Kernels round differently for each size of batch, by less than this.
 _BATCH_ERROR = 1e-3
 _USUAL_SIDES = (32, 28, 224, 64, 8, 16, 48, 96, 128, 256, 299, 384, 4, 12, 24, 100, 112, 150, 160, 192, 227, 240, 512)
@@ -63,41 +67,53 @@ def examine(
 ) -> Logits:
     """A float32 copy of the model in eval mode, which gives logits. A random or stateful model is refused.
 
-    `classes` is their number, if the data tells. A reading that is `known`, or that the model's card has, is kept.
-    Otherwise the scores are the part that `output` or the card names, if either does.
+    `classes` is the least that their number can be, beyond what the labels show. A reading that is `known`, or that
+    the model's card has, is kept. Otherwise the scores are the part that `output` or the card names, if either does.
     """
-    plain, card = _plain_copy(model, device), model.card if isinstance(model, Classifier) else None
-    known = known or (card.reading if card and output is None else None)
+    plain, card = _plain_copy(model, device), model.card if isinstance(model, Classifier) else ModelCard("")
+    known = known or (card.reading if output is None else None)
     real = images[:_BATCH].read(device)
     # The faint image shows up a model that scales by its batch's extremes, which real images often share.
     batch = torch.cat([real, probe_images(real.shape[1:])[:1].to(device)])
-    with (
-        blame_input(f"The model cannot take images of shape {tuple(batch.shape[1:])}"),
-        torch.no_grad(),
-        true_float32(device),
-        _guarding_strangers(plain),
-    ):
+    with _trying(plain, batch):
         before = [tensor.clone() for tensor in plain.buffers()]
-        parts, widths, batches, ran = _first_pass(plain, batch)
-        if known and widths.get(known.part) == known.width:
+        names, parts, batches, head = _first_pass(plain, batch)
+        if known and known.part in parts and parts[known.part].shape[1] == known.width:
             reading = replace(known, batches="one" if batches == "one" else known.batches)
         else:
-            stated, classes = output or (card.output if card else None), len(card.classes if card else ()) or classes
-            known, part = None, _choose_part(list(parts), widths, stated, classes, ran)
-            rivals = tuple(place for place, width in widths.items() if width == widths[part] and place != part)
-            reading = Reading(part, widths[part], batches=batches, rivals=rivals)
-        examined = Logits(plain, reading).eval()
+            known, classes = None, max(len(card.classes), classes, int(images.labels.max()) + 1)
+            agreement = partial(_agreement, plain, parts, batches, images) if images.are_labelled else None
+            try:
+                part = choose_part(names, parts, output or card.output, classes, head, agreement)
+            except UnclearOutputError:
+                if not card.is_unexamined:
+                    raise
+                part = min(parts)
+            reading = Reading(part, parts[part].shape[1], batches=batches)
+        examined, streams = Logits(plain, reading).eval(), random_streams()
         scores = examined.scores(batch.clone())
-        if reading.batches == "one":
-            _check_repeats(model, examined, batch, scores, examined.scores(batch.clone()), before)
-        else:
-            first = as_scores(list(parts.values())[reading.part], len(batch))
-            _check_repeats(model, examined, batch, first, scores, before)
+        again = examined.scores(batch.clone()) if reading.batches == "one" else parts[reading.part]
+        if streams != random_streams():
+            _check_draws(examined, batch[:2])
+        _check_repeats(model, examined, batch, again, scores, before)
         if not known or (known.scale != "logits" and not _are_probabilities(scores)):
-            examined.reading = replace(examined.reading, scale=_scale(examined, scores, images, device))
+            examined.reading = replace(examined.reading, scale=_scale(examined, scores, images))
         if reading.batches == "any":
             examined.reading = replace(examined.reading, batches=_batches(examined, batch, scores))
     return examined
+
+
+def reading_in_training(examined: Logits, sample: Tensor) -> Reading:
+    """How to read a model in training mode, in which it may leave out its softmax or add its features."""
+    model, width = copy_model(examined).train(), examined.reading.width
+    batch = torch.cat([sample, probe_images(sample.shape[1:]).to(sample.device)])
+    with _trying(model, batch, " in training mode"):
+        _, parts, batches, _ = _first_pass(model.model, batch)
+        if not (fitting := [place for place, part in parts.items() if part.shape[1] == width]):
+            raise InputError(f"In training mode the model returns no scores for its {width} classes. Have it do so.")
+        part = examined.reading.part if examined.reading.part in fitting else fitting[0]
+        model.in_training = Reading(part, width, batches=batches)
+        return replace(model.in_training, scale=_scale(model, parts[part], Images.of(batch)))
 
 
 def examine_without_data(model: Classifier) -> Examination | None:
@@ -116,29 +132,30 @@ def examine_without_data(model: Classifier) -> Examination | None:
 
 def takes(model: nn.Module, shape: Sequence[int]) -> bool:
     """Whether a model on the CPU gives scores for images of this shape."""
-    with suppress_failure():
+    try:
         return bool(output_widths(model, probe_images(shape)[:2]))
-    return False
+    except InputError as error:
+        # No other shape would mend these.
+        if isinstance(error.__cause__, ImportError | NameError | OSError | TypeError):
+            raise
+        return False
 
 
-def output_widths(model: nn.Module, images: Tensor) -> dict[int, int]:
+def output_widths(model: nn.Module, images: Tensor) -> list[int]:
     """Run a copy of the model on the images' device. Each part that could be the scores has its width."""
-    plain = _plain_copy(model, images.device)
-    with torch.no_grad(), _guarding_strangers(plain):
-        return _first_pass(plain, images)[1]
-
-
-class UnclearOutputError(InputError):
-    """More than one part of a model's output could be its scores."""
+    with _trying(plain := _plain_copy(model, images.device), images):
+        return [part.shape[1] for part in _first_pass(plain, images)[1].values()]
 
 
 def _plain_copy(model: M, device: torch.device) -> M:
-    return copy_model(model).to(device, torch.float32).eval()
+    # A model's own train() need not return it.
+    (copy := copy_model(model).to(device, torch.float32)).eval()
+    return copy
 
 
 @contextmanager
-def _guarding_strangers(copy: nn.Module) -> Iterator[None]:
-    """Stop a layer that is no part of the copy, and so still the user's own, from updating its statistics."""
+def _trying(copy: nn.Module, batch: Tensor, mode: str = "") -> Iterator[None]:
+    """Run a copy. A layer that is no part of it is still the user's own, and must not update its statistics."""
     own, thread = set(copy.modules()), threading.get_ident()
 
     def check(layer: nn.Module, inputs: Any) -> None:
@@ -153,53 +170,47 @@ def _guarding_strangers(copy: nn.Module) -> Iterator[None]:
                 "it. Make that layer an attribute of the model, or put it in an nn.ModuleList."
             )
 
-    with nn.modules.module.register_module_forward_pre_hook(check):
+    with (
+        blame_input(f"The model fails{mode} on images of shape {tuple(batch.shape[1:])}"),
+        torch.no_grad(),
+        true_float32(batch.device),
+        nn.modules.module.register_module_forward_pre_hook(check),
+    ):
         yield
 
 
-def _first_pass(model: nn.Module, batch: Tensor) -> tuple[dict[str, Any], dict[int, int], Batches, int]:
-    """The parts of the output; the width of each that could be scores; and that of the last weighted layer to run."""
-    ran = [0]
+def _first_pass(model: nn.Module, batch: Tensor) -> tuple[list[str], dict[int, Tensor], Batches, tuple[int, int]]:
+    """The names of the output's parts; those that could be scores; and the sizes of the last weighted layer to run."""
+    heads = [(0, 0)]
 
     def note(layer: nn.Module, inputs: Any, output: Any) -> None:
-        ran.extend([len(layer.weight)] if isinstance(layer, nn.Linear | nn.Conv2d) else [])
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            heads.append((layer.weight.shape[1], len(layer.weight)))
 
-    def run(images: Tensor) -> tuple[dict[str, Any], dict[int, int]]:
+    def run(images: Tensor) -> tuple[list[str], dict[int, Tensor]]:
         with nn.modules.module.register_module_forward_hook(note):
-            parts, widths = parts_of(model(images.clone())), {}
-        for place, part in enumerate(parts.values()):
-            with suppress(InputError):
-                widths[place] = as_scores(part, len(images)).shape[1]
-        if not widths:
-            as_scores(next(iter(parts.values()), None), len(images))
-        return parts, widths
+            parts = parts_of(model(images.clone()))
+        return list(parts), possible_scores(parts, len(images))
 
     try:
-        return *run(batch), "any", ran[-1]
+        return *run(batch), "any", heads[-1]
     except Exception:
         with suppress_failure():
-            return *run(batch[:1]), "one", ran[-1]
+            return *run(batch[:1]), "one", heads[-1]
         raise
 
 
-def _choose_part(names: list[str], widths: dict[int, int], stated: str | None, classes: int, last_layer: int) -> int:
-    """The one stated, or called logits, or as wide as the classes; or the first, where all else speaks for it."""
-    if stated is not None:
-        by_name = {names[place]: place for place in widths} | {str(place): place for place in widths}
-        return by_name[check_choice(stated, by_name, "part of the model's output")]
-    if names[0] == "logits" and 0 in widths:
-        return 0
-    exact = [place for place, width in widths.items() if width == classes]
-    single = [place for place, width in widths.items() if width == 1 and classes == 2]
-    if fitting := exact or single or (list(widths) if len(set(widths.values())) == 1 else []):
-        return fitting[0]
-    if widths.get(0) == last_layer == min(widths.values()) >= classes:
-        return 0
-    listed = ", ".join(f"{names[place]} is {width} wide" for place, width in widths.items())
-    raise UnclearOutputError(
-        f"The model returns several parts ({listed}), and it is unclear which has the scores. Say which, as in "
-        f"import-model MODEL --output {names[max(widths)]}, or traso.classifier(model, output={names[max(widths)]!r})."
-    )
+def _agreement(model: nn.Module, parts: dict[int, Tensor], batches: Batches, images: Images, part: int) -> Agreement:
+    reading, some = Reading(part, parts[part].shape[1], batches=batches), images.sample(_SCALE_IMAGES, seed=0)
+    logits = Logits(model, reading).eval()(some.read(parts[part].device))
+    return Agreement.of(predict(logits).cpu(), some.labels, reading.classes)
+
+
+def _check_draws(examined: Logits, batch: Tensor) -> None:
+    """A model that draws random numbers may act on them only now and then, as RandomApply does."""
+    first = examined.scores(batch.clone())
+    if not all(_same_scores(examined.scores(batch.clone()), first, 1e-4) for _ in range(_DRAWS)):
+        raise InputError(IS_RANDOM)
 
 
 def _check_repeats(
@@ -220,10 +231,11 @@ def _check_repeats(
     raise InputError(IS_RANDOM)
 
 
-def _scale(examined: Logits, scores: Tensor, images: Images, device: torch.device) -> Scale:
+def _scale(examined: Logits, scores: Tensor, images: Images) -> Scale:
     """Logits can lie in [0, 1] by chance, but not on wild inputs as well. Sigmoids can sum to 1, but not on all."""
     if not _are_probabilities(scores):
         return "logits"
+    device = scores.device
     probe, tried = probe_images(images.shape).to(device), [scores]
     for gain in (1, -100, 100):
         # A model may insist on pixels in [0, 1].
@@ -250,7 +262,7 @@ def _batches(examined: Logits, batch: Tensor, scores: Tensor) -> Batches:
     if failed[0]:
         raise InputError(
             "The model's answer for an image depends on the rest of its batch, and it cannot take one image alone. "
-            "Give its BatchNorm running statistics (track_running_stats=True), and use them in eval mode."
+            "Let it take any number of images, and give any BatchNorm running statistics (track_running_stats=True)."
         )
     return "one"
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from traso.data.images import Images
 from traso.errors import InputError
 from traso.models.classifier import Classifier
 from traso.models.copying import copy_model
@@ -38,7 +39,7 @@ def with_new_head(model: Classifier, classes: tuple[str, ...], sample: Tensor, s
             replace_head(network, head, len(classes))
     adapted = Classifier(network, replace(model.card, classes=classes, head=head, class_order=None, reading=None))
     try:
-        fits = count_outputs(adapted, sample, len(classes)) == len(classes)
+        fits = count_outputs(adapted, Images.of(sample), len(classes)) == len(classes)
     except InputError:
         fits = False
     if not (head and fits):

@@ -1,13 +1,12 @@
 """Whatever a model returns, read as logits."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from traso.errors import InputError
+from traso.models.parts import as_scores, parts_of
 
 _TINY, _BELOW_ONE = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).eps / 2
 Scale = Literal["logits", "probabilities", "sigmoids"]
@@ -22,7 +21,6 @@ class Reading:
     width: int
     scale: Scale = "logits"
     batches: Batches = "any"  # the numbers of images that it answers rightly for
-    rivals: tuple[int, ...] = ()  # other parts of the same width
 
     @property
     def classes(self) -> int:
@@ -31,7 +29,7 @@ class Reading:
     def describe(self) -> list[str]:
         """A sentence for each way in which the model is not a plain one."""
         said = {
-            f"Its scores are part {self.part} of what it returns.": self.part or self.rivals,
+            f"Its scores are part {self.part} of what it returns.": self.part > 0,
             "It gives one score, which is read as class 1 against class 0.": self.width == 1,
             "It gives probabilities, whose logarithms are used as logits.": self.scale == "probabilities",
             "It gives a sigmoid for each class, whose log-odds are used as logits.": self.scale == "sigmoids",
@@ -48,9 +46,10 @@ class Logits(nn.Module):
     def __init__(self, model: nn.Module, reading: Reading) -> None:
         super().__init__()
         self.model, self.reading = model, reading
+        self.in_training = reading  # many models return something else in training mode
 
     def forward(self, images: Tensor) -> Tensor:
-        scores, scale = self.scores(images), self.reading.scale
+        scores, scale = self.scores(images), (self.in_training if self.training else self.reading).scale
         if self.reading.width == 1:
             scores = torch.cat([torch.zeros_like(scores) if scale == "logits" else 1 - scores, scores], 1)
         if scale == "logits":
@@ -59,40 +58,17 @@ class Logits(nn.Module):
         return logits - (1 - scores).clamp_min(_BELOW_ONE / 2).log() if scale == "sigmoids" else logits
 
     def scores(self, images: Tensor) -> Tensor:
-        """The model's own scores, one row an image. In training mode it gets whole batches."""
-        if self.reading.batches == "one" and len(images) > 1 and not self.training:
+        """The model's own scores, one row an image."""
+        reading = self.in_training if self.training else self.reading
+        if reading.batches == "one" and len(images) > 1:
             return torch.cat([self.scores(image.clone()) for image in images.split(1)])
-        if self.reading.batches == "two or more" and len(images) == 1:
+        if reading.batches == "two or more" and len(images) == 1:
             return self.scores(torch.cat([images, images]))[:1]
-        return as_scores(list(parts_of(self.model(images)).values())[self.reading.part], len(images))
+        return as_scores(list(parts_of(self.model(images)).values())[reading.part], len(images))
 
 
 def log_of(probabilities: Tensor) -> Tensor:
     return probabilities.clamp_min(_TINY).log()
-
-
-def parts_of(output: Any) -> dict[str, Any]:
-    """All that a model returned, by name or by place. A part called `logits` comes first."""
-    if torch.is_tensor(output):
-        return {"0": output}
-    if isinstance(output, tuple | list) and not hasattr(output, "_fields"):
-        return {str(place): part for place, part in enumerate(output)}
-    named = output._asdict() if isinstance(output, tuple) else output  # type: ignore[attr-defined]
-    named = named if isinstance(named, Mapping) else getattr(output, "__dict__", None) or {"0": output}
-    first = {"logits": output.logits} if hasattr(output, "logits") else {"logits": None} if "logits" in named else {}
-    return {str(name): part for name, part in {**first, **named}.items()}
-
-
-def as_scores(part: Any, count: int) -> Tensor:
-    """A part of the output for so many images, as float32 of shape (images, width)."""
-    if not torch.is_tensor(part) or not part.is_floating_point():
-        found = part.dtype if torch.is_tensor(part) else type(part).__name__
-        raise InputError(f"The model must return a tensor of scores for each class, but returned {found}.")
-    # squeeze() takes away the axis of a batch of one.
-    has_rows = part.shape[:1] == (count,) or (count == 1 and part.ndim < 2)
-    if not has_rows or sum(side > 1 for side in part.shape[1:]) > 1:
-        raise InputError(f"Expected scores of shape ({count} images, classes), got {tuple(part.shape)}.")
-    return part.reshape(count, -1).float()
 
 
 def predict(logits: Tensor) -> Tensor:

@@ -52,23 +52,25 @@ def unread_images(files: Files, framing: Framing, errors: dict[int, str] | None)
     return Images(partial(framing.of_files, files, errors), rows, torch.full_like(rows, NO_LABEL), rows)
 
 
-def two_images(card: ModelCard, dataset: Dataset) -> Tensor:
-    """Enough to see what a model returns."""
-    return framed_images(card, dataset)[torch.zeros(2, dtype=torch.long)].read()
-
-
-def count_outputs(model: Classifier, sample: Tensor, classes: int = 0) -> int:
+def count_outputs(model: Classifier, images: Images, classes: int = 0) -> int:
     """The model's number of classes. It is refused if it cannot take the images."""
-    if model.card.reading and takes(model, sample.shape[1:]):
+    if not takes(model, images.shape):
+        channels, *size = images.shape
+        if channels in (1, 3) and not model.card.input_size and takes(model, other := (4 - channels, *size)):
+            raise InputError(
+                f"The model takes {other[0]} channel(s), and the images have {channels}. "
+                f"To have files converted, import it with --input-size {','.join(map(str, other))}."
+            )
+    elif model.card.reading:
         return model.card.reading.classes
-    return examine(model, Images.of(sample), classes=classes).reading.classes
+    return examine(model, images, classes=classes).reading.classes
 
 
 def images_for(model: Classifier, dataset: Dataset, split: str = "test") -> Images:
     card, images = model.card, framed_images(model.card, dataset, split)
     if not dataset.classes:
         return images
-    outputs = count_outputs(model, two_images(card, dataset), len(dataset.classes))
+    outputs = count_outputs(model, images, len(dataset.classes))
     if card.classes and len(card.classes) != outputs:
         raise InputError(f"The model has {outputs} outputs but {len(card.classes)} class names. Check --classes.")
     classes, places = classes_to_match(card, dataset, images.labels)

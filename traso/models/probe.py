@@ -1,7 +1,6 @@
 """Fixed images, by whose scores a model is recognised later."""
 
 import hashlib
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,8 +9,8 @@ from torch import Tensor
 
 from traso.models.outputs import Logits, log_of
 
-_IMAGES, _MOST_CLASSES = 4, 16
-# As a share of the largest score. Other processors and library versions stay far below it.
+_IMAGES, _MOST_SCORES = 4, 16
+# As a share of a score and of a typical one. Other processors and library versions stay far below it.
 _TOLERANCE = 2e-3
 
 
@@ -20,8 +19,7 @@ def probe_images(shape: Sequence[int]) -> Tensor:
     channels, height, width = shape
     total = torch.zeros(_IMAGES, channels, height, width, dtype=torch.int32)
     for cells, weight in ((2, 3), (7, 3), (61, 2)):
-        noise = hashlib.shake_128(bytes([cells])).digest(_IMAGES * channels * cells**2)
-        grid = torch.frombuffer(bytearray(noise), dtype=torch.uint8).view(_IMAGES, channels, cells, cells)
+        grid = _noise(cells, _IMAGES * channels * cells**2).view(_IMAGES, channels, cells, cells)
         rows, columns = (torch.arange(side) * cells // side for side in (height, width))
         total += weight * (grid[:, :, rows][:, :, :, columns].int() - 128)
     contrast = torch.tensor([1, 3, 6, 16], dtype=torch.int32).view(-1, 1, 1, 1)
@@ -31,7 +29,7 @@ def probe_images(shape: Sequence[int]) -> Tensor:
 @dataclass(frozen=True)
 class Probe:
     shape: tuple[int, ...]
-    scores: tuple[tuple[float, ...], ...]  # a row for each probe image, of some of the classes
+    scores: tuple[tuple[float, ...], ...]  # a row for each probe image, with many classes mixed into a few
 
     @classmethod
     def of(cls, model: Logits, shape: Sequence[int]) -> "Probe":
@@ -39,14 +37,22 @@ class Probe:
         with torch.no_grad():
             scores = model.scores(probe_images(shape))
         scores = scores if model.reading.scale == "logits" else log_of(scores)
-        some = scores[:, :: math.ceil(scores.shape[1] / _MOST_CLASSES)].nan_to_num(0.0, 0.0, 0.0)
-        return cls(tuple(shape), tuple(map(tuple, some.tolist())))
+        # A model may rule a class out by a huge number.
+        scores = scores.nan_to_num(0.0, 0.0, 0.0)
+        scores = scores.clamp(-(limit := 100 * float(scores.abs().median()) + 1), limit)
+        width = scores.shape[1]
+        if width > _MOST_SCORES:
+            scores = scores @ (_noise(0, width * _MOST_SCORES).view(width, -1) / 128 - 1) / width**0.5
+        return cls(tuple(shape), tuple(map(tuple, scores.tolist())))
 
     def matches(self, other: "Probe") -> bool:
         """One image may differ, since a model that rounds can tip the other way on another processor."""
         own, others = torch.tensor(self.scores), torch.tensor(other.scores)
         if own.shape != others.shape:
             return False
-        # Not the largest of all: a model may rule a class out by a huge number.
         allowed = _TOLERANCE * (own.abs() + own.abs().median()) + 1e-6
         return int(((own - others).abs() > allowed).any(1).sum()) <= 1
+
+
+def _noise(seed: int, count: int) -> Tensor:
+    return torch.frombuffer(bytearray(hashlib.shake_128(bytes([seed])).digest(count)), dtype=torch.uint8)

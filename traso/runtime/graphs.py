@@ -2,16 +2,16 @@
 
 import gc
 import logging
-import random
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+
+from traso.seeds import random_streams
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -109,6 +109,4 @@ def _tensors(model: nn.Module) -> list[Tensor]:
 def _python_state(model: nn.Module, tensors: list[Tensor]) -> list[Any]:
     """The host's random streams, the model's counters, and where its tensors lie."""
     numbers = [value for module in model.modules() for value in vars(module).values() if isinstance(value, int | float)]
-    numpy_state: Any = np.random.get_state()  # noqa: NPY002
-    streams = [random.getstate(), numpy_state[1].tobytes(), numpy_state[2], torch.get_rng_state().numpy().tobytes()]
-    return [numbers, streams, [tensor.data_ptr() for tensor in tensors]]
+    return [numbers, random_streams(), [tensor.data_ptr() for tensor in tensors]]

@@ -13,7 +13,7 @@ from traso.data.images import Images
 from traso.errors import blame_input
 from traso.models.classifier import Classifier
 from traso.models.examination import Examination, examine
-from traso.models.outputs import Logits, Reading
+from traso.models.outputs import Reading
 from traso.runtime.agreement import Response
 from traso.runtime.cost import measure_cost
 from traso.runtime.devices import RuntimeOptions
@@ -52,7 +52,7 @@ class TorchModel(Model):
         self._options, self.device = options, device_for(module, images, options.device)
         self._passes_of: dict[Twin, Passes] = {}
         self.passes: Counter[str] = Counter()
-        self.plain = examine(module, images, self.device, classes=int(images.labels.max()) + 1, known=reading)
+        self.plain = examine(module, images, self.device, known=reading)
         self.reading, self.classes = self.plain.reading, self.plain.reading.classes
         if said := self.reading.describe():
             log.info("The model is not a plain one. %s", " ".join(said))
@@ -118,10 +118,6 @@ class TorchModel(Model):
         twin = self._unfolded if names is None or convs & set(names) else self.exact
         own = twin.model.model
         return twin, dict((own.network if isinstance(own, Classifier) else own).named_modules())
-
-    def reading_part(self, part: int) -> Twin:
-        """A twin that takes its scores from another part of the model's output."""
-        return Twin(Logits(self.plain.model, replace(self.reading, part=part)), Tuning(), self.passes)
 
     def recorder(self, model: nn.Module, batch_size: int = 1, *, wanted: bool = True) -> Recorder:
         """Graphs keep their memory, so a batch that is large enough to keep the GPU busy gets none."""

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from traso.errors import InputError
 from traso.models.copying import copy_model
+from traso.models.examination import reading_in_training
 from traso.models.outputs import Logits
 from traso.runtime.graphs import Recorder
 from traso.runtime.runtime import Runtime
@@ -22,6 +23,7 @@ class TrainingRuntime:
     def trainable(self) -> Logits:
         """A new copy. It is refused if training would miss some of its weights."""
         model = copy_model(self._model.plain)
+        model.in_training = reading_in_training(model, self._model.sample[:2])
         self._model.fast.tuning.arrange(model)
         with torch.enable_grad():
             reached = leaves_of(self.forward(model, self._model.sample[:2]))

@@ -33,7 +33,8 @@ def conclude(
 
     The result becomes `val/robust_accuracy` of that checkpoint and its epoch. PGD-10's stays as `val/pgd_accuracy`.
     """
-    chosen, trained = training.checkpoints[checkpoint], copy_model(model).eval()
+    chosen, trained = training.checkpoints[checkpoint], copy_model(model)
+    trained.eval()
     trained.load_state_dict(chosen.weights)
     same = [kept.scores for kept in training.checkpoints.values() if kept.epoch == chosen.epoch]
     # RiFT's checkpoint is a mixture of two epochs, and has no row of its own.

@@ -11,7 +11,7 @@ from traso.errors import InputError
 from traso.models.building import build, describe, for_its_size
 from traso.models.classifier import Classifier, ModelCard
 from traso.models.heads import with_new_head
-from traso.models.pairing import classes_to_match, count_outputs, two_images
+from traso.models.pairing import classes_to_match, count_outputs, framed_images
 from traso.training.validation import training_images
 from traso.usercode import SourceFile
 
@@ -41,10 +41,10 @@ def fresh_model(
         known.architecture, arguments, known.source, input_size=size, resize=resize, classes=dataset.classes
     )
     card = for_its_size(card)
-    model, sample = Classifier(build(card, source, seed=seed), card), two_images(card, dataset)
+    model, sample = Classifier(build(card, source, seed=seed), card), framed_images(card, dataset)
     # A user's factory may not take the number of classes.
     if count_outputs(model, sample, len(dataset.classes)) != len(dataset.classes):
-        model = with_new_head(model, dataset.classes, sample, seed)
+        model = with_new_head(model, dataset.classes, sample[:2].read(), seed)
     count = max(16, min(_STATISTICS_IMAGES, (1 << 24) // (size[0] * size[1] * size[2])))
     pixels = training_images(model, dataset)[0].sample(count, seed=0).read().double()
     # Rounded, so that a run that is resumed on another machine has the same model.
@@ -56,7 +56,7 @@ def fresh_model(
 def model_to_fine_tune(model: Classifier, dataset: Dataset, seed: int, *, new_head: bool | None = None) -> Classifier:
     """By default it gets a new head where the data's classes are not among its own."""
     _check_classes(dataset)
-    sample = two_images(model.card, dataset)
+    sample = framed_images(model.card, dataset)
     outputs = count_outputs(model, sample, len(dataset.classes))
     if new_head is False or (new_head is None and _has_classes(model.card, outputs, dataset)):
         return model
@@ -64,7 +64,7 @@ def model_to_fine_tune(model: Classifier, dataset: Dataset, seed: int, *, new_he
         "The model's last layer, of %d outputs, is replaced by a new one for the data's %d classes.",
         outputs, len(dataset.classes),
     )  # fmt: skip
-    return with_new_head(model, dataset.classes, sample, seed)
+    return with_new_head(model, dataset.classes, sample[:2].read(), seed)
 
 
 def _check_classes(dataset: Dataset) -> None:
