@@ -217,7 +217,7 @@ def _normalisations(sample: Sample, card: ModelCard, open_fields: set[str]) -> I
             for values in (told["mean"], told["std"], card.mean, card.std)
         )
         take, keep = ({key: facts[key] for key in keys} for facts in (told, present))
-        how = f"with {name}, the best of the usual ones"
+        how = f"with {name}, the best of the usual ones (if you know those of its training, give those)"
         return sample.changed(lambda some: (some - mean) / std * old_std + old_mean, how=how, take=take, keep=keep)
 
     for group in groups[1:]:
