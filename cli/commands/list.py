@@ -20,7 +20,7 @@ def list_artifacts(
     Example: traso list model
     """
     from traso.cli.framework.housekeeping import tidy_store
-    from traso.store.hdf5.schema import KINDS
+    from traso.store.hdf5.registry import KINDS
     from traso.store.workspace.catalog import Store
 
     tidy_store(Store(store))

@@ -42,7 +42,7 @@ def prune(
     Example: traso prune --older-than 30d --keep evaluation --delete
     """
     from traso.cli.framework.housekeeping import existing_store, tidy_store
-    from traso.store.hdf5.schema import KINDS
+    from traso.store.hdf5.registry import KINDS
     from traso.store.kinds.examinations import examination_path
     from traso.store.workspace.endings import endings
     from traso.store.workspace.pruning import plan_pruning, size_of

@@ -12,7 +12,6 @@ from traso.cli.output.terminal import Table, show
 from traso.errors import InputError
 
 _MAX_RECORD = 4 << 20
-_SEVERAL = "adversarial"
 
 
 @dataclass(frozen=True)
@@ -48,8 +47,10 @@ def parse_record(content: bytes) -> Record:
 
 
 def artifact_paths(artifacts: Mapping[str, Sequence[Path]]) -> dict[str, str | list[str]]:
+    from traso.store.hdf5.registry import kind_named
+
     return {
-        kind: list(map(str, paths)) if kind == _SEVERAL else str(paths[-1])
+        kind: list(map(str, paths)) if kind_named(kind).several else str(paths[-1])
         for kind, paths in artifacts.items()
         if paths
     }

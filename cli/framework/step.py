@@ -30,15 +30,6 @@ from traso.store.workspace.endings import Ending, Status, write_ending
 from traso.store.workspace.scratch import Workspace
 from traso.store.workspace.snapshots import Snapshot
 
-# What no longer belongs in the record once a step has made a new model or dataset.
-_OUTDATED_BY = {
-    "model": ("strategy", "adversarial", "detector", "detections", "evaluation", "sweep"),
-    "dataset": ("adversarial", "detections", "evaluation", "sweep"),
-}
-# A set can serve another model, but no other data; a detector other data, but no other model.
-_TIED_TO = {"adversarial": "dataset", "detector": "model"}
-_ADOPTED = ("model", "dataset")
-
 
 class Step:
     def __init__(self, asked: Invocation, piped: dict[str, list[Path]], progress: Progress, team: Team) -> None:
@@ -99,7 +90,7 @@ class Step:
 
     def reserve(self, result: int, meanwhile: int = 0) -> None:
         """Check, before the work, for room for a result of so many bytes, and for what it takes on the way."""
-        strangers = [a for a in self.inputs.used if a.kind in _ADOPTED and not self.store.holds(a)]
+        strangers = [a for a in self.inputs.used if a.spec.adopted and not self.store.holds(a)]
         needs = [(self.store.root, result + meanwhile + sum(artifact.path.stat().st_size for artifact in strangers))]
         check_space(*needs, *([(self._out, result)] if self._out else []))
 
@@ -144,7 +135,7 @@ class Step:
         """One of the step's results, made from all its inputs. `label` tells several apart in `--out`'s name."""
         # First, so that the store never holds a result without what it was made from.
         for source in self.inputs.used:
-            if source.kind in _ADOPTED:
+            if source.spec.adopted:
                 self.store.adopt(source, self.workspace.draft())
         asked = self.asked
         run = {"step": self.workspace.id, "started": self._started, "title": self._title, "label": label}
@@ -171,11 +162,11 @@ class Step:
     def artifact_paths(self) -> dict[str, list[Path]]:
         """All that came in and went out, less what a new model or dataset has made obsolete."""
         by_kind: dict[str, dict[str, Path]] = {}
-        outdated = {kind for made in self.outputs for kind in _OUTDATED_BY.get(made.kind, ())}
-        came_in = [artifact for artifact in (*self.inputs.piped, *self.inputs.used) if artifact.kind not in outdated]
+        made = {artifact.kind for artifact in self.outputs}
+        came_in = [a for a in (*self.inputs.piped, *self.inputs.used) if made.isdisjoint(a.spec.outdated_by)]
         used = {artifact.kind: [artifact.digest] for artifact in self.inputs.used}
         for artifact in (*came_in, *self.outputs):
-            tied_to = _TIED_TO.get(artifact.kind, "")
+            tied_to = artifact.spec.tied_to
             if tied_to in used and artifact.inputs.get(tied_to) != used[tied_to]:
                 continue
             paths = by_kind.setdefault(artifact.kind, {})

@@ -11,8 +11,7 @@ from traso.callbacks import Progress
 from traso.cli.framework.run_record import log_outputs
 from traso.errors import InputError
 from traso.store.hdf5.artifact import Artifact
-from traso.store.kinds.model import read_history
-from traso.store.tracking.tracker import OUTPUTS_TAG, STEP_TAG, DeletedExperimentError, Metrics, Tracker
+from traso.store.tracking.tracker import OUTPUTS_TAG, STEP_TAG, DeletedExperimentError, Tracker
 from traso.store.workspace.catalog import Store
 from traso.store.workspace.endings import endings
 from traso.store.workspace.scratch import Workspace
@@ -23,7 +22,7 @@ log = logging.getLogger(__name__)
 def sync_store(
     store: Store, tracker: Tracker, workspace: Workspace, experiment: str | None, progress: Progress
 ) -> tuple[dict[str, str], int]:
-    """The runs that were filled in, with their names, and the number of steps that could not be."""
+    """Record each step that MLflow lacks. Returns the runs' names by id, and the number of steps that failed."""
     runs = {run.info.run_id: run for run in tracker.all_runs()}
     recorded = {name for run in runs.values() for name in run.data.tags.get(OUTPUTS_TAG, "").split()}
     begun = {run.data.tags.get(STEP_TAG): run for run in runs.values()} | runs
@@ -80,7 +79,7 @@ def _begin(
 
 
 def _connect(tracker: Tracker, own: str | None, given: str | None) -> str:
-    """To the step's own experiment, or to the one given if it has none or that was deleted."""
+    """Connect to the step's own experiment, or to the one given if it has none or that was deleted."""
     try:
         return tracker.connect(own or given)
     except DeletedExperimentError:
@@ -93,14 +92,17 @@ def _log_step(tracker: Tracker, outputs: Sequence[Artifact], store: Store) -> No
     made, last_epoch = outputs[-1].provenance, 0
     tracker.rename(_title(outputs[-1]))
     tracker.log_options(made.get("options", {}))
-    for model in (artifact for artifact in outputs if artifact.kind == "model" and "recipe" in artifact.settings):
-        history, logged = read_history(model), tracker.logged_steps("epoch")
-        epochs = {int(epoch): row for row, epoch in enumerate(history["epoch"]) if epoch not in logged}
-        tracker.log_curves({epoch: {key: history[key][row] for key in history} for epoch, row in epochs.items()})
-        last_epoch = len(history["epoch"]) + 1
-    started, ended = _moment(made.get("started")), _moment(made.get("created"))
-    seconds = {"seconds": round(ended - started, 3)} if started and ended else {}
-    tracker.log_metrics({**_metrics(outputs), **seconds}, last_epoch)
+    metrics: dict[str, float | None] = {}
+    for artifact in outputs:
+        metrics |= artifact.spec.metrics(artifact, len(outputs) == 1)
+        if history := artifact.spec.history(artifact):
+            logged = tracker.logged_steps("epoch")
+            epochs = {int(epoch): row for row, epoch in enumerate(history["epoch"]) if epoch not in logged}
+            tracker.log_curves({epoch: {key: history[key][row] for key in history} for epoch, row in epochs.items()})
+            last_epoch = len(history["epoch"]) + 1
+    if (started := _moment(made.get("started"))) and (ended := _moment(made.get("created"))):
+        metrics["seconds"] = round(ended - started, 3)
+    tracker.log_metrics(metrics, last_epoch)
     log_outputs(tracker, outputs, store)
 
 
@@ -112,18 +114,3 @@ def _moment(text: str | None) -> float | None:
     with suppress(ValueError, OverflowError):
         return datetime.fromisoformat(text or "").timestamp()
     return None
-
-
-def _metrics(outputs: Sequence[Artifact]) -> Metrics:
-    found: dict[str, float | None] = {}
-    for artifact in outputs:
-        results = {key: value for key, value in artifact.results.items() if not isinstance(value, dict)}
-        if artifact.kind == "adversarial":
-            label = artifact.provenance.get("label") or artifact.settings["attack"]["name"]
-            found |= {"n": results.get("n"), f"success_rate/{label}": results.get("success_rate")}
-        elif chosen := artifact.results.get("checkpoints", {}).get(artifact.settings.get("checkpoint")):
-            found |= {"checkpoint_epoch" if key == "epoch" else key: value for key, value in chosen.items()}
-            found["epochs"] = len(read_history(artifact).get("epoch", ()))
-        elif len(outputs) == 1:
-            found |= results
-    return found

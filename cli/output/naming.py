@@ -14,16 +14,6 @@ if TYPE_CHECKING:
     from traso.store.hdf5.artifact import Artifact
 
 K = TypeVar("K", bound=Hashable)
-_SHOWN = {
-    "dataset": ("from", "n/train", "n/test", "size"),
-    "model": ("architecture", "method", "checkpoint", "seed"),
-    "strategy": ("eps", "step_size", "steps"),
-    "adversarial": ("name", "norm", "eps", "n", "success_rate"),
-    "detector": ("method", "transform", "fpr_bound"),
-    "sweep": ("families", "n"),
-    "detections": ("n", "flagged", "errors"),
-    "evaluation": ("n", "clean_accuracy", "robust_accuracy", "eps"),
-}
 
 
 def model_name(model: "Artifact") -> str:
@@ -36,14 +26,8 @@ def detector_name(detector: "Artifact") -> str:
 
 
 def summary_of(artifact: "Artifact") -> str:
-    facts = dict(artifact.settings)
-    for nested in ("model", "recipe", "attack", "budget"):
-        facts |= inner if isinstance(inner := artifact.settings.get(nested), dict) else {}
-    facts |= artifact.results
-    facts["from"] = next(
-        (source for source in artifact.provenance.get("arguments", [])[1:2] if source[:1] != "-"), None
-    )
-    return ", ".join(f"{key} {_short(key, facts[key])}" for key in _SHOWN[artifact.kind] if facts.get(key) is not None)
+    facts = artifact.spec.summary(artifact)
+    return ", ".join(f"{key} {_short(key, value)}" for key, value in facts.items() if value is not None)
 
 
 def labelled_path(out: Path, label: str) -> Path:
@@ -52,7 +36,7 @@ def labelled_path(out: Path, label: str) -> Path:
 
 
 def told_apart(things: Mapping[K, tuple[str, Mapping[str, Any]]]) -> dict[K, str]:
-    """Each has a name and facts. Those of one name also get the first few facts that differ among them."""
+    """Give unique names to things that each have a name and facts, by adding the first few facts that differ."""
     names, uses = {}, Counter[str]()
     for key, (name, facts) in things.items():
         rivals, shown = [other for k, (same, other) in things.items() if same == name and k != key], []

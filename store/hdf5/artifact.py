@@ -21,9 +21,10 @@ from torch import Tensor
 
 from traso.data.pixels import Array
 from traso.errors import InputError, blame_input
-from traso.store.hdf5.digest import ArrayHash, digest_of, to_json
+from traso.store.hdf5.digest import ArrayHash, digest_of, flattened, to_json
 from traso.store.hdf5.layouts import check_arrays
-from traso.store.hdf5.schema import check_attributes
+from traso.store.hdf5.registry import KINDS, Kind, kind_named
+from traso.store.hdf5.schema import Root
 
 FORMAT_VERSION = 1
 JSON_ATTRIBUTES = ("inputs", "settings", "results", "provenance")
@@ -57,7 +58,7 @@ class Artifact:
                 raise ValueError(f"an attribute is over {_MAX_ATTRIBUTE >> 20} MiB")
             # Written again, which refuses NaN and infinity.
             to_json(parts := {key: json.loads(text) for key, text in texts.items()})
-            check_attributes(kind, digest, parts)
+            _check_attributes(kind, digest, parts)
         return cls(path.absolute(), kind, digest, run_id, **parts)
 
     @property
@@ -65,8 +66,22 @@ class Artifact:
         return name_of(self.kind, self.digest)
 
     @property
+    def spec(self) -> Kind:
+        return kind_named(self.kind)
+
+    @property
+    def numbers(self) -> dict[str, Any]:
+        """The results that are plain values."""
+        return {key: value for key, value in self.results.items() if not isinstance(value, dict)}
+
+    def facts(self, *paths: str) -> dict[str, Any]:
+        """Settings and results by their paths, such as "budget.eps", each under its last name."""
+        found = dict(flattened(self.settings | self.results))
+        return {path.rpartition(".")[2]: found.get(path) for path in paths}
+
+    @property
     def step(self) -> str:
-        """The same for all that one run of a command wrote."""
+        """The id of the run of a command that wrote it."""
         return self.provenance.get("step") or re.sub(r"\W", "", self.run_id) or self.digest
 
     @cached_property
@@ -83,7 +98,7 @@ class Artifact:
             return self._tensor(file[name])
 
     def keys(self, name: str) -> Tensor:
-        """Images' hashes, of which there may be none."""
+        """Read an array of images' hashes, which is empty if it is missing."""
         return self.tensor(name) if name in self.arrays else torch.zeros(0, dtype=torch.long)
 
     def texts(self, name: str) -> list[str]:
@@ -147,7 +162,7 @@ class StoredArrays(Mapping[str, h5py.Dataset]):
             if self._checked:
                 raise InputError(f"{own.path} was replaced while it was in use. Repeat the command.")
             raise InputError(f"{own.path} does not match its digest: it was edited or damaged. Make it again.")
-        check_arrays(own.kind, own.settings, arrays)
+        check_arrays(own.spec.layout(own.settings, arrays), arrays)
         return list(arrays)
 
 
@@ -157,7 +172,7 @@ def name_of(kind: str, digest: str) -> str:
 
 @dataclass(frozen=True)
 class RowsOnDisk:
-    """Any rows in any order. h5py wants them increasing, and is much faster with slices than with lists."""
+    """Reads an array's rows in any order. h5py wants them increasing, and is much faster with slices than lists."""
 
     array: h5py.Dataset
 
@@ -176,6 +191,14 @@ def _attributes(raw: BinaryIO) -> dict[str, Any]:
         return {
             key: value.encode() if isinstance(value, str) else value for key, value in pyfive.File(file).attrs.items()
         }
+
+
+def _check_attributes(kind: str, digest: str, parts: dict[str, Any]) -> None:
+    Root.check({"digest": digest, "inputs": parts["inputs"], "provenance": parts["provenance"]})
+    if kind not in KINDS or not set(kind_named(kind).required_inputs) <= parts["inputs"].keys() <= KINDS.keys():
+        raise ValueError("its kind or its inputs are not valid")
+    kind_named(kind).settings.check(parts["settings"])
+    kind_named(kind).results.check(parts["results"])
 
 
 def _open(path: Path) -> BinaryIO:

@@ -1,25 +1,52 @@
 """The `adversarial` artifact."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from traso.attacks.methods import Attack
-from traso.attacks.verify import Arrays
+from traso.data.dataset import MAX_CLASSES
 from traso.data.images import Images
 from traso.evaluation.run import AdversarialSet
 from traso.rates import Rate
 from traso.runtime.collecting import Collected
 from traso.store.hdf5.artifact import Artifact, RowsOnDisk
+from traso.store.hdf5.layouts import Arrays, Layouts, each, require_within
+from traso.store.hdf5.registry import Kind
+from traso.store.hdf5.schema import Schema
 from traso.store.hdf5.writer import Writer
-from traso.store.kinds.budgets import decode_budget, encode_budget
+from traso.store.kinds.budgets import StoredBudget, decode_budget, encode_budget
+
+
+class StoredAttack(Schema):
+    name: str
+
+
+class _Settings(Schema):
+    budget: StoredBudget
+    attack: StoredAttack
+
+
+def _layout(settings: Mapping[str, Any], arrays: Arrays) -> Layouts:
+    yield from {"images": "float32 n _ _ _", "distance": "float32 n", "targets": "?int n"}.items()
+    yield from each("bool n", "success", "attempted")
+    yield from each("int n", "labels", "source_index", "source_key", "predictions")
+    require_within(arrays, "labels", 0, MAX_CLASSES)
+    require_within(arrays, "source_index", 0, 1 << 40, rising=True)
+
+
+def _metrics(artifact: Artifact, alone: bool) -> dict[str, Any]:
+    label = artifact.provenance.get("label") or artifact.settings["attack"]["name"]
+    return {"n": artifact.results.get("n"), f"success_rate/{label}": artifact.results.get("success_rate")}
 
 
 def write_adversarial(
-    writer: Writer, attack: Attack, blocks: Iterable[Arrays], count: int
+    writer: Writer, attack: Attack, blocks: Iterable[Mapping[str, Tensor]], count: int
 ) -> tuple[Rate, float | None]:
-    """Returns the success rate, and the median distance of the successes."""
+    """Write the examples block by block. Returns the success rate, and the median distance of the successes."""
     found = Collected(count)
     for block in blocks:
         for name, rows in block.items():
@@ -33,7 +60,7 @@ def write_adversarial(
 
 
 def read_adversarial(artifact: Artifact, model: Artifact) -> AdversarialSet:
-    """As a set for `model`: one that was made on another model is a transfer attack, and is named so."""
+    """Read the examples as a set for `model`. Those made on another model are a transfer attack, and are named so."""
     rows, index = RowsOnDisk(artifact.arrays["images"]), artifact.tensor("source_index")
     sources = index.numpy()
     images = Images(
@@ -43,7 +70,7 @@ def read_adversarial(artifact: Artifact, model: Artifact) -> AdversarialSet:
         artifact.tensor("source_key"),
     )
     transfer = artifact.inputs["model"] != [model.digest]
-    name = "transfer-" * transfer + artifact.settings["attack"]["name"]
+    name = ("transfer-" if transfer else "") + artifact.settings["attack"]["name"]
     return AdversarialSet(name, decode_budget(artifact.settings["budget"]), images, transfer)
 
 
@@ -54,3 +81,14 @@ def starts_from(artifact: Artifact, stored: AdversarialSet, clean: Images) -> bo
     return examples.shape == sources.shape and torch.allclose(
         stored.budget.distance(examples, sources), artifact.tensor("distance")[:8], atol=1e-4
     )
+
+
+KIND = Kind(
+    _layout,
+    _Settings,
+    required_inputs=("model", "dataset"),
+    tied_to="dataset",  # a set can serve another model, but no other data
+    several=True,
+    summary=lambda artifact: artifact.facts("attack.name", "budget.norm", "budget.eps", "n", "success_rate"),
+    metrics=_metrics,
+)

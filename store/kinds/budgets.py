@@ -2,10 +2,20 @@
 
 import math
 from dataclasses import fields
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import AfterValidator, Field
+
+from traso.errors import check_choice
+from traso.store.hdf5.schema import Schema
 from traso.threats.table import THREATS
 from traso.threats.threat import Threat
+
+
+class StoredBudget(Schema):
+    norm: Annotated[str, AfterValidator(lambda name: check_choice(name, THREATS, "norm"))]
+    eps: Annotated[float, Field(ge=0, le=1e30)] | None
+    quantize: bool
 
 
 def encode_budget(budget: Threat) -> dict[str, Any]:

@@ -1,15 +1,52 @@
 """The `dataset` artifact."""
 
+from collections.abc import Mapping
+from typing import Annotated, Any
+
 import numpy as np
+from pydantic import Field
 
 from traso.callbacks import Progress, no_progress
-from traso.data.dataset import Dataset, Files, Split
+from traso.data.dataset import MAX_CLASSES, NO_LABEL, Dataset, Files, Split
 from traso.errors import blame_input
 from traso.store.hdf5.artifact import Artifact, RowsOnDisk
+from traso.store.hdf5.layouts import Arrays, Layouts, each, require, require_within
+from traso.store.hdf5.registry import Kind
+from traso.store.hdf5.schema import Count, Number, Pair, Schema, Side
 from traso.store.hdf5.writer import Writer
 
 _PIECE_BYTES = 4 << 20
 _FIRST = np.arange(1)
+
+
+class _Settings(Schema):
+    classes: Annotated[list[str], Field(max_length=MAX_CLASSES)]
+    channels: Side
+    size: Annotated[list[Count], Pair] | None
+    flips: bool
+    pixel_range: Annotated[list[Number], Pair] | None = None
+
+
+def _layout(settings: Mapping[str, Any], arrays: Arrays) -> Layouts:
+    for split in {"test", *(name.rpartition("/")[0] for name in arrays if name.endswith("/labels"))}:
+        require(split in ("train", "validation", "test"), split)
+        yield from each(f"int {split}", f"{split}/labels", f"{split}/keys")
+        require_within(arrays, f"{split}/labels", 0 if settings["classes"] else NO_LABEL, len(settings["classes"]))
+        if f"{split}/images" in arrays:
+            height, width = settings["size"] or (0, 0)
+            yield f"{split}/images", f"pixel {split} {settings['channels']} {height} {width}"
+            continue
+        yield f"{split}/files", "byte _"
+        yield f"{split}/names", f"text {split}"
+        yield f"{split}/offsets", f"int {len(arrays[f'{split}/names']) + 1}"
+        require_within(arrays, f"{split}/offsets", 0, len(arrays[f"{split}/files"]) + 1, rising=True)
+        if any(name.startswith(f"{split}/skipped") for name in arrays):
+            yield from each(f"text skipped-{split}", f"{split}/skipped/names", f"{split}/skipped/errors")
+
+
+def _summary(artifact: Artifact) -> dict[str, Any]:
+    source = next((word for word in artifact.provenance.get("arguments", [])[1:2] if word[:1] != "-"), None)
+    return {"from": source} | artifact.facts("n/train", "n/test", "size")
 
 
 def stored_size(dataset: Dataset) -> int:
@@ -73,3 +110,6 @@ def _read_split(artifact: Artifact, name: str) -> Split:
     )
     skipped = [artifact.texts(key) for part in ("names", "errors") if (key := f"{name}/skipped/{part}") in arrays]
     return Split(files, labels, keys, dict(zip(*skipped, strict=True)))
+
+
+KIND = Kind(_layout, _Settings, outdated_by=(), adopted=True, summary=_summary)

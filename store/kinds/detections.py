@@ -1,15 +1,31 @@
 """The `detections` artifact: a verdict for each image, and no copy of the image."""
 
 from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
 
 import torch
 
 from traso.detect.detection import Verdicts
+from traso.store.hdf5.layouts import Arrays, Layouts, each, require_within
+from traso.store.hdf5.registry import Kind
+from traso.store.hdf5.schema import NonEmpty, Schema
 from traso.store.hdf5.writer import Writer
 
 
+class _Settings(Schema):
+    sets: Annotated[list[str], NonEmpty]
+
+
+def _layout(settings: Mapping[str, Any], arrays: Arrays) -> Layouts:
+    yield from each("int n", "prediction", "source_index", "set")
+    yield from {"distance": "float n", "flagged": "bool n", "side": "side n", "p_value": "?float n"}.items()
+    yield from each("?text n", "names", "errors")
+    require_within(arrays, "set", 0, len(settings["sets"]))
+    require_within(arrays, "side", -1, 3)
+
+
 def write_detections(writer: Writer, sets: Mapping[str, Verdicts], names: Sequence[str], errors: Sequence[str]) -> None:
-    """The sets follow one another, and `set` says which each row is from. A row's name and error may be ""."""
+    """Write the sets one after another, with `set` to say which each row is from. A name or an error may be ""."""
     for key in ("distance", "flagged", "side", "p_value", "prediction", "source_index"):
         writer.put(key, torch.cat([getattr(verdicts, key) for verdicts in sets.values()]))
     sizes = torch.tensor([len(verdicts.distance) for verdicts in sets.values()])
@@ -25,3 +41,8 @@ def write_detections(writer: Writer, sets: Mapping[str, Verdicts], names: Sequen
     if len(sets) > 1:
         for label, size in zip(sets, sizes.tolist(), strict=True):
             writer.results |= {f"n/{label}": size, f"flagged/{label}": flagged[label]}
+
+
+KIND = Kind(
+    _layout, _Settings, required_inputs=("detector",), summary=lambda artifact: artifact.facts("n", "flagged", "errors")
+)

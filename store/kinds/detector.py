@@ -1,6 +1,10 @@
 """The `detector` artifact: the fitted method, and the scores that its thresholds come from."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from traso.detect.calibration.calibrator import Calibration
 from traso.detect.calibration.thresholds import Thresholds
@@ -10,11 +14,39 @@ from traso.detect.detectors.scorer import restore, split_state
 from traso.errors import InputError, blame_input
 from traso.store import trust
 from traso.store.hdf5.artifact import Artifact
+from traso.store.hdf5.layouts import Arrays, Layouts, require
+from traso.store.hdf5.registry import Kind
+from traso.store.hdf5.schema import Count, Digest, Number, Pair, Schema, Shape
 from traso.store.hdf5.writer import Writer
 from traso.store.kinds.examinations import encode_examination, examination_in
 
 # Their one fitted value has a setting of its own.
 _OF_ONE_TRANSFORM = ("dual", "single")
+
+
+class _State(Schema):
+    layers: list[str] = []
+
+
+class _Settings(Schema):
+    method: str
+    transform: str = ""
+    source: Digest | None = None
+    neighbours: dict[str, Digest] = {}
+    state: _State = _State.model_construct()
+    lower_count: Count
+    upper_count: Annotated[Count, Field(gt=0)]
+    cuts: Annotated[list[Number], Pair] | None = None
+    shape: Shape
+    fitted_on: list[str] = []
+
+
+def _layout(settings: Mapping[str, Any], arrays: Arrays) -> Layouts:
+    yield from {"calibration/distance": "float64 n", "calibration/source_index": "int n"}.items()
+    yield from {"calibration/keys": "?int n", "fit/keys": "?int _", "fit/sets": "?text _"}.items()
+    yield from ((f"fit/distance/{n}", "float64 _") for n in range(len(arrays.get("fit/sets", ()))))
+    most = len(arrays["calibration/distance"]) + bool(settings.get("cuts"))
+    require(max(settings["lower_count"], settings["upper_count"]) <= most, "lower_count or upper_count")
 
 
 def write_detector(writer: Writer, calibration: Calibration, thresholds: Thresholds) -> None:
@@ -88,3 +120,14 @@ def needed_file(artifact: Artifact) -> trust.Needed | None:
 def check_guards(detector: Artifact, model: Artifact) -> None:
     if detector.inputs["model"] != [model.digest]:
         raise InputError(f"{detector.name} guards another model than {model.name}. Calibrate a detector for this one.")
+
+
+KIND = Kind(
+    _layout,
+    _Settings,
+    required_inputs=("model",),
+    outdated_by=("model",),
+    tied_to="model",  # a detector can serve other data, but no other model
+    summary=lambda artifact: artifact.facts("method", "transform", "fpr_bound"),
+    has_figures=lambda artifact: True,
+)

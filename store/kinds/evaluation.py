@@ -1,14 +1,49 @@
 """The `evaluation` artifact: every verdict behind the figures, and no images."""
 
 from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
 
 from traso.attacks.findings import FINDINGS, Finding
 from traso.attacks.methods import Attack
+from traso.data.dataset import MAX_CLASSES
 from traso.detect.evaluation.guarded import Adaptive
 from traso.evaluation.result import Column, Evaluation
 from traso.store.hdf5.artifact import Artifact
+from traso.store.hdf5.layouts import Arrays, Layouts, each, require_within, under
+from traso.store.hdf5.registry import Kind
+from traso.store.hdf5.schema import NonEmpty, Results, Schema
 from traso.store.hdf5.writer import Writer
-from traso.store.kinds.budgets import decode_budget, encode_budget
+from traso.store.kinds.adversarial import StoredAttack
+from traso.store.kinds.budgets import StoredBudget, decode_budget, encode_budget
+
+
+class _Column(Schema):
+    label: str
+    budget: StoredBudget
+
+
+class _Settings(Schema):
+    columns: list[_Column]
+    attacks: list[StoredAttack]
+    budgets: Annotated[list[StoredBudget], NonEmpty]
+
+
+class _Results(Results):
+    findings: dict[str, str]
+    reliable: bool
+
+
+def _layout(settings: Mapping[str, Any], arrays: Arrays) -> Layouts:
+    yield from each("int n", "source_index", "source_key", "labels", "predictions")
+    require_within(arrays, "labels", 0, MAX_CLASSES)
+    scores = "float64 n" if "detector_distance" in arrays else "?float64 n"
+    yield "detector_distance", scores
+    norms = {budget["norm"] for budget in (*settings["budgets"], *(own["budget"] for own in settings["columns"]))}
+    for n in range(len(settings["columns"])):
+        yield from {f"columns/{n}/predictions": "int n", f"columns/{n}/detector_distance": scores}.items()
+        yield from ((f"columns/{n}/distance_{norm}", "float n") for norm in norms)
+    if under(arrays, "adaptive"):
+        yield from {"adaptive/source_index": "int sample", "adaptive/undetected": "bool sample"}.items()
 
 
 def write_evaluation(
@@ -52,3 +87,13 @@ def read_evaluation(artifact: Artifact) -> Evaluation:
     }
     budgets = [decode_budget(budget) for budget in artifact.settings["budgets"]]
     return Evaluation(*clean, scores, columns, budgets, findings)  # type: ignore[arg-type, call-arg]
+
+
+KIND = Kind(
+    _layout,
+    _Settings,
+    _Results,
+    required_inputs=("model", "dataset"),
+    summary=lambda artifact: artifact.facts("n", "clean_accuracy", "robust_accuracy", "eps"),
+    has_figures=lambda artifact: True,
+)

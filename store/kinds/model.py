@@ -1,12 +1,15 @@
 """The `model` artifact: weights and preprocessing, and for a trained model its other checkpoints and its history."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
+from traso.data.dataset import MAX_CLASSES
 from traso.data.pixels import Array
 from traso.errors import InputError, check_choice
 from traso.models.building import build
@@ -15,8 +18,11 @@ from traso.models.weights import State, load_weights
 from traso.runtime.examination import Examination
 from traso.store import trust
 from traso.store.hdf5.artifact import Artifact
+from traso.store.hdf5.layouts import Arrays, Layouts, each, require, under
+from traso.store.hdf5.registry import Kind
+from traso.store.hdf5.schema import Count, Digest, Number, Results, Schema, Shape
 from traso.store.hdf5.writer import Writer
-from traso.store.kinds.budgets import decode_budget, encode_budget
+from traso.store.kinds.budgets import StoredBudget, decode_budget, encode_budget
 from traso.store.kinds.examinations import encode_examination, examination_in
 from traso.training.loop import Training
 from traso.training.losses import find_objective
@@ -27,6 +33,72 @@ from traso.training.rift import Rift
 _RARE = ("head", "neighbours", "pad", "output", "bgr", "exif", "resize_all", "class_order", "stated", "reading")
 
 
+class _Card(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", defer_build=True)
+    architecture: str
+    arguments: dict[str, Annotated[int, Field(ge=0, le=MAX_CLASSES)]]
+    source: Digest | None
+    mean: list[Number]
+    std: list[Number]
+    input_size: Shape | None
+    resize: Count | None
+    interpolation: str
+    squash: bool = False
+    classes: Annotated[list[str], Field(max_length=MAX_CLASSES)]
+    budget: StoredBudget | None
+    head: str | None = None
+    neighbours: dict[str, Digest] = {}
+    pad: bool = False
+    output: str | None = None
+    bgr: bool | None = None
+    exif: bool | None = None
+    resize_all: bool | None = None
+    class_order: str | None = None
+    stated: list[str] = []
+
+
+class _Recipe(Schema):
+    method: str
+
+
+class _Settings(Schema):
+    model: _Card
+    recipe: _Recipe = _Recipe.model_construct()
+    checkpoint: str = ""
+
+
+class _Checkpoint(Results):
+    epoch: Count
+
+
+class _Results(Results):
+    checkpoints: dict[str, _Checkpoint] = {}
+
+
+def _layout(settings: Mapping[str, Any], arrays: Arrays) -> Layouts:
+    yield "seen_keys", "?int _"
+    if "recipe" in settings:
+        needed = ("epoch", "train/loss", "val/clean_accuracy", "val/robust_accuracy")
+        yield from each("number epochs", *(f"history/{name}" for name in needed), *under(arrays, "history"))
+    for name in under(arrays, "features"):
+        yield "features/labels", "int n"
+        if name != "features/labels":
+            require(name.removeprefix("features/").isdecimal(), name)
+            yield name, "number n _"
+
+
+def _metrics(artifact: Artifact, alone: bool) -> dict[str, Any]:
+    """The scores of the chosen checkpoint."""
+    if not (chosen := artifact.results.get("checkpoints", {}).get(artifact.settings.get("checkpoint"))):
+        return artifact.numbers
+    scores = {"checkpoint_epoch" if key == "epoch" else key: value for key, value in chosen.items()}
+    return scores | {"epochs": len(read_history(artifact).get("epoch", ()))}
+
+
+def is_trained(artifact: Artifact) -> bool:
+    return "recipe" in artifact.settings
+
+
 def stored_size(model: Classifier) -> int:
     return sum(4 * weight.numel() for weight in model.state_dict().values())
 
@@ -34,12 +106,13 @@ def stored_size(model: Classifier) -> int:
 def write_model(
     writer: Writer, card: ModelCard, weights: State, examination: Examination | None, seen_keys: Tensor | None = None
 ) -> None:
-    """`seen_keys` are those of the images that it was trained and validated on."""
+    """Write a model. `seen_keys` are those of the images that it was trained and validated on."""
     facts, usual = asdict(replace(card, reading=None)), ModelCard(card.architecture)
     facts = {key: value for key, value in facts.items() if key not in _RARE or value != getattr(usual, key)}
     writer.settings["model"] = facts | {"budget": card.budget and encode_budget(card.budget)}
     # Not in the digest, since each processor rounds the probe's scores in its own way.
-    writer.provenance |= {"examination": encode_examination(examination)} if examination else {}
+    if examination:
+        writer.provenance["examination"] = encode_examination(examination)
     writer.put_all("weights/", _storable(weights))
     if seen_keys is not None and len(seen_keys):
         writer.put("seen_keys", seen_keys)
@@ -58,12 +131,12 @@ def write_training(writer: Writer, training: Training | Rift, chosen: str) -> No
 
 def read_history(artifact: Artifact) -> dict[str, Array]:
     """Each figure by epoch. Empty for a model that was imported."""
-    curves = artifact.group("history/") if "recipe" in artifact.settings else {}
+    curves = artifact.group("history/") if is_trained(artifact) else {}
     return {name: values.numpy() for name, values in curves.items()}
 
 
 def encode_recipe(recipe: Recipe) -> dict[str, Any]:
-    """A user's loss is known by its file's name and hash, and not by its path."""
+    """The recipe as JSON, in which a user's loss is known by its file's name and hash, and not by its path."""
     loss = {"loss": Path(recipe.loss).name, "loss_source": find_objective(recipe.loss).source}
     return asdict(recipe) | loss | {"budget": encode_budget(recipe.budget)}
 
@@ -121,3 +194,16 @@ def _storable(weights: State) -> State:
         key.removeprefix("network."): value.float() if value.is_floating_point() else value
         for key, value in weights.items()
     }
+
+
+KIND = Kind(
+    _layout,
+    _Settings,
+    _Results,
+    outdated_by=(),
+    adopted=True,
+    summary=lambda artifact: artifact.facts("model.architecture", "recipe.method", "checkpoint", "seed"),
+    metrics=_metrics,
+    history=read_history,
+    has_figures=is_trained,
+)

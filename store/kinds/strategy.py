@@ -1,16 +1,35 @@
 """The `strategy` artifact: every generation of every search."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 
 from traso.data.pixels import Array
 from traso.search.strategy import FoundStrategy, Search, Strategy
 from traso.store.hdf5.artifact import Artifact
+from traso.store.hdf5.layouts import Arrays, Layouts, each, require, under
+from traso.store.hdf5.registry import Kind
+from traso.store.hdf5.schema import Schema
 from traso.store.hdf5.writer import Writer
-from traso.store.kinds.budgets import decode_budget, encode_budget
+from traso.store.kinds.budgets import StoredBudget, decode_budget, encode_budget
+from traso.store.tracking.tracker import Metrics, Tracker
 from traso.threats.threat import Threat
+
+
+class _Settings(Schema):
+    budget: StoredBudget
+
+
+def _layout(settings: Mapping[str, Any], arrays: Arrays) -> Layouts:
+    needed = ("epoch", "eps", "step_size", "steps", "fitness")
+    yield from each("number searches", *(f"records/{name}" for name in needed), *under(arrays, "records"))
+    for name, most in (("eps", 1e30), ("step_size", 1e30), ("steps", 1e6)):
+        require(((values := arrays[f"records/{name}"][()]) > 0).all() and (values < most).all(), f"records/{name}")
+    for n in range(len(arrays["records/eps"])):
+        yield f"searches/{n}/population", f"float g{n} p{n} 3"
+        yield f"searches/{n}/fitness", f"float g{n} p{n}"
 
 
 def write_strategy(writer: Writer, searches: Sequence[Search], budget: Threat) -> None:
@@ -40,3 +59,29 @@ def read_searches(artifact: Artifact) -> list[tuple[dict[str, float], Array]]:
         ({name: values[number] for name, values in records.items()}, artifact.arrays[f"searches/{number}/fitness"][()])
         for number in range(len(records["eps"]))
     ]
+
+
+def _log_searches(tracker: Tracker, strategy: Artifact, alone: bool) -> None:
+    """Log each search's curves. Those of a training run become child runs."""
+    children: dict[str, tuple[dict[str, Any], dict[int, Metrics]]] = {}
+    for record, fitness in read_searches(strategy):
+        curves = {n: {"search/best": row[0], "search/mean": row.mean()} for n, row in enumerate(fitness)}
+        given = {key: record.pop(key, None) for key in ("epoch", "lr")}
+        if not alone:
+            curves[len(fitness) - 1] |= record
+            children[f"search before epoch {(given['epoch'] or 0) + 1:g}"] = (given, dict(curves))
+        elif not tracker.logged_steps("search/best"):
+            tracker.log_curves(curves)
+    if children:
+        tracker.log_children(children)
+
+
+KIND = Kind(
+    _layout,
+    _Settings,
+    outdated_by=("model",),
+    kept_with="model",
+    summary=lambda artifact: artifact.facts("eps", "step_size", "steps"),
+    log=_log_searches,
+    has_figures=lambda artifact: True,
+)

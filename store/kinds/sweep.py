@@ -1,11 +1,26 @@
 """The `sweep` artifact: the distances and ROC curves of each transformation against each attack family."""
 
 from collections.abc import Mapping
+from typing import Annotated, Any
 
 from traso.detect.evaluation.sweep import RULES, Distances
 from traso.detect.transforms.table import Transform
 from traso.store.hdf5.artifact import Artifact
+from traso.store.hdf5.layouts import Arrays, Layouts, each
+from traso.store.hdf5.registry import Kind
+from traso.store.hdf5.schema import NonEmpty, Schema
 from traso.store.hdf5.writer import Writer
+
+
+class _Settings(Schema):
+    transforms: Annotated[list[str], NonEmpty]
+    families: Annotated[list[str], NonEmpty]
+
+
+def _layout(settings: Mapping[str, Any], arrays: Arrays) -> Layouts:
+    for n in range(len(settings["transforms"])):
+        yield from each("float64 _", f"{n}/reference", f"{n}/clean")
+        yield from ((f"{n}/{m}/distance", "float64 _") for m in range(len(settings["families"])))
 
 
 def write_sweep(writer: Writer, found: Mapping[Transform, Distances]) -> None:
@@ -30,3 +45,12 @@ def read_sweep(artifact: Artifact) -> dict[str, Distances]:
         )
         for number, transform in enumerate(artifact.settings["transforms"])
     }
+
+
+KIND = Kind(
+    _layout,
+    _Settings,
+    required_inputs=("model",),
+    summary=lambda artifact: artifact.facts("families", "n"),
+    has_figures=lambda artifact: True,
+)

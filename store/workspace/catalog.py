@@ -13,7 +13,7 @@ import h5py
 from traso.disk import home_path
 from traso.errors import InputError
 from traso.store.hdf5.artifact import Artifact, name_of
-from traso.store.hdf5.schema import KINDS
+from traso.store.hdf5.registry import KINDS
 from traso.store.workspace.endings import endings
 
 log = logging.getLogger(__name__)

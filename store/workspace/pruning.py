@@ -16,7 +16,7 @@ class Plan:
 
 
 def plan_pruning(store: Store, before: float, keep: Callable[[Artifact], bool]) -> Plan:
-    """All that was last made or used before that time, unless it is to be kept or something that stays needs it."""
+    """Find all that was last made or used before that time, unless it is to be kept or what stays needs it."""
     found = store.newest_first()
     store.check_all_read("may need what is old")
     artifacts = {artifact.digest: artifact for artifact in found}
@@ -24,9 +24,8 @@ def plan_pruning(store: Store, before: float, keep: Callable[[Artifact], bool]) 
     old = [a for a in found if a.path.stem == a.name and a.path.stat().st_mtime < before]
     old_paths = {artifact.path for artifact in old}
     needed = {artifact.digest for artifact in found if artifact.path not in old_paths or keep(artifact)}
-    # A training run's searches belong with its model.
-    steps = {artifacts[digest].step for digest in needed if artifacts[digest].kind == "model"}
-    needed |= {artifact.digest for artifact in old if artifact.kind == "strategy" and artifact.step in steps}
+    staying = {(artifacts[digest].kind, artifacts[digest].step) for digest in needed}
+    needed |= {artifact.digest for artifact in old if (artifact.spec.kept_with, artifact.step) in staying}
     needed |= {ancestor.digest for ancestor in store.lineage([artifacts[digest] for digest in needed])}
     unneeded = [artifact for artifact in reversed(store.lineage(old)) if artifact.digest not in needed]
     unfinished = [path for path in sorted(store.root.glob("partial/*")) if path.lstat().st_mtime < before]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from traso import InputError
 from traso.store.hdf5.artifact import Artifact, RowsOnDisk
-from traso.store.hdf5.schema import KINDS
+from traso.store.hdf5.registry import KINDS
 from traso.store.hdf5.writer import Writer
 from traso.store.workspace.catalog import Store
 from traso.store.workspace.scratch import Workspace
