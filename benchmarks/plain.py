@@ -13,7 +13,7 @@ from traso.runtime.agreement import Response
 from traso.runtime.twin import Tuning, Twin
 from traso.search.strategy import Strategy
 from traso.training.augment import augment
-from traso.training.losses import OBJECTIVES, Batch
+from traso.training.losses import Batch
 from traso.training.recipe import Recipe
 
 Step = Callable[[Tensor, Tensor], Tensor]
@@ -37,24 +37,24 @@ def plain_step(model: nn.Module, recipe: Recipe, strategy: Strategy, device: str
 
     def examples(images: Tensor, labels: Tensor) -> Tensor:
         model.eval()
-        if recipe.loss == "trades":
+        if recipe.loss.name == "trades":
             clean = model(images).detach().softmax(1)
             return _climb(
                 images, strategy, lambda points: F.kl_div(model(points).log_softmax(1), clean, reduction="sum")
             )
-        if recipe.loss == "fat":
+        if recipe.loss.name == "fat":
             return _until_wrong(model, images, labels, strategy)
-        if recipe.loss == "n-fgsm":
+        if recipe.loss.name == "n-fgsm":
             noisy = (images + torch.empty_like(images).uniform_(-2, 2) * strategy.eps).clamp(0, 1)
             return torchattacks.FGSM(model, strategy.eps)(noisy, labels)
-        return images if recipe.loss == "clean" else pgd(images, labels)
+        return images if recipe.loss.name == "clean" else pgd(images, labels)
 
     def step(images: Tensor, labels: Tensor) -> Tensor:
         images = augment(images, random, flips=True)
         made, start = examples(images, labels), images.new_zeros(())
         batch = Batch(model.train(), images, made, labels, start, recipe.label_smoothing, torch.zeros_like(labels))
         optimizer.zero_grad()
-        loss = OBJECTIVES[recipe.loss].loss(batch).mean()
+        loss = recipe.loss(batch).mean()
         loss.backward()
         optimizer.step()
         if average:

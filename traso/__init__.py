@@ -8,10 +8,17 @@ from traso.errors import InputError
 
 if TYPE_CHECKING:
     from traso.api import attack, classifier, evaluate, optimize_strategy, train
+    from traso.attacks.task import Task
     from traso.detect.api import calibrate, evaluate_guard, sweep
+    from traso.detect.calibration.fitting import Fitting
+    from traso.detect.detectors.scorer import Scorer
+    from traso.detect.detectors.view import View
     from traso.detect.guard import Guard
     from traso.runtime import RuntimeOptions
     from traso.store.api import load_guard, load_model
+    from traso.threats.balls import L2, Ball, Linf
+    from traso.threats.threat import Threat
+    from traso.training.losses import Batch
 
 # In a clone without symbolic links, as on Windows, the links to cli, detect and store are text files.
 if Path(__file__).with_name("cli").is_file():
@@ -19,25 +26,19 @@ if Path(__file__).with_name("cli").is_file():
 
 __version__ = "0.4.0"
 __all__ = [
-    "Guard",
-    "InputError",
-    "RuntimeOptions",
-    "attack",
-    "calibrate",
-    "classifier",
-    "evaluate",
-    "evaluate_guard",
-    "load_guard",
-    "load_model",
-    "optimize_strategy",
-    "sweep",
-    "train",
-]
+    "L2", "Ball", "Batch", "Fitting", "Guard", "InputError", "Linf", "RuntimeOptions", "Scorer", "Task", "Threat",
+    "View", "attack", "calibrate", "classifier", "evaluate", "evaluate_guard", "load_guard", "load_model",
+    "optimize_strategy", "sweep", "train",
+]  # fmt: skip
+# Lightest first. Each is imported on first use, so that `traso --help` does not wait for torch.
+_MODULES = (
+    "threats.balls", "runtime", "attacks.task", "training.losses", "api", "detect.detectors.scorer", "detect.guard",
+    "detect.api", "store.api",
+)  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `traso --help` does not wait for torch.
-    for module in ("traso.api", "traso.detect.api", "traso.store.api") if name in __all__ else ():
-        if name in (members := vars(import_module(module))):
+    for module in _MODULES if name in __all__ else ():
+        if name in (members := vars(import_module(f"traso.{module}"))):
             return members[name]
     raise AttributeError(f"module 'traso' has no attribute {name!r}")

@@ -31,7 +31,7 @@ _CHECKED = 8
 
 @dataclass(frozen=True)
 class Calibration:
-    """All that takes the model. Thresholds for any false-positive rate follow from it."""
+    """A fitted method's scores of clean images, from which thresholds for any false-positive rate follow."""
 
     fitted: Fitted
     source_index: Tensor  # of the calibration images
@@ -61,12 +61,12 @@ class Calibration:
 
 
 def distinct(images: Images) -> Images:
-    """Copies of an image are one draw from its source, not several."""
+    """Drop the copies of each image, which are one draw from its source and not several."""
     return images[torch.from_numpy(np.sort(np.unique(images.keys.numpy(), return_index=True)[1]))]
 
 
 def checked_tail_count(images: int, fpr: float, two_sided: bool, all_given: bool = False) -> int:
-    """`all_given`: the images are the user's calibration images, and no part of a test split."""
+    """How many scores the tails may take. `all_given`: the images are the user's, and no part of a test split."""
     count, tails = tail_count(images, fpr), 1 + two_sided
     if count < tails:
         needed = images_needed(tails, fpr)
@@ -82,17 +82,20 @@ def checked_tail_count(images: int, fpr: float, two_sided: bool, all_given: bool
 def fit(
     method: DetectionMethod, fitting: Fitting, settings: Mapping[str, Any] | None = None, criterion: str = "fpr"
 ) -> Fitted:
-    """What comes back has been through its stored form, so it scores as it will after it is loaded."""
+    """Fit a method. One that can be stored goes through its stored form, so it scores as it will once loaded."""
     scorer = method.new(settings)
+    if any(map(callable, (settings or {}).values())):
+        # With a user's function in it, even a built-in method is the user's object.
+        method = replace(method, given=scorer)
     with blame_input(f"Cannot fit {method.name}"), seeded(fitting.seed, "fit"):
         scorer.fit(fitting)
-    fitted = Fitted(method, restore(method.new(), *split_state(vars(scorer))))
+    fitted = Fitted(method, restore(method.new(), *split_state(vars(scorer))) if method.given is None else scorer)
     scores = _fit_scores(fitted, fitting, criterion)
     return replace(fitted, keys=fitting.keys_used, attacks=list(fitting.attacks_used), fit_scores=scores)
 
 
 def _fit_scores(fitted: Fitted, fitting: Fitting, criterion: str) -> dict[str, Tensor]:
-    """Two tails are equal unless there are examples at hand to split them by."""
+    """Score the fit part, if there are two tails and examples at hand to split them by, or the criterion needs it."""
     if criterion == "fpr" and not (is_two_sided(fitted.scorer) and fitting.has_examples):
         return {}
     groups = {name: family.images[:EXAMPLES] for name, family in fitting.examples.items()}
@@ -108,14 +111,14 @@ def calibrate(
     for block in images.blocks(runtime.block_size):
         found.add({"scores": fitted.scores(runtime, block.read(runtime.device))})
         progress("calibrating", done := done + len(block), len(images))
-    if fitted.method.source:
+    if fitted.method.source or fitted.method.given is not None:
         _check_independence(runtime, fitted, images, found["scores"])
     seen = images.keys if from_outside else images.keys[:0]
     return Calibration(fitted, images.index, found["scores"], images.shape, seen, runtime.examination)
 
 
 def _check_independence(runtime: Runtime, fitted: Fitted, images: Images, scores: Tensor) -> None:
-    """A score that depends on its batch, or on chance, has no guaranteed rate."""
+    """Refuse a score that depends on its batch or on chance, since it has no guaranteed rate."""
     alone = torch.cat([fitted.scores(runtime, image.read(runtime.device)) for image in images[:_CHECKED].blocks(1)])
     if not torch.allclose(
         alone, scores[:_CHECKED], 1e-2, 1e-2 * float(scores.nan_to_num(0, 0, 0).std()), equal_nan=True

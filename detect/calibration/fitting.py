@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from traso.attacks.methods import Attack, plan_attacks
+from traso.attacks.methods import METHODS, Attack, plan_attacks
 from traso.attacks.verify import Block, generate
 from traso.callbacks import Progress, no_progress
 from traso.data.images import Images
@@ -22,6 +22,7 @@ from traso.errors import InputError
 from traso.evaluation.run import AdversarialSet
 from traso.runtime import Runtime
 from traso.seeds import generator
+from traso.threats.balls import Ball
 from traso.threats.table import STANDARD
 from traso.threats.threat import SLACK, Threat, round_to_bytes
 
@@ -51,7 +52,7 @@ class Examples:
 
 
 class Fitting:
-    """Nothing is read or attacked until a detector asks for it."""
+    """What `fit` is given. Nothing is read or attacked until a detector asks for it."""
 
     def __init__(
         self,
@@ -68,7 +69,7 @@ class Fitting:
 
     @cached_property
     def images(self) -> Tensor:
-        """Clean, in random order, on the device."""
+        """The clean images, in random order, on the device."""
         return self._source.read(self.runtime.device)
 
     @property
@@ -85,18 +86,18 @@ class Fitting:
 
     @property
     def has_examples(self) -> bool:
-        """Whether some were given, or have been made."""
+        """Whether examples were given, or have been made."""
         return bool(self.sets) or "examples" in vars(self)
 
     @cached_property
     def examples(self) -> dict[str, Examples]:
-        """By attack family: those of the given sets, and if they are few, weak and strong ones around the budget."""
+        """Examples by attack family: the given ones, and if those are few, weak and strong ones of its own."""
         families = dict(self.given)
         if sum(map(len, families.values())) < ENOUGH:
             if self.sets:
                 log.info("Too few of the given examples are successes in the fit part, so more are made.")
             rows = torch.arange(min(len(self.images), self._most // 10 + 16))
-            plan = {name: (name, self.budget) for name in ("fgsm", "pgd-20", "cw", "deepfool")}
+            plan = {name: (name, self.budget) for name in self.relevant(["fgsm", "pgd-20", "cw", "deepfool"])}
             plan["strong-pgd-20"] = ("pgd-20", self.budget.times(_STRONG))
             families |= {f"own {name}": self.attack(*how, rows) for name, how in plan.items()}
         families = {name: examples for name, examples in families.items() if len(examples)}
@@ -106,10 +107,14 @@ class Fitting:
 
     @cached_property
     def given(self) -> dict[str, Examples]:
-        """By family, so that four strengths of one attack can weigh as much as one of another."""
+        """The sets' examples by family, so that four strengths of one attack weigh as one of another."""
         sizes = Counter(family_of(stored.name) for stored in self.sets)
         most = {stored.name: -(-self._most // (2 * sizes[family_of(stored.name)])) for stored in self.sets}
         return self._families([(stored.name, self._successes(stored, most[stored.name])) for stored in self.sets])
+
+    def relevant(self, names: Iterable[str]) -> list[str]:
+        """The attacks that say something about the threat. The nearest examples in L2 do so only about a ball."""
+        return [name for name in names if METHODS[family_of(name)].bounded or isinstance(self.budget, Ball)]
 
     def attack(self, name: str, budget: Threat, rows: Tensor, **settings: Any) -> Examples:
         """The successes of an attack on some of the clean images."""
@@ -121,7 +126,7 @@ class Fitting:
         return self._families([(attack.name, self._run(attack, rows)) for attack in attacks])
 
     def _families(self, named: Sequence[tuple[str, Examples]]) -> dict[str, Examples]:
-        """Shuffled, so that the first few of a family are of all its strengths."""
+        """Join the examples by family, shuffled so that the first few are of all its strengths."""
         families = {}
         for family in dict.fromkeys(family_of(name) for name, examples in named if len(examples)):
             joined = Examples.join([examples for name, examples in named if family_of(name) == family])
@@ -138,7 +143,7 @@ class Fitting:
         return Examples.join(found)
 
     def layers(self, named: Sequence[str] = ()) -> list[str]:
-        """Those that were named, or else the outputs of the model's stages, in the order in which they run."""
+        """The layers that were named, or else the outputs of the model's stages, in running order."""
         if not (layers := find_layers(self.runtime, self.images[:2], named)):
             raise InputError("Found no hidden layer in this model. Name some with --layers, or use another --method.")
         return layers
@@ -167,7 +172,7 @@ class Fitting:
 
     @cached_property
     def _source(self) -> Images:
-        """Images that the sets have examples of come first, so that a sample loses none of those."""
+        """A sample of the fit part, which prefers the images that the sets have examples of."""
         part = self._part()
         if len(part) < ENOUGH // 2:
             raise InputError(

@@ -1,5 +1,7 @@
 """The paper's detector, its ablation, and a control that transforms nothing."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from traso.detect.calibration.fitting import Fitting
@@ -13,20 +15,20 @@ class Dual:
 
     two_sided = True
 
-    def __init__(self, transform: str | None = None) -> None:
-        self.transform = str(Transform.parse(transform)) if transform else None
+    def __init__(self, transform: str | Callable[[Tensor], Tensor] | None = None) -> None:
+        # A built-in one is kept by name, which can be stored.
+        self.transform = str(Transform.parse(transform)) if transform and isinstance(transform, str) else transform
 
     def fit(self, fitting: Fitting) -> None:
-        if self.transform is None:
+        if self.transform in (None, ""):
             best = choose(fitting, candidates(), LOWER_SHARES if self.two_sided else (0.0,))
             self.finalists = [[str(choice.transform), choice.lower_share, choice.tpr] for choice in best]
             self.transform = str(best[0].transform)
-        else:
+        elif isinstance(self.transform, str):
             Transform.parse(self.transform).check_fits(*fitting.runtime.shape[1:])
 
     def score(self, view: View) -> Tensor:
-        assert self.transform
-        return view.distance(Transform.parse(self.transform))
+        return view.distance(self.transform if callable(self.transform) else Transform.parse(str(self.transform)))
 
 
 class Single(Dual):

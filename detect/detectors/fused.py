@@ -28,6 +28,8 @@ _LEARNT_ALARMS, _CLEAN_ONLY_ALARMS = 0.03, 0.005
 
 
 class Fused:
+    """The highest of a learnt score and of two Mahalanobis distances, each scaled by its clean tail."""
+
     def __init__(self, max_passes: int = 10, fit_attacks: Sequence[str] = ()) -> None:
         if max_passes < 1:
             raise InputError("--max-passes must be 1 or more: the image itself takes one.")
@@ -35,7 +37,7 @@ class Fused:
         self.families = [check_choice(family, _PLANS, "attack to fit on") for family in fit_attacks]
 
     def fit(self, fitting: Fitting) -> None:
-        parts = [_own_examples(fitting, family) for family in self.families or _PLANS]
+        parts = [_own_examples(fitting, family) for family in self.families or fitting.relevant(_PLANS)]
         parts += [given for family, given in fitting.given.items() if family in self.families or not self.families]
         examples, count = Examples.join(parts), len(fitting.images)
         signals = fitting.measure(self._signals, torch.cat([fitting.images, examples.images]))
@@ -51,7 +53,7 @@ class Fused:
         return torch.cat(groups, 1)
 
     def _learn(self, clean: Tensor, adversarial: Tensor, sources: Tensor, seed: int) -> None:
-        """`sources` tell which rows, of both together, come from the same image."""
+        """Fit the parts and their scales. `sources` tell which rows, of both together, are of the same image."""
         folds = (sources % _FOLDS)[torch.cat([clean, adversarial]).isfinite().all(1)]
         signals, targets = labelled(clean, adversarial)
         low, self.centre, high = signals[targets == 0].quantile(signals.new_tensor([0.1, 0.5, 0.9]), 0)
@@ -80,7 +82,7 @@ class Fused:
 
 
 def _own_examples(fitting: Fitting, family: str) -> Examples:
-    """Half are rounded to 8 bits, as a file would be, so that no detector learns to spot unrounded pixels."""
+    """Make a family's examples. Half are rounded to 8 bits, so that it does not learn to spot unrounded pixels."""
     share, variants = _PLANS[family]
     # Where images are few, every family needs them all, and each image is attacked twice.
     stride = len(variants) * (1 if len(fitting.images) < _FEW else 2)

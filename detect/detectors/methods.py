@@ -1,5 +1,6 @@
-"""The table of detection methods, and how they are asked for by name."""
+"""The table of detection methods, and how they are asked for."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ from traso.detect.detectors.mahalanobis import Mahalanobis
 from traso.detect.detectors.nss import SceneStatistics
 from traso.detect.detectors.scorer import Scorer
 from traso.detect.detectors.sfad import Selective
-from traso.errors import InputError, blame_input, look_up
+from traso.errors import InputError, blame_input, check_choice, look_up
+from traso.functions import name_of, unwrapped
 from traso.usercode import SourceFile, names_file, read_reference
 
 METHODS: dict[str, Callable[..., Scorer]] = {
@@ -33,24 +35,29 @@ METHODS: dict[str, Callable[..., Scorer]] = {
 
 @dataclass(frozen=True)
 class DetectionMethod:
-    name: str  # a key of METHODS, or FILE.py:NAME without the file's folder
+    """Makes scorers: of a built-in class, of one in a user's file, or of a class or an instance from Python."""
+
+    name: str  # a key of METHODS, FILE.py:NAME without the file's folder, or the name of the object's class
     source: SourceFile | None = None
+    given: Any = None  # the object
 
     @classmethod
-    def named(cls, spec: str) -> "DetectionMethod":
+    def named(cls, spec: str | Callable[..., Scorer] | Scorer) -> "DetectionMethod":
+        if not isinstance(spec, str):
+            return cls(name_of(spec), given=spec)
         if not names_file(spec):
-            look_up(spec, METHODS, "detection method")
-            return cls(spec)
+            return cls(check_choice(spec, METHODS, "detection method"))
         source, name = read_reference(spec)
         return cls(f"{source.path.name}:{name}", source)
 
     def new(self, settings: Mapping[str, Any] | None = None) -> Scorer:
-        """`settings` are the arguments of its class."""
-        name = self.name.rpartition(":")[2]
-        kind = self.source.load(name) if self.source else look_up(self.name, METHODS, "detection method")
-        if not all(callable(getattr(kind, part, None)) for part in ("fit", "score")):
+        """Make a scorer, with `settings` as the arguments of its class. An instance takes none, and is copied."""
+        kind = self.source.load(self.name.rpartition(":")[2]) if self.source else self.given
+        kind = look_up(self.name, METHODS, "detection method") if kind is None else kind
+        if not all(callable(getattr(unwrapped(kind), part, None)) for part in ("fit", "score")):
             raise InputError(f"{self.name} must be a class with the methods fit and score.")
-        if unknown := [key for key in settings or {} if key not in inspect.signature(kind).parameters]:
-            raise InputError(f"--method {self.name} takes no --{unknown[0].replace('_', '-')}. Leave it out.")
+        make: Callable[..., Any] = kind if inspect.isclass(unwrapped(kind)) else lambda: copy.deepcopy(kind)
+        if unknown := [key for key in settings or {} if key not in inspect.signature(make).parameters]:
+            raise InputError(f"The method {self.name} takes no `{unknown[0]}`. Leave it out.")
         with blame_input(f"Cannot make {self.name}"):
-            return kind(**settings or {})
+            return make(**settings or {})

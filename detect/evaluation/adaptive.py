@@ -9,9 +9,9 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from traso.attacks.ensemble import ensemble
 from traso.attacks.losses import likeliest_rivals, margin
 from traso.attacks.method import AttackMethod
+from traso.attacks.methods import strongest_attack
 from traso.attacks.pgd_loop import AttackState, StepRule, pgd_loop
 from traso.attacks.task import Task
 from traso.detect.detector import Detector
@@ -30,7 +30,7 @@ _unit = L2.direction
 class Stage:
     start: str  # "clean", "random", or "wrong" for the example of an attack that ignores the detector
     size: float  # of the first step, as a share of the budget
-    lead: float  # how confidently wrong to be, as a share of a typical clean image's lead
+    margin: float  # how confidently wrong to be, as a share of a typical clean image's margin
     smooth: bool = False  # step along the gradient and not its sign, which leaves less grain in the image
     rival: int | None = None  # aim at this one of the likeliest wrong classes, and not at the one first reached
     imitate: bool = False  # follow a benign image's logits and features, which needs no gradient of the detector
@@ -48,18 +48,21 @@ STAGES = (
 
 
 def adaptive_method(detector: Detector) -> AttackMethod:
-    return AttackMethod(partial(adaptive, detector), settings={"steps": 50})
+    return AttackMethod(partial(adaptive, detector))
 
 
 def adaptive(detector: Detector, task: Task, steps: int = 50) -> Tensor:
-    """Each stage takes `steps` on the images still caught. Where all fail, the result is wrong but flagged."""
-    wrong = task.project_and_round(ensemble(replace(task, stop_early=True)))
+    """Stages of orthogonal PGD (Bryniarski et al., 2022), each of `steps`, on the images that are still flagged."""
+    first = strongest_attack(task.budget)
+    if not first.method.thorough:
+        task.findings["without_ensemble"] += 1
+    wrong = task.project_and_round(first.method.run(replace(task, stop_early=True), **first.settings))
     search = _Search(detector, replace(task, stop_early=False), wrong)
     # An image that no attack makes wrong cannot be made wrong and unflagged.
     places = torch.arange(len(task), device=wrong.device)[task.is_fooled_by(wrong)]
     search.offer(places, wrong[places])
     for stage in STAGES:
-        if len(places := places[~search.slipped[places]]):
+        if len(places := places[~search.evaded[places]]):
             search.run(stage, places, steps)
     return search.best
 
@@ -67,18 +70,18 @@ def adaptive(detector: Detector, task: Task, steps: int = 50) -> Tensor:
 class _Search:
     def __init__(self, detector: Detector, task: Task, wrong: Tensor) -> None:
         self._detector, self._task, self._runtime, self._wrong = detector, task, task.runtime, wrong
-        self.best, self.slipped = wrong.clone(), torch.zeros_like(task.labels, dtype=torch.bool)
+        self.best, self.evaded = wrong.clone(), torch.zeros_like(task.labels, dtype=torch.bool)
         self._clean_logits = task.runtime.logits(task.images)
-        self._typical_lead = float(-margin(self._clean_logits, self._clean_logits.argmax(1)).nanmedian())
+        self._typical_margin = float(-margin(self._clean_logits, self._clean_logits.argmax(1)).nanmedian())
 
     def offer(self, places: Tensor, images: Tensor) -> None:
-        """Keep those that get through, as `evaluate` would judge them."""
+        """Keep the images that are wrong and unflagged, as `evaluate` would judge them."""
         if len(places):
             task, images = self._task[places], self._task[places].project_and_round(images)
             logits = self._runtime.logits(images)
             flagged = self._detector.thresholds.flags(self._detector.scores(self._runtime, images, logits))
             through = task.is_adversarial(logits) & ~flagged.to(images.device)
-            self.best[places[through]], self.slipped[places[through]] = images[through], True
+            self.best[places[through]], self.evaded[places[through]] = images[through], True
 
     def run(self, stage: Stage, places: Tensor, steps: int) -> None:
         task = self._task[places]
@@ -92,15 +95,15 @@ class _Search:
 
     @cached_property
     def _has_gradient(self) -> bool:
-        """A user's detector may leave torch, or fail when its images ask for gradients."""
+        """Whether the score has a gradient. A user's detector may leave torch, or fail when asked for one."""
         with suppress(InputError):
             images = self._task.random_start()[:4]
             return bool(self._gradient(images, lambda view, rows: self._detector.fitted.score(view)).any())
         return False
 
     def _rule(self, stage: Stage, places: Tensor, steps: int, ideals: Tensor | None) -> StepRule:
-        def step(state: AttackState, lead: Tensor, gradient: Tensor, number: int) -> Tensor:
-            own, fooled, towards = places[state.rows], lead > 0, _unit(gradient)
+        def step(state: AttackState, value: Tensor, gradient: Tensor, number: int) -> Tensor:
+            own, fooled, towards = places[state.rows], value > 0, _unit(gradient)
             away = torch.zeros_like(gradient)
             if fooled.any():
                 points = state.task[fooled].project_and_round(state.point[fooled])
@@ -108,7 +111,7 @@ class _Search:
                 self.offer(own[fooled][seem_benign], points[seem_benign])
             if ideals is not None:
                 away = self._imitation_gradient(state.point, ideals[state.rows.cpu()])
-            direction = _combined(towards, _unit(away), lead < stage.lead * self._typical_lead, fooled)
+            direction = _combined(towards, _unit(away), value < stage.margin * self._typical_margin, fooled)
             direction = state.memory["momentum"] = direction.add(state.memory.get("momentum", 0), alpha=_MOMENTUM)
             budget, size = state.task.budget, stage.size * (0.55 + 0.45 * math.cos(math.pi * number / steps))
             if stage.smooth and budget.takes_signs:
@@ -116,7 +119,7 @@ class _Search:
                 state.point = state.task.project(state.point.add(change, alpha=size * budget.eps))
             else:
                 state.point = state.task.step(state.point, direction, size * budget.eps)
-            state.keep(~self.slipped[own])
+            state.keep(~self.evaded[own])
             return state.point
 
         return step
@@ -135,7 +138,7 @@ class _Search:
         return gradient, (torch.cat(found) == 0).to(images.device)
 
     def _ideals(self, targets: Tensor) -> Tensor:
-        """For each aim, the description of a clean image that the detector accepts, if possible of that class."""
+        """For each target, the description of a clean image that the detector accepts, if possible of that class."""
         images, logits = self._task.images, self._clean_logits
         accepted = ~self._detector.thresholds.flags(self._detector.scores(self._runtime, images, logits))
         described = measure(self._runtime, _description, images, self._detector.fitted.layers)
@@ -167,8 +170,8 @@ def _description(view: View) -> Tensor:
     return torch.cat([view.logits.nan_to_num(neginf=0.0), *view.features], 1)
 
 
-def _combined(towards: Tensor, away: Tensor, needs_lead: Tensor, fooled: Tensor) -> Tensor:
-    """Orthogonal PGD (Bryniarski et al., 2022), but a direction gives up only the part that would undo the other."""
+def _combined(towards: Tensor, away: Tensor, needs_margin: Tensor, fooled: Tensor) -> Tensor:
+    """Add the two directions, each without the part that would undo the other."""
     conflict = per_image((towards * away).sum((1, 2, 3)).clamp_max(0))
     evading, fooling = _unit(away - conflict * towards), _unit(towards - conflict * away)
-    return evading + torch.where(per_image(fooled), per_image(needs_lead) * fooling, towards)
+    return evading + torch.where(per_image(fooled), per_image(needs_margin) * fooling, towards)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from traso.detect.transforms import operations
+from traso.detect.transforms import operations as ops
 from traso.detect.transforms.noise import noise
 from traso.errors import InputError, check_choice, look_up
 from traso.sizes import parse_number
@@ -13,36 +13,32 @@ from traso.sizes import parse_number
 
 @dataclass(frozen=True)
 class Kind:
-    apply: Callable[[Tensor, str, float], Tensor]
-    default: float = 0.0
+    apply: Callable[[Tensor, str, float], Tensor]  # of images, a variant and a strength
+    candidates: str = ""  # each [VARIANT:]STRENGTH that calibration tries; if none, the default
+    default: float = 0.0  # strength
     limits: tuple[float, float] = (0, 0)
-    whole: bool = False  # whether the strength is a whole number
     variants: tuple[str, ...] = ("",)  # the first is the default
+    whole: bool = False  # whether the strength is a whole number
     neutral: float | None = None  # the strength that changes nothing
     has_gradient: bool = True
 
 
-_AXES = ("horizontal", "vertical")
+_AXES, _DIRECTIONS = ("horizontal", "vertical"), ("down", "up", "right", "left")
 _NOISES = ("gaussian", "poisson", "salt", "pepper", "salt-pepper", "speckle")
 _FILTERS = ("maximum", "minimum", "median", "mean", "gaussian")
 KINDS = {
-    "noise": Kind(noise, 0.02, (1e-4, 1), variants=_NOISES, has_gradient=False),
-    "smooth": Kind(operations.smooth, 3, (2, 9), whole=True, variants=_FILTERS),
-    "bit-depth": Kind(operations.bit_depth, 7, (1, 7), whole=True, has_gradient=False),
-    "compress": Kind(operations.compress, 0.9, (0.01, 0.99)),
-    "translate": Kind(operations.translate, 1, (1, 256), whole=True, variants=("down", "up", "right", "left")),
-    "flip": Kind(operations.flip, variants=_AXES),
-    "rotate": Kind(operations.rotate, -15, (-180, 180), neutral=0),
-    "shear": Kind(operations.shear, 0.3, (-2, 2), variants=_AXES, neutral=0),
-    "scale": Kind(operations.scale, 1.1, (0.25, 4), neutral=1),
+    "noise": Kind(
+        noise, "0.005 0.02 0.05 speckle:0.05 salt-pepper:0.005", 0.02, (1e-4, 1), _NOISES, has_gradient=False
+    ),
+    "smooth": Kind(ops.smooth, "maximum:2 median:2 median:3 mean:2 gaussian:3", 3, (2, 9), _FILTERS, whole=True),
+    "bit-depth": Kind(ops.bit_depth, "3 4 5 6 7", 7, (1, 7), whole=True, has_gradient=False),
+    "compress": Kind(ops.compress, "0.3 0.6 0.9", 0.9, (0.01, 0.99)),
+    "translate": Kind(ops.translate, "1 2 4 7 right:1 right:4", 1, (1, 256), _DIRECTIONS, whole=True),
+    "flip": Kind(ops.flip, "horizontal", variants=_AXES),
+    "rotate": Kind(ops.rotate, "-15 -5", -15, (-180, 180), neutral=0),
+    "shear": Kind(ops.shear, "0.1 0.3", 0.3, (-2, 2), _AXES, neutral=0),
+    "scale": Kind(ops.scale, "1.05 1.1 1.3 1.7", 1.1, (0.25, 4), neutral=1),
 }
-_CANDIDATES = """
-    noise:0.005 noise:0.02 noise:0.05 noise:speckle:0.05 noise:salt-pepper:0.005
-    smooth:maximum:2 smooth:median:2 smooth:median:3 smooth:mean:2 smooth:gaussian:3
-    bit-depth:3 bit-depth:4 bit-depth:5 bit-depth:6 bit-depth:7 compress:0.3 compress:0.6 compress:0.9
-    translate:1 translate:2 translate:4 translate:7 translate:right:1 translate:right:4 flip:horizontal
-    rotate:-15 rotate:-5 shear:0.1 shear:0.3 scale:1.05 scale:1.1 scale:1.3 scale:1.7
-"""
 
 
 @dataclass(frozen=True)
@@ -91,4 +87,5 @@ def straight_through(result: Tensor, images: Tensor) -> Tensor:
 
 def candidates() -> list[Transform]:
     """The transformations that calibration chooses among."""
-    return [Transform.parse(spec) for spec in _CANDIDATES.split()]
+    specs = [f"{name}:{details}" for name, kind in KINDS.items() for details in kind.candidates.split(" ")]
+    return [Transform.parse(spec.removesuffix(":")) for spec in specs]

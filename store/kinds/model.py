@@ -25,7 +25,6 @@ from traso.store.hdf5.writer import Writer
 from traso.store.kinds.budgets import StoredBudget, decode_budget, encode_budget
 from traso.store.kinds.examinations import encode_examination, examination_in
 from traso.training.loop import Training
-from traso.training.losses import find_objective
 from traso.training.recipe import Recipe
 from traso.training.rift import Rift
 
@@ -136,9 +135,7 @@ def read_history(artifact: Artifact) -> dict[str, Array]:
 
 
 def encode_recipe(recipe: Recipe) -> dict[str, Any]:
-    """The recipe as JSON, in which a user's loss is known by its file's name and hash, and not by its path."""
-    loss = {"loss": Path(recipe.loss).name, "loss_source": find_objective(recipe.loss).source}
-    return asdict(recipe) | loss | {"budget": encode_budget(recipe.budget)}
+    return recipe.describe() | {"budget": encode_budget(recipe.budget)}
 
 
 def read_card(artifact: Artifact) -> ModelCard:

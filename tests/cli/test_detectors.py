@@ -177,7 +177,7 @@ def test_a_sweep_gives_curves_whose_areas_are_its_figures(cli, chain):
     ("arguments", "words"),
     [
         (["calibrate", "--method", "fusd"], "Did you mean 'fused'"),
-        (["calibrate", "--method", "fs", "--transform", "flip"], "takes no --transform"),
+        (["calibrate", "--method", "fs", "--transform", "flip"], "fs takes no"),
         (["calibrate", "--method", "fused", "--max-passes", "0"], "--max-passes"),
         (["calibrate", "--method", "dnr", "--layers", "stem"], "Unknown layer"),
         (["calibrate", "--criterion", "score", "--fpr", "0.1"], "Leave --fpr out"),

@@ -115,7 +115,7 @@ def test_no_attack_is_trusted(tmp_path):
 def test_a_sticker_is_refused_and_not_cut_down_to_the_budget(tmp_path):
     (tmp_path / "mine.py").write_text("def sticker(task):\n    task.images[:, :, :6, :6] = 1\n    return task.images\n")
     model, method = small_model(), f"{tmp_path}/mine.py:sticker"
-    with pytest.raises(InputError, match=r"far outside the budget.*eps 1"):
+    with pytest.raises(InputError, match=r"far outside the budget.*eps. 1"):
         traso.attack(model, *batch(model), method)
     assert (traso.attack(model, *batch(model), method, eps=1)["images"][:, :, :6, :6] > 1 - 1e-6).all()
 
@@ -134,12 +134,12 @@ def test_few_classes_finish_and_name_a_substituted_loss(classes, method):
     [
         ("pdg", {}, "Did you mean 'pgd'"),
         ("fgsm-10", {}, "no number of steps"),
-        ("pgd-20", {"steps": 50}, "20 steps, and steps is 50"),
+        ("pgd-20", {"steps": 50}, "20 steps, and `steps` is 50"),
         ("pgd-0", {}, "count from 1"),
         ("pgd", {"step_size": -1.0}, "above 0"),
         ("pgd", {"stepz": 3}, "no.*setting 'stepz'|setting 'stepz'"),
         ("torchattacks:AutoAttack", {}, "Use 'autoattack'"),
-        ("torchattacks:PGDL2", {}, "--norm l2"),
+        ("torchattacks:PGDL2", {}, "`norm` l2"),
         ("torchattacks:PGD", {"eps": 1.0}, "setting 'eps'"),
     ],
 )

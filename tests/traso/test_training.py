@@ -88,7 +88,7 @@ def test_a_loss_that_is_not_finite_leaves_no_model(digits):
 def test_the_paper_preset_and_the_schedules():
     paper = make_recipe("traso", "paper")
     assert paper.search_plan(49_000) == (range(0, 200, 30), SearchSize(30, 20, 200))
-    assert (paper.rules, paper.early_stop, paper.loss, paper.label_smoothing) == (PAPER, True, "ce", 0)
+    assert (paper.rules, paper.early_stop, paper.loss.name, paper.label_smoothing) == (PAPER, True, "ce", 0)
     assert (paper.weight_averaging, paper.awp, paper.warm_up, paper.lr, paper.weight_decay) == (False, 0, 0, 0.1, 5e-4)
     assert [paper.rate(epoch / 200) for epoch in (49, 50, 100, 199)] == pytest.approx([0.1, 0.01, 0.001, 0.0001])
     assert [make_recipe("pgd-at", "paper").rate(epoch / 200) for epoch in (99, 100, 150)] == pytest.approx(

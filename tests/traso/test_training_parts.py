@@ -46,22 +46,22 @@ def batch(done=1.0, scale=1.0, **fields):
     ],
 )
 def test_losses_have_their_formulas_values(name, done, expected):
-    assert OBJECTIVES[name].loss(batch(done))[0].item() == pytest.approx(expected, rel=1e-5)
+    assert OBJECTIVES[name](batch(done))[0].item() == pytest.approx(expected, rel=1e-5)
 
 
 def test_label_smoothing():
     expected = -0.7 * log(0.2) - 0.1 * sum(map(log, ATTACKED))
-    assert OBJECTIVES["ce"].loss(batch(label_smoothing=0.3))[0].item() == pytest.approx(expected)
+    assert OBJECTIVES["ce"](batch(label_smoothing=0.3))[0].item() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("name", ["trades", "mart"])
 def test_the_gradient_flows_through_the_clean_output_and_stays_finite(name):
     mild, extreme = batch(), batch(scale=200)
     assert torch.autograd.gradcheck(
-        lambda clean: OBJECTIVES[name].loss(Batch(mild.model, clean, mild.examples.double(), mild.labels, 1)),
+        lambda clean: OBJECTIVES[name](Batch(mild.model, clean, mild.examples.double(), mild.labels, 1)),
         mild.images.detach().double().requires_grad_(),
     )
-    OBJECTIVES[name].loss(extreme).sum().backward()
+    OBJECTIVES[name](extreme).sum().backward()
     assert torch.cat([extreme.images.grad, extreme.examples.grad]).isfinite().all()
 
 
@@ -76,14 +76,14 @@ def ramp_task(count=400):
 @pytest.mark.parametrize(("done", "extra_steps"), [(0.4, 0), (0.5, 1), (0.8, 2)])
 def test_friendly_examples_stop_just_past_the_boundary(done, extra_steps):
     task, strategy, start = ramp_task()
-    ends = examples.friendly(task, strategy, done).images.flatten()[start > 0.5]
+    ends = examples.fat_attack(task, strategy, done).images.flatten()[start > 0.5]
     assert ends.mean() == pytest.approx(0.49 - 0.02 * extra_steps, abs=0.003)
 
 
 def test_survival_counts_the_iterates_that_were_right():
     task, strategy, start = ramp_task()
     expected = ((start - 0.5) / 0.02).ceil().clamp_min(0) / 20
-    assert torch.allclose(examples.counting_steps(task, strategy, 1).survival, expected)
+    assert torch.allclose(examples.gairat_attack(task, strategy, 1).survival, expected)
 
 
 def test_a_noisy_step_is_not_projected_back():
@@ -155,7 +155,7 @@ def test_rates_drop_in_the_authors_epochs(method, rates):
 
 @pytest.mark.parametrize(("name", "first"), [("gairat", 60), ("mail", 76)])
 def test_weighting_begins_in_the_authors_epoch(name, first):
-    before, after = (OBJECTIVES[name].loss(batch(done / 120))[0].item() for done in (first - 1.01, first - 1))
+    before, after = (OBJECTIVES[name](batch(done / 120))[0].item() for done in (first - 1.01, first - 1))
     assert before == pytest.approx(-log(0.2))
     assert after != pytest.approx(-log(0.2))
 

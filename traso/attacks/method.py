@@ -1,6 +1,5 @@
 """An attack function, and what must be known in order to run it."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from traso.functions import settings_of, unwrapped
 from traso.threats.threat import Threat
 
 
@@ -21,9 +21,15 @@ class AttackMethod:
     needs_gradients: bool = False  # whether it is helpless without them
     threats: tuple[type[Threat], ...] = (Threat,)  # those that it can attack under
     settings: Mapping[str, Any] | None = None  # with their defaults; None: those of `run`
+    is_own: bool = False  # a user's: it is seeded, held near the budget, and blamed for its errors
+    source: str | None = None  # the fingerprint of a user's file
+
+    @classmethod
+    def own(cls, run: Callable[..., Tensor], source: str | None = None) -> "AttackMethod":
+        """A user's function. It takes a target only if it has the attribute `targeted = True`."""
+        targeted = getattr(run, "targeted", getattr(unwrapped(run), "targeted", False))
+        return cls(run, targeted=bool(targeted), settings=settings_of(run), is_own=True, source=source)
 
     @cached_property
     def defaults(self) -> Mapping[str, Any]:
-        if self.settings is not None:
-            return self.settings
-        return {p.name: p.default for p in list(inspect.signature(self.run).parameters.values())[1:]}
+        return settings_of(self.run) if self.settings is None else self.settings

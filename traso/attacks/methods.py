@@ -1,11 +1,13 @@
-"""The table of attacks, and how they are asked for by name."""
+"""The table of attacks, and how they are asked for."""
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+
+from torch import Tensor
 
 from traso.attacks.apgd import apgd, apgd_t
 from traso.attacks.autoattack import autoattack, fab, square
@@ -16,24 +18,27 @@ from traso.attacks.method import AttackMethod
 from traso.attacks.pgd import bim, fgsm, pgd
 from traso.attacks.torchattacks import torchattacks_method
 from traso.errors import InputError, look_up
-from traso.threats.balls import L2, Linf
+from traso.functions import check_type, is_number, name_of
+from traso.threats.balls import L2, Ball, Linf
+from traso.threats.table import check_supported
 from traso.threats.threat import Threat
 from traso.usercode import names_file, read_reference
 
+AttackSpec = str | Callable[..., Tensor]  # a name, FILE.py:NAME, or a function of a task
 _following_gradients = partial(AttackMethod, needs_gradients=True)
-_in_balls = partial(AttackMethod, threats=(Linf, L2))
+_in_linf_or_l2 = partial(AttackMethod, threats=(Linf, L2))
 METHODS = {
     "fgsm": _following_gradients(fgsm, targeted=True),
     "bim": _following_gradients(bim, targeted=True),
     "pgd": _following_gradients(pgd, targeted=True),
-    "apgd": _following_gradients(apgd, targeted=True),
-    "apgd-t": _following_gradients(apgd_t),
+    "apgd": _following_gradients(apgd, targeted=True, threats=(Ball,)),
+    "apgd-t": _following_gradients(apgd_t, threats=(Ball,)),
     "cw": _following_gradients(cw, bounded=False, targeted=True),
     "deepfool": _following_gradients(deepfool, bounded=False),
-    "ensemble": _in_balls(ensemble, thorough=True, checks_gradients=True),
-    "autoattack": _in_balls(autoattack, thorough=True),
-    "fab": _in_balls(fab, needs_gradients=True),
-    "square": _in_balls(square),
+    "ensemble": _in_linf_or_l2(ensemble, thorough=True, checks_gradients=True),
+    "autoattack": _in_linf_or_l2(autoattack, thorough=True),
+    "fab": _in_linf_or_l2(fab, needs_gradients=True),
+    "square": _in_linf_or_l2(square),
 }
 _COUNTS = ("steps", "restarts", "rivals", "candidates", "queries", "search")
 _MAX_COUNT = 1_000_000
@@ -48,49 +53,53 @@ class Attack:
     budget: Threat
     settings: Mapping[str, Any] = field(default_factory=dict)
     target: int | str | None = None  # a class, or "random"
-    source: str | None = None  # the fingerprint of a user's file
 
     def describe(self) -> dict[str, Any]:
         """All that decides its examples, apart from the budget and the seed."""
         settings = {**self.method.defaults, **self.settings}
         plain = {key: value for key, value in settings.items() if isinstance(value, int | float | str | None)}
-        return {"name": self.name, "settings": plain, "target": self.target, "source": self.source}
+        return {"name": self.name, "settings": plain, "target": self.target, "source": self.method.source}
 
 
 def plan_attacks(
-    names: Sequence[str],
+    specs: Sequence[AttackSpec],
     budgets: Sequence[Threat],
     settings: Mapping[str, Any] | None = None,
     target: int | str | None = None,
     more: Mapping[str, AttackMethod] | None = None,
 ) -> list[Attack]:
-    """Each named attack, of METHODS or `more`, at each budget. A setting goes to those that take it, and one must."""
-    attacks, settings = [], settings or {}
-    for name in dict.fromkeys(names):
-        name, method, fixed, source = _find_method(name, {**METHODS, **(more or {})})
+    """Plan each attack at each budget. Names are of METHODS or `more`. A setting goes to those that take it."""
+    attacks, settings = list[Attack](), settings or {}
+    for spec in (spec for place, spec in enumerate(specs) if spec not in specs[:place]):
+        name, method, fixed = _find_method(spec, {**METHODS, **(more or {})})
         if fixed and settings.get("steps", fixed["steps"]) != fixed["steps"]:
-            raise InputError(
-                f"{name} takes {fixed['steps']} steps, and steps is {settings['steps']}. Give one of the two."
-            )
+            raise InputError(f"{name} takes {fixed['steps']} steps, and `steps` is {settings['steps']}. Give only one.")
         own = {key: value for key, value in settings.items() if key in method.defaults} | fixed
         for key, value in own.items():
-            _check_setting(name, key, value, method.defaults[key], is_own=source is not None)
+            # In a user's attack a name may mean anything.
+            if not method.is_own:
+                _check_range(name, key, value)
+            check_type(name, key, value, method.defaults[key])
         if target is not None and not method.targeted:
-            aimed = ", ".join(key for key, known in METHODS.items() if known.targeted)
-            raise InputError(f"{name} takes no target. These do: {aimed}.")
-        unbounded = L2(math.inf, budgets[0].quantize)
-        for budget in budgets if method.bounded else [unbounded]:
-            if method.bounded and not isinstance(budget, method.threats):
-                raise InputError(f"{name} needs --norm {' or '.join(kind.norm for kind in method.threats)}.")
-            label = f"{name}-targeted" if target is not None else name
-            attacks.append(Attack(label, method, budget, own, target, source))
+            able = ", ".join(key for key, known in METHODS.items() if known.targeted)
+            fix = f"If it follows task.targets, set {name}.targeted = True" if method.is_own else f"These do: {able}"
+            raise InputError(f"{name} takes no target. {fix}.")
+        if method.bounded:
+            check_supported(name, budgets, method.threats)
+        label = name if target is None else f"{name}-targeted"
+        threats = budgets if method.bounded else [L2(math.inf, budgets[0].quantize)]
+        attacks += [Attack(label, method, threat, own, target) for threat in threats]
     taken = sorted({key for attack in attacks for key in attack.method.defaults})
     if unused := [key for key in settings if key not in taken]:
-        raise InputError(
-            f"No attack among {', '.join(names) or 'none'} has the setting {unused[0]!r}. "
-            + (f"They have: {', '.join(taken)}." if taken else "Leave it out.")
-        )
+        names = ", ".join(dict.fromkeys(attack.name for attack in attacks))
+        fix = f"They have: {', '.join(taken)}" if taken else "Leave it out"
+        raise InputError(f"No attack among {names or 'none'} has the setting {unused[0]!r}. {fix}.")
     return attacks
+
+
+def strongest_attack(budget: Threat) -> Attack:
+    """The ensemble, or where that cannot run PGD, whose figure is marked unreliable."""
+    return plan_attacks(["ensemble" if isinstance(budget, METHODS["ensemble"].threats) else "pgd-50"], [budget])[0]
 
 
 def without_thorough(attacks: Sequence[Attack], budgets: Sequence[Threat]) -> list[Threat]:
@@ -109,37 +118,27 @@ def column_names(named: Sequence[tuple[str, Threat]]) -> list[str]:
     return labels
 
 
-def _find_method(
-    name: str, methods: Mapping[str, AttackMethod]
-) -> tuple[str, AttackMethod, dict[str, int], str | None]:
-    if names_file(name):
-        source, function = read_reference(name)
-        return function, AttackMethod(source.load(function)), {}, source.fingerprint
-    if name.startswith("torchattacks:"):
-        return name, torchattacks_method(name.partition(":")[2]), {}, None
-    name = name.lower()
+def _find_method(spec: AttackSpec, methods: Mapping[str, AttackMethod]) -> tuple[str, AttackMethod, dict[str, int]]:
+    """The attack's name, its method, and the settings that the name fixes."""
+    if not isinstance(spec, str):
+        return name_of(spec), AttackMethod.own(spec), {}
+    if names_file(spec):
+        source, name = read_reference(spec)
+        return name, AttackMethod.own(source.load(name), source.fingerprint), {}
+    if spec.startswith("torchattacks:"):
+        return spec, torchattacks_method(spec.partition(":")[2]), {}
+    name = spec.lower()
     counted = re.fullmatch(r"(.+)-([0-9]{1,9})", name)
     method = look_up(counted[1] if counted else name, methods, "attack")
     if counted and "steps" not in method.defaults:
         raise InputError(f"{counted[1]} takes no number of steps. Use {counted[1]!r}.")
-    return name, method, {"steps": int(counted[2])} if counted else {}, None
+    return name, method, {"steps": int(counted[2])} if counted else {}
 
 
-def _check_setting(attack: str, key: str, value: Any, default: Any, *, is_own: bool) -> None:
-    """In a user's own attack a name may mean anything, so only the type of its default counts."""
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    known = None if is_own else key
-    if known in _COUNTS:
-        fits, expected = type(value) is int and 1 <= value <= _MAX_COUNT, f"a count from 1 to {_MAX_COUNT:,}"
-    elif known in ("step_size", "alpha", "lr", "c"):
-        fits, expected = is_number and value > 0, "a number above 0"
-    elif isinstance(default, bool):
-        fits, expected = isinstance(value, bool), "true or false"
-    elif known in ("confidence", "overshoot"):
-        fits, expected = is_number and value >= 0, "a number, 0 or more"
-    elif isinstance(default, int | float):
-        fits, expected = is_number, "a number"
-    else:
-        return
-    if not fits:
-        raise InputError(f"{key} of {attack} must be {expected}; got {value!r}.")
+def _check_range(attack: str, key: str, value: Any) -> None:
+    if key in _COUNTS and not (type(value) is int and 1 <= value <= _MAX_COUNT):
+        raise InputError(f"{key} of {attack} must be a count from 1 to {_MAX_COUNT:,}; got {value!r}.")
+    if key in ("step_size", "alpha", "lr", "c") and not (is_number(value) and value > 0):
+        raise InputError(f"{key} of {attack} must be a number above 0; got {value!r}.")
+    if key in ("confidence", "overshoot") and not (is_number(value) and value >= 0):
+        raise InputError(f"{key} of {attack} must be a number, 0 or more; got {value!r}.")

@@ -12,7 +12,7 @@ from traso.runtime import Runtime
 from traso.threats.threat import Threat
 
 # An example must win by this share of the leading logits, so that float32 rounding elsewhere cannot undo it.
-_CLEAR_LEAD = 1e-5
+_CLEAR_MARGIN = 1e-5
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Judged:
 
 @dataclass(frozen=True)
 class Task:
+    """Images to attack, with the model and the threat. Indexing gives the task of some rows."""
+
     runtime: Runtime
     images: Tensor  # clean, on the runtime's device
     labels: Tensor
@@ -58,6 +60,9 @@ class Task:
     def random_start(self) -> Tensor:
         return self.budget.sample(self.images, self.generator)
 
+    def jitter(self, images: Tensor) -> Tensor:
+        return self.budget.jitter(images, self.images, self.generator)
+
     def step(self, images: Tensor, gradient: Tensor, size: float | Tensor) -> Tensor:
         return self.budget.step(images, gradient, size, self.images)
 
@@ -65,10 +70,10 @@ class Task:
         return success_margin(logits, self.labels[rows], None if self.targets is None else self.targets[rows])
 
     def is_adversarial(self, logits: Tensor) -> Tensor:
-        return self.margin(logits) > _CLEAR_LEAD * logit_scale(logits)
+        return self.margin(logits) > _CLEAR_MARGIN * logit_scale(logits)
 
     def is_fooled_by(self, images: Tensor) -> Tensor:
-        """Judged in float32, on the pixels that would be stored. No image may occur twice."""
+        """Which images are adversarial in float32, on the pixels that would be stored. No row may occur twice."""
         valid = self.project_and_round(images)
         logits = self.runtime.logits(valid)
         if self.judged:

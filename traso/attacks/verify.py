@@ -55,11 +55,10 @@ class Block:
         attempted = self.correct if targets is None else self.correct & (targets != self.labels)
         reached = predictions != self.labels if targets is None else predictions == targets
         verdicts = {"predictions": predictions, "attempted": attempted, "success": attempted & reached}
-        aimed = {} if targets is None else {"targets": targets}
-        return {"images": examples, "logits": logits, **verdicts, **aimed}
+        return {"images": examples, "logits": logits, **verdicts} | ({} if targets is None else {"targets": targets})
 
     def attack(self, attack: Attack, seed: int, *, stop_early: bool) -> Arrays:
-        """What `judge` gives, and the attack's findings. `stop_early` also skips the images that are wrong."""
+        """Run an attack and `judge` it, with its findings. `stop_early` also skips the images that are wrong."""
         random, budget = generator(seed, "attack", int(self.source.index[0])), attack.budget
         targets = self._targets(attack.target, random)
         places = torch.arange(len(self.images), device=self.images.device)
@@ -70,20 +69,20 @@ class Block:
         if budget.quantize:
             self.check_rounding(budget)
         rows = places[self.correct] if stop_early else places
-        least_change = 1 / 255 - SLACK if budget.quantize and torch.equal(examples, self.images) else 0
-        if len(rows) and budget.eps > least_change:
+        least_eps = budget.least_8_bit_eps if budget.quantize and torch.equal(examples, self.images) else 0
+        if len(rows) and budget.eps > least_eps:
             # Asking also makes every twin go around whatever hides the gradients.
             whole.findings["bypassed"] += bool(self.runtime.gradients.surrogate)
             # The attack gets a copy of the images, which it may spoil.
             with true_float32(self.runtime.device), ExitStack() as stack:
-                if attack.source:
+                if attack.method.is_own:
                     stack.enter_context(blame_input(f"The attack {attack.name} failed"))
                     stack.enter_context(seeded(seed, "own attack", int(self.source.index[0])))
                 found, task = attack.method.run(whole[rows], **attack.settings), whole[rows]
             if not torch.is_tensor(found) or found.shape != task.images.shape:
                 raise InputError(f"{attack.name} must return a tensor of shape {tuple(task.images.shape)}.")
             found = found.detach().to(task.images)
-            if attack.source:
+            if attack.method.is_own:
                 _check_near_budget(attack, task, found)
             examples[rows] = task.project_and_round(found)
         # As arrays, so that a journal keeps them with their block.
@@ -107,12 +106,12 @@ class Block:
 
 
 def _check_near_budget(attack: Attack, task: Task, found: Tensor) -> None:
-    """A step too far is put back. A sticker or a rotation would be wiped out by that, and seem harmless."""
+    """Refuse examples far outside the budget: projection would wipe out a sticker, which would then seem harmless."""
     budget, found = attack.budget, found.clamp(0, 1).where(found.isfinite(), task.images)
     if (size := float(budget.distance(found, task.images).max())) > _OVERSHOOT * budget.eps + SLACK:
         raise InputError(
             f"{attack.name} changed an image by {size:.3g}, far outside the budget of {budget}, and cut down to that "
-            "it would be another attack. Keep it within task.budget, or allow any change with the norm linf and eps 1."
+            "it would be another attack. Keep it within task.budget, or allow any change with `norm` linf and `eps` 1."
         )
 
 
@@ -122,9 +121,10 @@ def take_findings(arrays: Arrays) -> Counter[str]:
 
 
 def expected_gradients(attack: Attack) -> int:
-    """For one image that takes every step. Zero where the attack does not say."""
-    settings = {**attack.method.defaults, **attack.settings}
-    return int(settings.get("steps") or 0) if attack.method.bounded and attack.method.targeted else 0
+    """The gradient passes of an image that takes every step, or zero where they are not known."""
+    method = attack.method
+    is_pgd = method.bounded and method.targeted and not method.is_own
+    return int({**method.defaults, **attack.settings}.get("steps", 0)) if is_pgd else 0
 
 
 def generate(
@@ -138,7 +138,7 @@ def generate(
     journal: Journal = no_journal,
     remedy: str = "Use the method ensemble or square, which need none.",
 ) -> Iterator[Arrays]:
-    """An adversarial set, block by block, on the CPU. Every image gets every step.
+    """Yield an adversarial set, block by block, on the CPU. Every image gets every step.
 
     It is refused, with the `remedy`, if the attack needs gradients that the model does not give.
     """

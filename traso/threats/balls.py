@@ -7,13 +7,17 @@ from torch import Tensor
 
 from traso.errors import InputError
 from traso.sizes import format_size
-from traso.threats.threat import LEVELS, Threat, per_image, round_to_bytes
+from traso.threats.threat import LEVELS, SLACK, Threat, per_image, round_to_bytes
 
 _BISECTIONS = 12
+# TRADES's, at 8/255. A budget near its own size would be lost in it, so there it shrinks.
+_JITTER = 0.001
 
 
 class Ball(Threat):
     """A ball around the clean image, within [0, 1]."""
+
+    least_8_bit_eps = 1 / LEVELS - SLACK
 
     @classmethod
     @abstractmethod
@@ -46,6 +50,10 @@ class Ball(Threat):
         if isinstance(size, Tensor):
             return self.project(images + per_image(size) * self.direction(gradient), clean)
         return self.project(images.add(self.direction(gradient), alpha=size), clean)
+
+    def jitter(self, images: Tensor, clean: Tensor, generator: torch.Generator) -> Tensor:
+        noise = torch.randn(images.shape, generator=generator, device=generator.device)
+        return self.project(images.add(noise.to(images.device), alpha=min(_JITTER, self.eps / 30)), clean)
 
     def round(self, images: Tensor, clean: Tensor) -> Tensor:
         """Bisect towards the clean image until the rounded one fits."""

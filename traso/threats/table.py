@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from traso.errors import look_up
+from traso.errors import InputError, look_up
 from traso.threats.balls import L2, Linf
 from traso.threats.threat import Threat
 
@@ -13,7 +13,14 @@ STANDARD = Linf(Linf.standard_eps)
 
 def parse_threat(name: str) -> type[Threat]:
     spellings = {spelling: kind for kind in THREATS.values() for spelling in (kind.norm, *kind.aliases)}
-    return look_up(name.lower(), spellings, "norm")
+    return look_up(str(name).lower(), spellings, "norm")
+
+
+def check_supported(name: str, budgets: Sequence[Threat], supported: tuple[type[Threat], ...]) -> None:
+    """Refuse an attack or a loss under a threat that it was not made for."""
+    if not all(isinstance(budget, supported) for budget in budgets):
+        norms = " or ".join(norm for norm, kind in THREATS.items() if issubclass(kind, supported))
+        raise InputError(f"{name} needs `norm` {norms}.")
 
 
 def in_order(threat: Threat) -> tuple[int, float]:

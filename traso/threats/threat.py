@@ -29,7 +29,8 @@ class Threat(ABC):
     """The set of images that an attacker may put in place of a clean one.
 
     Every method takes and returns NCHW images in [0, 1], so the set need be no ball around the clean image.
-    A subclass may add fields of plain numbers, which are stored with it.
+    Searches and schedules scale `eps`, so it may be any real number. A subclass that is a frozen dataclass may add
+    fields of plain numbers with defaults, which are stored with it.
     """
 
     eps: float  # its size, in the unit of `distance`
@@ -40,6 +41,7 @@ class Threat(ABC):
     standard_eps: ClassVar[float]
     aliases: ClassVar[tuple[str, ...]] = ()
     max_eps: ClassVar[float] = math.inf  # at which it allows any image
+    least_8_bit_eps: ClassVar[float] = 0.0  # up to which an 8-bit image cannot change
     takes_signs: ClassVar[bool] = False  # whether a step moves every pixel equally far
 
     def __post_init__(self) -> None:
@@ -56,11 +58,15 @@ class Threat(ABC):
 
     @abstractmethod
     def sample(self, clean: Tensor, generator: torch.Generator) -> Tensor:
-        """Random allowed images."""
+        """Random allowed images. The generator may be on another device than the images."""
 
     @abstractmethod
     def step(self, images: Tensor, gradient: Tensor, size: float | Tensor, clean: Tensor) -> Tensor:
-        """Allowed images that are up to `size` further along the gradient. A tensor has a size for each image."""
+        """Step along the gradient, within the set. A `size` of `eps` is the way from the clean image to its edge."""
+
+    def jitter(self, images: Tensor, clean: Tensor, generator: torch.Generator) -> Tensor:
+        """Move allowed images at random off the clean ones, at which some losses have no gradient."""
+        return torch.where(per_image(self.distance(images, clean) > 0), images, self.sample(clean, generator))
 
     def round(self, images: Tensor, clean: Tensor) -> Tensor:
         """Round allowed images to 8 bits, without leaving the set."""

@@ -16,13 +16,12 @@ class Checkpoint:
 
 
 class Checkpoints(dict[str, Checkpoint]):
-    """`adv` has the best PGD-10 accuracy, `sum` the best clean plus PGD-10, `final` the last weights, and
-    `early` those at which early stopping fired, or the last ones if it never did."""
+    """The best weights by PGD-10 accuracy (`adv`) and by that plus clean (`sum`), the `final` and the `early`."""
 
     def __init__(self, *, balanced: bool, keep_clean: bool = False) -> None:
         """`keep_clean` adds `clean`, which has the best clean accuracy."""
         super().__init__()
-        self._contests = ["adv", "sum", *["clean"] * keep_clean]
+        self._contests = ["adv", "sum", "clean"] if keep_clean else ["adv", "sum"]
         self._prefix = "val/balanced_" if balanced else "val/"
         self.stopped_early = False
 

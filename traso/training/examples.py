@@ -12,9 +12,6 @@ from traso.attacks.task import Task
 from traso.search.strategy import Strategy
 from traso.threats.threat import per_image
 
-# The authors', at 8/255. A budget near its own size would be lost in it, so there it shrinks.
-_JITTER = 0.001
-
 
 @dataclass(frozen=True)
 class Examples:
@@ -31,27 +28,28 @@ def kl_divergence(log_p: Tensor, logits: Tensor) -> Tensor:
     return (log_p.exp() * (log_p - logits.log_softmax(1))).sum(1)
 
 
-def from_anywhere(task: Task, strategy: Strategy, done: Tensor) -> Examples:
+def pgd_attack(task: Task, strategy: Strategy, done: Tensor) -> Examples:
     return Examples(pgd(task, strategy.steps, strategy.step_size))
 
 
-def from_nearby(task: Task, strategy: Strategy, done: Tensor) -> Examples:
-    return Examples(pgd_loop(task, _jittered(task, task.images), fixed_step(strategy.step_size), strategy.steps).images)
+def jittered_pgd(task: Task, strategy: Strategy, done: Tensor) -> Examples:
+    return Examples(pgd_loop(task, task.jitter(task.images), fixed_step(strategy.step_size), strategy.steps).images)
 
 
 def trades_attack(task: Task, strategy: Strategy, done: Tensor) -> Examples:
-    """Move the output as far as possible from the clean one. At the clean image that has no gradient."""
+    """PGD on the KL divergence from the clean output (Zhang et al., 2019)."""
     clean = task.runtime.logits(task.images, task.model).log_softmax(1)
 
     def loss(logits: Tensor, labels: Tensor, log_p: Tensor | None) -> Tensor:
         assert log_p is not None
         return kl_divergence(log_p, logits)
 
-    start, rule = _jittered(task, task.images), fixed_step(strategy.step_size)
+    start, rule = task.jitter(task.images), fixed_step(strategy.step_size)
     return Examples(pgd_loop(task, start, rule, strategy.steps, loss, targets=clean).images)
 
 
-def counting_steps(task: Task, strategy: Strategy, done: Tensor) -> Examples:
+def gairat_attack(task: Task, strategy: Strategy, done: Tensor) -> Examples:
+    """PGD that counts the steps that each image survives (Zhang et al., 2021)."""
     step, survived = fixed_step(strategy.step_size), torch.zeros_like(task.labels)
 
     def rule(state: AttackState, value: Tensor, gradient: Tensor, number: int) -> Tensor:
@@ -61,14 +59,15 @@ def counting_steps(task: Task, strategy: Strategy, done: Tensor) -> Examples:
     return Examples(pgd_loop(task, task.random_start(), rule, strategy.steps).images, survived / strategy.steps)
 
 
-def friendly(task: Task, strategy: Strategy, done: Tensor) -> Examples:
-    """Stop an image once it has been wrong for τ steps. τ is 0, then 1 and 2, from the authors' 50 and 90 of 120."""
+def fat_attack(task: Task, strategy: Strategy, done: Tensor) -> Examples:
+    """PGD that stops an image once it has been wrong for τ steps (Zhang et al., 2020)."""
+    # τ is 0, then 1 and 2, from the authors' epochs 50 and 90 of 120.
     patience = torch.zeros_like(task.labels) + (done >= 50 / 120) + (done >= 90 / 120)
     found = task.random_start()
 
     def rule(state: AttackState, value: Tensor, gradient: Tensor, number: int) -> Tensor:
         patience[state.rows] -= (state.logits.argmax(1) != state.task.labels).long()
-        ahead = state.task.step(_jittered(state.task, state.point), gradient, strategy.step_size)
+        ahead = state.task.step(state.task.jitter(state.point), gradient, strategy.step_size)
         going = patience[state.rows] >= 0
         found[state.rows] = state.point = torch.where(per_image(going), ahead, state.point)
         # A GPU would lose more by waiting for the count than it gains from a smaller batch.
@@ -81,14 +80,6 @@ def friendly(task: Task, strategy: Strategy, done: Tensor) -> Examples:
 
 
 def n_fgsm(task: Task, strategy: Strategy, done: Tensor) -> Examples:
-    """Noise of twice the budget, then one step of the budget, with no projection back into it."""
-
-    def widened(times: int) -> Task:
-        return replace(task, budget=task.budget.times(times))
-
-    return Examples(pgd_loop(widened(3), widened(2).random_start(), fixed_step(strategy.eps), 1).images)
-
-
-def _jittered(task: Task, images: Tensor) -> Tensor:
-    noise = torch.randn(images.shape, generator=task.generator, device=task.generator.device)
-    return task.project(images.add(noise.to(images.device), alpha=min(_JITTER, task.budget.eps / 30)))
+    """Noise of twice the budget, then one step of the budget, not projected back (de Jorge et al., 2022)."""
+    start = task.budget.times(2).sample(task.images, task.generator)
+    return Examples(pgd_loop(replace(task, budget=task.budget.times(3)), start, fixed_step(strategy.eps), 1).images)

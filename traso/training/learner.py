@@ -17,7 +17,7 @@ from traso.runtime.graphs import Replayed
 from traso.search.strategy import Strategy
 from traso.training.addons import AWP_FROM, averaging_share, perturbed_weights, update_average
 from traso.training.augment import augment
-from traso.training.losses import Batch, find_objective
+from traso.training.losses import Batch
 from traso.training.recipe import Recipe
 
 
@@ -27,8 +27,7 @@ class Learner:
     def __init__(self, runtime: Runtime, recipe: Recipe, steps: int, adjustment: Tensor | None = None) -> None:
         self._runtime, self._recipe, self._steps = runtime, recipe, steps
         self._adjustment = None if adjustment is None else adjustment.to(runtime.device)
-        self.objective = find_objective(recipe.loss)
-        if self.objective.make:
+        if recipe.loss.make:
             runtime.gradients.require_for_training()
         self.model = runtime.trainable()
         self.result = runtime.trainable() if recipe.weight_averaging else self.model
@@ -51,20 +50,20 @@ class Learner:
 
     @torch.enable_grad()
     def step(self, step: int, images: Tensor, labels: Tensor, strategy: Strategy) -> Tensor:
-        """The loss, which holds until the next step. Nothing here waits for the device."""
+        """Train on a batch and return its loss, which holds until the next step. Nothing here waits for the device."""
         done = step / self._steps
         awp = self._recipe.awp if done >= AWP_FROM else 0
         numbers = (done, self._recipe.rate(done), averaging_share(step, self._steps))
         fraction, rate, share = (images.new_full((), number) for number in numbers)
         load, descend = self._descender(awp)
-        if self.objective.make:
+        if self._recipe.loss.make:
             # The attack sees the model in eval mode, so it moves no BatchNorm statistics.
             load()
         made = self._attacker(strategy)(images, labels, fraction)
-        return descend(labels, done if self.objective.source else fraction, rate, share, *made)
+        return descend(labels, done if self._recipe.loss.is_own else fraction, rate, share, *made)
 
     def sync_batchnorm(self) -> None:
-        """The last step leaves each process of a team with BatchNorm statistics of its own, which this averages."""
+        """Average the BatchNorm statistics, of which the last step leaves each process its own."""
         for model in dict.fromkeys((self.model, self.result)):
             self._runtime.team.average([buffer for buffer in model.buffers() if buffer.is_floating_point()])
 
@@ -82,8 +81,8 @@ class Learner:
         return Replayed(recorder, partial(self._attack, strategy), self.random)
 
     def _new_descender(self, awp: float) -> tuple[Callable[[], None], Callable[..., Tensor]]:
-        """Both read the live model, so both are replayed or neither. A user's loss may keep state in Python."""
-        replays = self._runtime.team.size == 1 and not self.objective.source
+        """Load the attack's twin, and descend. Neither is replayed for a user's loss, which may keep state."""
+        replays = self._runtime.team.size == 1 and not self._recipe.loss.is_own
         recorder = self._runtime.recorder(self.model, self._recipe.batch_size, wanted=replays)
         load = Replayed(recorder, partial(self._runtime.fast.load, self.model))
         return load, Replayed(recorder, partial(self._descend, awp))
@@ -92,10 +91,10 @@ class Learner:
         recipe, runtime = self._recipe, self._runtime
         if recipe.augment:
             images = augment(images, self.random, flips=bool(recipe.flips))
-        if not self.objective.make:
+        if not recipe.loss.make:
             return [images, images]
         task = Task(runtime, images, labels, replace(recipe.budget, eps=strategy.eps), self.random)
-        made = self.objective.make(task, strategy, done)
+        made = recipe.loss.make(task, strategy, done)
         return [images, made.images, *([] if made.survival is None else [made.survival])]
 
     def _descend(self, awp: float, labels: Tensor, done: Tensor, rate: Tensor, share: Tensor, *made: Tensor) -> Tensor:
@@ -119,12 +118,13 @@ class Learner:
         return logits if self._adjustment is None else logits + self._adjustment
 
     def _loss(self, batch: Batch) -> Tensor:
-        with blame_input(f"The loss {self._recipe.loss} failed") if self.objective.source else nullcontext():
-            return self.objective.loss(batch).mean()
+        loss = self._recipe.loss
+        with blame_input(f"The loss {loss.name} failed") if loss.is_own else nullcontext():
+            return loss(batch).mean()
 
 
 class _WholeLoss(nn.Module):
-    """DistributedDataParallel allows one forward pass before a backward pass, and TRADES runs the model twice."""
+    """A loss as one forward pass, which is all that DistributedDataParallel allows. TRADES runs the model twice."""
 
     def __init__(self, model: nn.Module, loss: Callable[[Batch], Tensor]) -> None:
         super().__init__()

@@ -50,7 +50,7 @@ class Training:
             if not recipe.flips:
                 log.info("Mirrored, these images look less like their classes, so training does not mirror them.")
         unequal = are_unequal(images.labels)
-        self.checkpoints = Checkpoints(balanced=unequal, keep_clean=recipe.loss == "clean")
+        self.checkpoints = Checkpoints(balanced=unequal, keep_clean=not recipe.loss.make)
         self.history: list[dict[str, float]] = []
         self.searches: list[Search] = []
         self.diverged = False
@@ -64,7 +64,7 @@ class Training:
         self._learner = Learner(self._runtime, recipe, recipe.epochs * len(self._batches), adjustment)
 
     def __iter__(self) -> Iterator[dict[str, float]]:
-        recipe, attacks = self._recipe, self._learner.objective.make is not None
+        recipe, attacks = self._recipe, self._recipe.loss.make is not None
         self._prepare(attacks)
         for epoch in range(len(self.history), recipe.epochs):
             searched = self.searches and self.searches[-1].epoch == epoch
@@ -112,12 +112,12 @@ class Training:
         ]
 
     def _prepare(self, attacks: bool) -> None:
-        """By the length of the whole run, so that a resumed one computes in the same way."""
+        """Size the runtime by the whole run, so that a resumed one computes in the same way."""
         recipe = self._recipe
         if len(self.history) < recipe.epochs:
             steps = recipe.rules.steps[0] if self._search_epochs else self._strategy().steps
             images = recipe.epochs * len(self._batches) * self._batches.own_size
-            self._runtime.expect(attacks * images * (1 if recipe.loss == "n-fgsm" else steps), self._batches.own_size)
+            self._runtime.expect(attacks * images * (steps if recipe.loss.uses_pgd else 1), self._batches.own_size)
 
     def _diverge(self, epoch: int) -> None:
         best = max((figures["val/clean_accuracy"] for figures in self.history), default=0)

@@ -1,14 +1,19 @@
 """What training minimises. Each loss gives one value an image; p is the softmax on it, and p′ on its example."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from traso.attacks.losses import margin, pick, without
-from traso.errors import look_up
+from traso.errors import InputError, look_up
+from traso.functions import check_type, name_of, settings_of
+from traso.threats.balls import Ball
+from traso.threats.threat import Threat
 from traso.training import examples
 from traso.training.examples import Maker, kl_divergence
 from traso.usercode import names_file, read_reference
@@ -16,6 +21,8 @@ from traso.usercode import names_file, read_reference
 
 @dataclass(frozen=True)
 class Batch:
+    """What a loss is given."""
+
     model: Callable[[Tensor], Tensor]  # raw pixels to float32 logits, in training mode
     images: Tensor
     examples: Tensor
@@ -32,57 +39,84 @@ def cross_entropy(batch: Batch) -> Tensor:
     return batch.cross_entropy(batch.model(batch.examples))
 
 
-def trades(batch: Batch) -> Tensor:
-    """CE(p) + 6 KL(p ‖ p′) (Zhang et al., 2019). The gradient flows through both."""
+def trades(batch: Batch, beta: float = 6.0) -> Tensor:
+    """CE(p) + β KL(p ‖ p′) (Zhang et al., 2019). The gradient flows through both."""
     clean = batch.model(batch.images)
-    return batch.cross_entropy(clean) + 6 * kl_divergence(clean.log_softmax(1), batch.model(batch.examples))
+    return batch.cross_entropy(clean) + beta * kl_divergence(clean.log_softmax(1), batch.model(batch.examples))
 
 
-def mart(batch: Batch) -> Tensor:
-    """CE(p′) − log(1 − the best wrong p′) + 5 (1 − p of the label) KL(p ‖ p′) (Wang et al., 2020)."""
+def mart(batch: Batch, lam: float = 5.0) -> Tensor:
+    """CE(p′) − log(1 − the best wrong p′) + λ (1 − p of the label) KL(p ‖ p′) (Wang et al., 2020)."""
     log_p, logits = batch.model(batch.images).log_softmax(1), batch.model(batch.examples)
     rival = without(logits.log_softmax(1), batch.labels).amax(1).exp()
     doubt = 1 - pick(log_p, batch.labels).exp()
     # The authors' 1.0001 keeps the logarithm finite.
-    return batch.cross_entropy(logits) - (1.0001 - rival).log() + 5 * doubt * kl_divergence(log_p, logits)
+    return batch.cross_entropy(logits) - (1.0001 - rival).log() + lam * doubt * kl_divergence(log_p, logits)
 
 
-def gairat(batch: Batch) -> Tensor:
-    """From epoch 60 of 120, images weigh more the sooner the attack broke them (Zhang et al., 2021)."""
+def gairat(batch: Batch, lam: float = -1.0, burn_in: float = 59 / 120) -> Tensor:
+    """CE(p′). After the burn-in, images weigh more the sooner the attack broke them (Zhang et al., 2021)."""
     assert batch.survival is not None
     # Equal to (1 + tanh u) / 2, which would cancel to zero.
-    weights = torch.sigmoid(2 * (-1 + 5 * (1 - 2 * batch.survival)))
-    return cross_entropy(batch) * torch.where(batch.done >= 59 / 120, weights / weights.mean(), 1)
+    weights = torch.sigmoid(2 * (lam + 5 * (1 - 2 * batch.survival)))
+    return cross_entropy(batch) * torch.where(batch.done >= burn_in, weights / weights.mean(), 1)
 
 
-def mail(batch: Batch) -> Tensor:
-    """After five eighths of the run, images weigh more the smaller their margin in p′ (Wang et al., 2021)."""
+def mail(batch: Batch, slope: float = 10.0, bias: float = 0.5, burn_in: float = 75 / 120) -> Tensor:
+    """CE(p′). After the burn-in, images weigh more the smaller their margin in p′ (Wang et al., 2021)."""
     logits = batch.model(batch.examples)
-    weights = 3 * torch.sigmoid(10 * (margin(logits.detach().softmax(1), batch.labels) - 0.5))
-    return batch.cross_entropy(logits) * torch.where(batch.done >= 75 / 120, weights, 1)
+    weights = 3 * torch.sigmoid(slope * (margin(logits.detach().softmax(1), batch.labels) - bias))
+    return batch.cross_entropy(logits) * torch.where(batch.done >= burn_in, weights, 1)
 
 
 @dataclass(frozen=True)
 class Objective:
-    loss: Callable[[Batch], Tensor]
-    make: Maker | None = examples.from_anywhere  # None: the examples are the clean images
+    """A loss with its settings, and the attack that makes its examples."""
+
+    name: str
+    function: Callable[..., Tensor]  # (batch, **settings) -> a value for each image
+    make: Maker | None = examples.pgd_attack  # None: the examples are the clean images
+    uses_pgd: bool = True  # whether a strategy decides its examples
+    threats: tuple[type[Threat], ...] = (Threat,)  # those that it can train under
+    settings: Mapping[str, Any] = field(default_factory=dict)  # those that were given
+    is_own: bool = False  # a user's: it is never replayed, and is blamed for its errors
     source: str | None = None  # the fingerprint of a user's file
+
+    def __post_init__(self) -> None:
+        defaults = settings_of(self.function)
+        for key, value in self.settings.items():
+            if key not in defaults:
+                raise InputError(
+                    f"The loss {self.name} has no setting {key!r}. It has: {', '.join(defaults) or 'none'}."
+                )
+            check_type(self.name, key, value, defaults[key])
+            if not self.is_own and not (math.isfinite(value) and (value >= 0 or defaults[key] < 0)):
+                raise InputError(f"{key} of {self.name} cannot be {value!r}. Its default is {defaults[key]:g}.")
+
+    def __call__(self, batch: Batch) -> Tensor:
+        return self.function(batch, **self.settings)
 
 
 OBJECTIVES = {
-    "clean": Objective(cross_entropy, None),
-    "ce": Objective(cross_entropy),
-    "trades": Objective(trades, examples.trades_attack),
-    "mart": Objective(mart, examples.from_nearby),
-    "fat": Objective(cross_entropy, examples.friendly),
-    "gairat": Objective(gairat, examples.counting_steps),
-    "mail": Objective(mail, examples.from_nearby),
-    "n-fgsm": Objective(cross_entropy, examples.n_fgsm),
+    objective.name: objective
+    for objective in (
+        Objective("clean", cross_entropy, None, uses_pgd=False),
+        Objective("ce", cross_entropy),
+        Objective("trades", trades, examples.trades_attack),
+        Objective("mart", mart, examples.jittered_pgd),
+        Objective("fat", cross_entropy, examples.fat_attack),
+        Objective("gairat", gairat, examples.gairat_attack),
+        Objective("mail", mail, examples.jittered_pgd),
+        Objective("n-fgsm", cross_entropy, examples.n_fgsm, uses_pgd=False, threats=(Ball,)),
+    )
 }
 
 
-def find_objective(name: str) -> Objective:
-    if names_file(name):
-        source, function = read_reference(name)
-        return Objective(source.load(function), source=source.fingerprint)
-    return look_up(name, OBJECTIVES, "loss")
+def find_objective(spec: str | Callable[..., Tensor]) -> Objective:
+    """The loss of this name, of FILE.py:NAME, or of this function."""
+    if not isinstance(spec, str):
+        return spec if isinstance(spec, Objective) else Objective(name_of(spec), spec, is_own=True)
+    if names_file(spec):
+        source, name = read_reference(spec)
+        return Objective(f"{source.path.name}:{name}", source.load(name), is_own=True, source=source.fingerprint)
+    return look_up(spec, OBJECTIVES, "loss")

@@ -1,11 +1,13 @@
 """The table of training methods. A method is a loss, an attack schedule, and its own settings."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from traso.errors import InputError, check_choice, look_up
+from traso.functions import settings_of
 from traso.search.rules import PAPER
+from traso.training.losses import find_objective
 from traso.training.recipe import Recipe
 
 PRESETS = ("paper", "common")
@@ -46,10 +48,18 @@ METHODS = {
 
 
 def make_recipe(method: str, preset: str | None = None, *, fine_tuning: bool = False, **given: Any) -> Recipe:
-    """What is `given` wins, unless it is None. The preset "common" leaves out each method's own settings."""
+    """Fill in a recipe for a method. The preset "common" leaves out the method's own settings.
+
+    `given` has fields of `Recipe` and settings of the loss, which win unless they are None. Its `loss` is a name or a
+    function. Its `loss_settings`, a dict, go to the loss even where a field has the same name.
+    """
     known = look_up(method, METHODS, "training method")
     given = {key: value for key, value in given.items() if value is not None}
-    settings: dict[str, Any] = {"method": method, "loss": known.loss, "attack_schedule": known.attack_schedule}
+    loss, of_loss = find_objective(given.get("loss", known.loss)), dict(given.pop("loss_settings", {}))
+    for key in [key for key in given if key not in Recipe.__dataclass_fields__]:
+        check_choice(key, [*Recipe.__dataclass_fields__, *settings_of(loss.function)], "setting")
+        of_loss[key] = given.pop(key)
+    settings: dict[str, Any] = {"method": method, "attack_schedule": known.attack_schedule}
     if preset is None:
         settings |= known.own
     elif check_choice(preset, PRESETS, "preset") == "paper":
@@ -58,7 +68,7 @@ def make_recipe(method: str, preset: str | None = None, *, fine_tuning: bool = F
         settings["lr"] = _FINE_TUNING_SHARE * settings.get("lr", Recipe.lr)
     if "tolerance" in given:
         settings["early_stop"] = True
-    settings |= given
+    settings |= given | {"loss": replace(loss, settings={**loss.settings, **of_loss})}
     if method == "rift" and fine_tuning:
         # The model that was given is the robust one, and RiFT is all that is left to do.
         if unused := [key for key in given if key not in _OF_RIFT]:

@@ -1,13 +1,15 @@
 """Everything that decides how a model is trained."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from traso.errors import InputError, check_choice
 from traso.search.rules import TRAINING, Rules, SearchSize
 from traso.search.strategy import Strategy
-from traso.threats.table import STANDARD
+from traso.threats.table import STANDARD, check_supported
 from traso.threats.threat import Threat
+from traso.training.losses import Objective
 from traso.training.schedules import SCHEDULES
 
 ATTACK_SCHEDULES = ("fixed", "linear", "adaptive")
@@ -24,10 +26,10 @@ _USEFUL_PROBE = 32
 
 @dataclass(frozen=True)
 class Recipe:
-    """`make_recipe` fills one in for a named method."""
+    """The settings of a run. `make_recipe` fills them in for a named method."""
 
     method: str
-    loss: str  # a key of OBJECTIVES, or FILE.py:NAME
+    loss: Objective
     attack_schedule: str
     budget: Threat = STANDARD
     epochs: int = 30
@@ -56,10 +58,9 @@ class Recipe:
 
     def __post_init__(self) -> None:
         check_choice(self.attack_schedule, ATTACK_SCHEDULES, "attack schedule")
-        if self.attack_schedule == "adaptive" and self.loss in ("clean", "n-fgsm"):
-            raise InputError(
-                f"The {self.loss} loss uses no PGD, so there is no strategy to search for. Add --attack-schedule fixed."
-            )
+        if self.attack_schedule == "adaptive" and not self.loss.uses_pgd:
+            raise InputError(f"The {self.loss.name} loss uses no PGD to search for. Add `attack_schedule` fixed.")
+        check_supported(f"The {self.loss.name} loss", [self.budget], self.loss.threats)
         if not (0 <= self.label_smoothing < 1 and 0 <= self.awp < 1 and 0 <= self.warm_up <= 1):
             raise InputError("--label-smoothing, --awp and --warm-up are fractions, such as 0.1, 0.005 and 0.2.")
         check_choice(self.schedule, SCHEDULES, "schedule")
@@ -75,13 +76,19 @@ class Recipe:
 
     @property
     def checkpoints(self) -> list[str]:
-        return [*CHECKPOINTS, *["clean"] * (self.loss == "clean" and not self.rift_epochs)]
+        return [*CHECKPOINTS] if self.loss.make or self.rift_epochs else [*CHECKPOINTS, "clean"]
+
+    def describe(self) -> dict[str, Any]:
+        """Its fields but the budget as plain values. A user's loss is known by its file's name and hash."""
+        found = vars(self) | {"rules": asdict(self.rules), "strategy": self.strategy and asdict(self.strategy)}
+        found |= {"loss": self.loss.name, "loss_source": self.loss.source}
+        return found | {"loss_settings": dict(self.loss.settings)} if self.loss.settings else found
 
     def rate(self, done: float) -> float:
         return self.lr * SCHEDULES[self.schedule](done)
 
     def scaled(self, strategy: Strategy, epoch: int) -> Strategy:
-        """What an epoch trains on, where the attack grows over the run."""
+        """Scale a strategy down for an epoch, where the attack grows over the run."""
         if self.attack_schedule == "linear":
             return replace(strategy, eps=strategy.eps * (epoch + 1) / self.epochs)
         share = min(1, (epoch + 1) / (int(self.warm_up * self.epochs) + 1))

@@ -22,6 +22,7 @@ from traso.search.strategy import Search
 from traso.threats.threat import Threat
 from traso.training.checkpoints import Checkpoints
 from traso.training.loop import Training
+from traso.training.losses import OBJECTIVES
 from traso.training.recipe import CHECKPOINTS, Recipe
 from traso.training.validation import are_unequal, validate
 
@@ -117,10 +118,9 @@ class Rift:
     def _tune(self, layer: str) -> Training:
         model, own = self._robust_model().requires_grad_(False), self._recipe
         model.get_submodule(layer).requires_grad_()
-        recipe = Recipe(
-            "standard", "clean", "fixed", own.budget, own.rift_epochs, own.batch_size, lr=0.001, schedule="rift"
-        )
-        return self._train(model, recipe=replace(recipe, augment=own.augment, flips=own.flips, balance=own.balance))
+        kept = {key: getattr(own, key) for key in ("budget", "batch_size", "augment", "flips", "balance")}
+        recipe = Recipe("standard", OBJECTIVES["clean"], "fixed", epochs=own.rift_epochs, lr=0.001, schedule="rift")
+        return self._train(model, recipe=replace(recipe, **kept))
 
     def _interpolate(self, tuned: State) -> None:
         """Keep the most accurate mixture of the two models that is still about as robust as the first."""

@@ -1,0 +1,38 @@
+"""What attacks and losses have in common: each is a function, and its keyword parameters are its settings."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from traso.errors import InputError, blame_input
+
+
+def unwrapped(function: Any) -> Any:
+    return unwrapped(function.func) if isinstance(function, partial) else function
+
+
+def name_of(own: Any) -> str:
+    """The name of a function or a class, or of an instance's class."""
+    own = unwrapped(own)
+    return getattr(own, "__name__", type(own).__name__).strip("<>")
+
+
+def settings_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """The keyword parameters after the first, with their defaults. A module's are those of its `forward`."""
+    with blame_input(f"Expected a name or a function, and got {name_of(function)}"):
+        parameters = list(inspect.signature(getattr(function, "forward", function)).parameters.values())
+    return {p.name: p.default for p in parameters[1:] if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+
+
+def check_type(owner: str, key: str, value: Any, default: Any) -> None:
+    """Refuse a setting that is no Boolean or no number where its default is one."""
+    if isinstance(default, bool):
+        if not isinstance(value, bool):
+            raise InputError(f"{key} of {owner} must be true or false; got {value!r}.")
+    elif isinstance(default, int | float) and not is_number(value):
+        raise InputError(f"{key} of {owner} must be a number; got {value!r}.")
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
