@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from traso.data.images import Images
 from traso.detect.calibration.thresholds import Thresholds
 from traso.detect.detectors.methods import DetectionMethod
-from traso.detect.detectors.scorer import Scorer, layers_of
+from traso.detect.detectors.scorer import Scorer
 from traso.detect.detectors.view import View, measure
 from traso.errors import InputError, blame_input
 from traso.models.outputs import Reading
@@ -29,10 +29,10 @@ class Fitted:
 
     @property
     def layers(self) -> list[str]:
-        return layers_of(self.scorer)
+        return list(getattr(self.scorer, "layers", ()))
 
     def score(self, view: View) -> Tensor:
-        """NaN where the model's logits are, whatever the method says: such an image is never benign."""
+        """Score each image. Where the logits are NaN so is the score, since such an image is never benign."""
         with blame_input(f"The detector {self.method.name} failed"):
             scores = self.scorer.score(view)
         if not torch.is_tensor(scores) or scores.shape != view.images.shape[:1]:
@@ -67,7 +67,7 @@ class Detector:
         return self.examination.reading
 
     def _unrecorded_reading(self, model: nn.Module) -> Reading:
-        """Such a detector took the first part of the output, in batches, and sigmoids for logits or probabilities."""
+        """Infer the reading of a detector that recorded none. It took the first part of the output, in batches."""
         reading = examine(model, Images.of(probe_images(self.shape)), output="0").reading
         if reading.batches == "one":
             raise InputError(
@@ -76,17 +76,15 @@ class Detector:
             )
         # Between logits that lie in [0, 1], the KL divergence is at most a half.
         took_logs = self.fitted.method.name in ("dual", "single") and bool(self.thresholds.reference.max() > 0.5)
-        return (
-            replace(reading, scale="probabilities" if took_logs else "logits")
-            if reading.scale == "sigmoids"
-            else reading
-        )
+        if reading.scale == "sigmoids":
+            return replace(reading, scale="probabilities" if took_logs else "logits")
+        return reading
 
     def scores(self, runtime: Runtime, images: Tensor, logits: Tensor | None = None) -> Tensor:
         return self.settled(runtime, images, self.fitted.scores(runtime, images, logits))
 
     def settled(self, runtime: Runtime, images: Tensor, scores: Tensor) -> Tensor:
-        """Float32 rounds differently in each size of batch, so a close call is made on the image alone."""
+        """Score each close call again alone, since float32 rounds differently in each size of batch."""
         for row in self.thresholds.is_close_call(scores).nonzero().flatten().tolist():
             scores[row] = self.fitted.scores(runtime, images[row : row + 1])[0]
         return scores

@@ -48,7 +48,7 @@ class Calibration:
             thresholds = Thresholds.at(self.scores, *cuts_by_score(clean, families, two_sided=two_sided))
         else:
             count = checked_tail_count(len(self.scores), fpr, two_sided, len(self.seen_keys) > 0)
-            share = 0.5 * two_sided
+            share = 0.5 if two_sided else 0.0
             if two_sided and clean is not None:
                 share = best_share(clean, list(families.values()), LOWER_SHARES, count / len(self.scores))[0]
             thresholds = Thresholds.place(self.scores, count, share)

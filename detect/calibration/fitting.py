@@ -138,8 +138,8 @@ class Fitting:
         if len(rows):
             images = Images.of(self.images[rows], self.labels[rows])
             for block in generate(self.runtime, images, attack, seed=self.seed, progress=self.progress, remedy=_REMEDY):
-                won = block["success"]
-                found.append(Examples(block["images"][won].to(self.runtime.device), rows[block["source_index"][won]]))
+                pixels, sources = block["images"].to(self.runtime.device), rows[block["source_index"]]
+                found.append(Examples(pixels, sources)[block["success"]])
         return Examples.join(found)
 
     def layers(self, named: Sequence[str] = ()) -> list[str]:

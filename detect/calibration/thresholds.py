@@ -31,7 +31,7 @@ class Thresholds:
 
     @classmethod
     def at(cls, scores: Tensor, lower: float | None, upper: float) -> "Thresholds":
-        """The counts are those of the nearest order statistics inside, so the bound still holds."""
+        """Put thresholds at given scores, with the counts of the nearest order statistics inside, for the bound."""
         below = 0 if lower is None else int((scores < lower).sum()) + 1
         above = int((ordered(scores) > upper).sum()) + 1
         return replace(cls.of(scores, below, above), cuts=(0.0 if lower is None else lower, upper))
@@ -59,9 +59,9 @@ class Thresholds:
         return self.side(scores) != 0
 
     def is_close_call(self, scores: Tensor) -> Tensor:
-        """Within a tenth of the span of the 2% of clean scores around a threshold."""
+        """Which scores are near a threshold: within a tenth of the span of the 2% of clean scores around it."""
         close, reach = torch.zeros_like(scores, dtype=torch.bool), max(1, len(self.reference) // 100)
-        for threshold in (self.lower, self.upper)[not self.lower_count :]:
+        for threshold in (self.lower, self.upper) if self.lower_count else (self.upper,):
             rank = int(torch.searchsorted(self.reference, threshold))
             around = self.reference[max(0, rank - reach) : rank + reach + 1]
             close |= (scores - threshold).abs() <= (around[-1] - around[0]) / 20
@@ -97,8 +97,9 @@ def best_share(clean: Tensor, families: Sequence[Tensor], shares: Sequence[float
     def caught(share: float) -> float:
         thresholds = Thresholds.place(clean, count, share)
         # Bit depth leaves black-and-white images as they are, which would look like a perfect detector.
-        useful = max(thresholds.lower, float(clean.min())) < thresholds.upper
-        return useful * float(torch.stack([thresholds.flags(family).double().mean() for family in families]).mean())
+        if not max(thresholds.lower, float(clean.min())) < thresholds.upper:
+            return 0.0
+        return float(torch.stack([thresholds.flags(family).double().mean() for family in families]).mean())
 
     return max(((share, caught(share)) for share in shares), key=lambda pair: pair[1])
 

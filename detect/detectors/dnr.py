@@ -56,7 +56,7 @@ def class_places(fitting: Fitting, method: str) -> Tensor:
 
 
 def _fit_machines(features: Tensor, labels: Tensor, c: float, gamma: float) -> Arrays:
-    """One against the rest for each class, on one radial kernel."""
+    """Fit an SVM for each class against the rest, on one radial kernel."""
     from sklearn.svm import SVC
 
     kernel, classes = (-gamma * squared_gaps(features, features)).exp().numpy(), int(labels.max()) + 1

@@ -36,7 +36,7 @@ class Single(Dual):
 
 
 class Margin:
-    """Minus the lead of the highest logit. A detector that does no better than this has not earned its passes."""
+    """Minus the margin of the highest logit. A detector that does no better than this has not earned its passes."""
 
     two_sided = True
 

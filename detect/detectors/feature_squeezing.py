@@ -21,7 +21,7 @@ class FeatureSqueezing:
     """The largest L1 change in the softmax under fewer bits, a median filter and, in colour, non-local means."""
 
     def fit(self, fitting: Fitting) -> None:
-        """The settings are the authors' for MNIST, CIFAR-10 or ImageNet, whichever the images are most like."""
+        """Learn nothing. The settings are the authors' for whichever of MNIST, CIFAR-10 and ImageNet is nearest."""
 
     def score(self, view: View) -> Tensor:
         images, grey = view.images, view.images.shape[1] == 1
@@ -42,7 +42,7 @@ def non_local_means(images: Tensor) -> Tensor:
 
 @cache
 def _opencv() -> ModuleType:
-    """Importing it puts a folder on the library path of every program that the caller starts afterwards."""
+    """Import OpenCV, and undo its change to the library path of every program that the caller starts."""
     before = os.environ.get(_LIBRARY_PATH)
     with blame_input("The method fs needs OpenCV for colour images", "Run: pip install opencv-python-headless"):
         import cv2

@@ -105,7 +105,5 @@ def _fit_network(signals: Tensor, targets: Tensor, seed: int) -> Arrays:
     # Stopping early is part of the regularisation.
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         network.fit(signals.numpy(), targets.numpy())
-    (inner, outer), (inner_bias, outer_bias) = (
-        map(torch.tensor, each) for each in (network.coefs_, network.intercepts_)
-    )
+    inner, outer, inner_bias, outer_bias = map(torch.tensor, (*network.coefs_, *network.intercepts_))
     return {"inner": inner[None], "inner_bias": inner_bias[None], "outer": outer.T, "outer_bias": outer_bias}

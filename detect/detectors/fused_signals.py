@@ -24,13 +24,18 @@ _LEVEL = 1 / 255
 def behaviour(view: View, transforms: Sequence[str]) -> Tensor:
     """How confident the model is, and what each transformation does to that."""
     logits = _finite(view.logits)
-    lead = view.margin(logits)
+    margin = view.margin(logits)
     top, runner_up = logits.topk(2).indices.T
-    signals = [lead, (lead + 1e-3).log(), pick(logits, top) - logits.mean(1), pick(logits, runner_up) - logits.mean(1)]
+    signals = [
+        margin,
+        (margin + 1e-3).log(),
+        pick(logits, top) - logits.mean(1),
+        pick(logits, runner_up) - logits.mean(1),
+    ]
     moved = [_finite(view.model(Transform.parse(spec)(view.images))) for spec in transforms]
     for other in moved:
         shift = (other - logits).square().mean(1)
-        signals += [(kl_divergence(logits, other) + 1e-30).log(), view.margin(other) - lead, (shift + 1e-6).log()]
+        signals += [(kl_divergence(logits, other) + 1e-30).log(), view.margin(other) - margin, (shift + 1e-6).log()]
     if moved:
         mean = torch.stack(moved).mean(0)
         signals += [view.margin(mean), pick(mean - logits, runner_up), pick(mean - logits, top)]
@@ -42,8 +47,8 @@ def appearance(view: View) -> Tensor:
     images = view.images.cpu().double()
     planes = [luma(images), images - luma(images)] if images.shape[1] > 1 else [images]
     signals = []
-    for plane in planes:
-        for grain in (plane.diff(dim=2).diff(dim=3), plane.diff(2, dim=2).diff(2, dim=3)) * (min(plane.shape[2:]) > 2):
+    for plane in planes if min(images.shape[2:]) > 2 else ():
+        for grain in (plane.diff(dim=2).diff(dim=3), plane.diff(2, dim=2).diff(2, dim=3)):
             local = F.avg_pool2d(grain.square().mean(1, keepdim=True), min(3, *grain.shape[2:]), 1)
             # Rounding to 8 bits leaves this much grain in any file.
             levels = (local + _LEVEL**2).log().flatten(1)
@@ -52,5 +57,5 @@ def appearance(view: View) -> Tensor:
 
 
 def _finite(logits: Tensor) -> Tensor:
-    """A model may rule a class out with −∞."""
+    """Replace the −∞ with which a model may rule a class out."""
     return torch.where(logits.isneginf(), logits.amax(1, keepdim=True) - 100, logits)

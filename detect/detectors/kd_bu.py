@@ -58,7 +58,7 @@ class KernelDensity:
 
 def uncertainty(view: View) -> Tensor:
     """The softmax's variance under dropout. Every image gets the same masks, and so the same score in any batch."""
-    twin, outputs = view.runtime.exact, []
+    twin = view.runtime.exact
     if not _dropouts(twin):
         return -view.logits.softmax(1).amax(1)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from traso.errors import InputError, check_choice
+from traso.errors import InputError, check_choice, look_up
 from traso.models.classifier import Classifier
 from traso.models.pooling import pool_to_cells
 from traso.runtime import Runtime
@@ -64,9 +64,8 @@ def find_layers(runtime: Runtime, sample: Tensor, named: Sequence[str] = ()) -> 
 
 def run_with_features(runtime: Runtime, images: Tensor, layers: Sequence[str]) -> tuple[Tensor, list[Tensor]]:
     """The float32 logits, and each layer's output as (images, channels, cells), pooled to 2×2 cells at most."""
-    folded = {
-        name.removeprefix("model.").removeprefix("network.") for name in runtime.exact.tuning.folds.values() if name
-    }
+    folds = runtime.exact.tuning.folds.values()
+    folded = {name.removeprefix("model.").removeprefix("network.") for name in folds if name}
     twin, found = runtime.unfolded if folded & set(layers) else runtime.exact, {name: list[Tensor]() for name in layers}
 
     def keep(name: str, module: nn.Module, inputs: Any, output: Tensor) -> None:
@@ -77,9 +76,7 @@ def run_with_features(runtime: Runtime, images: Tensor, layers: Sequence[str]) -
     with ExitStack() as hooks:
         modules = _modules(twin)
         for name in layers:
-            hooks.enter_context(
-                modules[check_choice(name, modules, "layer")].register_forward_hook(partial(keep, name))
-            )
+            hooks.enter_context(look_up(name, modules, "layer").register_forward_hook(partial(keep, name)))
         # The model may get its images one at a time, or a lone one twice.
         return twin(images), [torch.cat(found[name])[: len(images)] for name in layers]
 
@@ -96,6 +93,6 @@ def _pooled(output: Tensor, aspect: float) -> Tensor:
 
 
 def _modules(twin: nn.Module) -> dict[str, nn.Module]:
-    """By the names that they have in the user's network."""
+    """The twin's modules, by the names that they have in the user's network."""
     model = twin.get_submodule("model.model")
     return dict((model.network if isinstance(model, Classifier) else model).named_modules())

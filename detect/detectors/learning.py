@@ -14,17 +14,15 @@ _FEWEST_FOR_A_MEAN = 5
 
 
 def fit_logistic(benign: Tensor, adversarial: Tensor) -> Arrays:
-    """On standardised features, with the penalty chosen by cross-validation."""
+    """Fit a logistic regression on standardised features, with the penalty chosen by cross-validation."""
     from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import GridSearchCV
 
     features, targets = labelled(benign, adversarial)
     mean, scale = features.mean(0), features.std(0).clamp_min(1e-12)
     search = GridSearchCV(LogisticRegression(max_iter=1000), {"C": [0.01, 1, 100]}, scoring="neg_log_loss", cv=3)
-    weights = torch.from_numpy(
-        search.fit(((features - mean) / scale).numpy(), targets.numpy()).best_estimator_.coef_[0]
-    )
-    return {"mean": mean, "weights": weights / scale}
+    search.fit(((features - mean) / scale).numpy(), targets.numpy())
+    return {"mean": mean, "weights": torch.from_numpy(search.best_estimator_.coef_[0]) / scale}
 
 
 def apply_logistic(model: Mapping[str, Tensor], features: Tensor) -> Tensor:
@@ -43,7 +41,7 @@ def labelled(benign: Tensor, adversarial: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def fit_gaussians(features: Tensor, labels: Tensor | None = None) -> Arrays:
-    """A mean for each class, and one covariance for all, shrunk as Ledoit and Wolf do."""
+    """Fit a mean for each class, and one covariance for all, shrunk as Ledoit and Wolf do."""
     from sklearn.covariance import ledoit_wolf
 
     if labels is None or len(labels) < _FEWEST_FOR_A_MEAN * len(labels.unique()):
@@ -66,7 +64,7 @@ def squared_gaps(rows: Tensor, others: Tensor) -> Tensor:
 
 
 def interpolate(values: Tensor, knots: Tensor, heights: Tensor) -> Tensor:
-    """Linear between rising knots, and level beyond them."""
+    """Interpolate linearly between rising knots, and level beyond them."""
     values = values.clamp(knots[0], knots[-1])
     right = torch.searchsorted(knots.contiguous(), values.detach().contiguous()).clamp(1, len(knots) - 1)
     share = (values - knots[right - 1]) / (knots[right] - knots[right - 1]).clamp_min(1e-300)
@@ -74,6 +72,6 @@ def interpolate(values: Tensor, knots: Tensor, heights: Tensor) -> Tensor:
 
 
 def apply_network(layers: Mapping[str, Tensor], features: Tensor) -> Tensor:
-    """Several networks of one hidden layer at once: a column for each."""
+    """Apply several networks of one hidden layer at once: a column for each."""
     hidden = F.relu(torch.einsum("nf,kfh->nkh", features, layers["inner"]) + layers["inner_bias"])
     return (hidden * layers["outer"]).sum(2) + layers["outer_bias"]

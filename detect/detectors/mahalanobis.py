@@ -32,7 +32,7 @@ class Mahalanobis:
 
 
 def regress_on_odd_rows(fitting: Fitting, signals: Callable[[View], Tensor], layers: Sequence[str]) -> Arrays:
-    """Examples against clean images, and against noise of the examples' size. The even rows are the reference."""
+    """Regress examples against clean images and noise of their size. The even rows are left as the reference."""
     examples = Examples.join(list(fitting.examples.values()))
     examples = examples[examples.sources % 2 == 1]
     clean = fitting.images[examples.sources]

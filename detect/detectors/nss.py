@@ -69,7 +69,7 @@ def scene_statistics(images: Tensor) -> Tensor:
 
 
 def _asymmetric_gaussian(maps: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Its shape, its mean, and its variances to the left and right of zero, by matching moments."""
+    """Fit an asymmetric Gaussian by moments: its shape, mean, and variances to the left and right of zero."""
     values = maps.flatten(1)
     squares, negative = values.square(), values < 0
     left, right = ((squares * side).sum(1) / side.sum(1).clamp_min(1) + _TINY for side in (negative, ~negative))

@@ -14,7 +14,7 @@ from traso.errors import InputError
 
 
 class Scorer(Protocol):
-    """What `fit` learns goes into attributes: tensors, plain values, or dicts of them. Those are all that is stored.
+    """A detection method. It keeps what it learns in attributes: tensors, plain values, or dicts of them.
 
     Two are optional. `layers` names the layers whose outputs the view must hold. With `two_sided`, low scores are as
     suspect as high ones.
@@ -24,10 +24,6 @@ class Scorer(Protocol):
 
     def score(self, view: View) -> Tensor:
         """One value an image, higher for a more suspect one. It must not depend on the others in the batch."""
-
-
-def layers_of(scorer: Scorer) -> list[str]:
-    return list(getattr(scorer, "layers", ()))
 
 
 def is_two_sided(scorer: Scorer) -> bool:

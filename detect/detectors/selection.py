@@ -28,7 +28,7 @@ class Choice:
 
 
 def choose(fitting: Fitting, transforms: Sequence[Transform], shares: Sequence[float]) -> list[Choice]:
-    """The finalists, best first. All candidates see a quarter of the images, and the best of them the whole."""
+    """Rank transformations by successive halving: all see a quarter of the images, and the finalists the whole."""
     runtime = fitting.runtime
     groups = [fitting.images[:CLEAN_IMAGES], *(family.images[:EXAMPLES] for family in fitting.examples.values())]
     logits = [runtime.logits(images) for images in groups]

@@ -14,7 +14,7 @@ from traso.runtime.devices import true_float32
 
 
 class View:
-    """The model runs in float32, and its results are float64 on the CPU. They carry gradients if the images do."""
+    """What `score` is given. Results are float64 on the CPU, from float32 passes, with gradients if the images have."""
 
     def __init__(
         self, runtime: Runtime, images: Tensor, layers: Sequence[str] = (), logits: Tensor | None = None
@@ -46,7 +46,7 @@ class View:
         return self.logits.argmax(1)
 
     def margin(self, logits: Tensor) -> Tensor:
-        """How far the class that was predicted for the image leads in these logits."""
+        """The margin, in these logits, of the class that was predicted for the image."""
         return -margin(logits, self.predictions)
 
     def distance(self, transform: Callable[[Tensor], Tensor]) -> Tensor:
@@ -65,7 +65,7 @@ def measure(
     layers: Sequence[str] = (),
     logits: Tensor | None = None,
 ) -> Tensor:
-    """A row for each image, batch by batch. `logits` are the images' own, if they are known."""
+    """Apply a function of a view, batch by batch. `logits` are the images' own, if they are known."""
     views = (
         View(runtime, images[rows], layers, None if logits is None else logits[rows])
         for rows in runtime.batches(len(images))

@@ -8,7 +8,7 @@ _BITS = 23
 
 
 def noise(images: Tensor, variant: str, strength: float) -> Tensor:
-    """`strength` is a standard deviation, or the share of pixels for salt and pepper."""
+    """Add noise. `strength` is a standard deviation, or the share of pixels for salt and pepper."""
     images = images.detach()
     draws = uniform_from(images)
     if variant == "poisson":
@@ -39,7 +39,7 @@ def _normal(draws: Tensor) -> Tensor:
 
 
 def _poisson(rates: Tensor, draws: Tensor) -> Tensor:
-    """The quantile: a Cornish-Fisher guess, which the exact distribution then corrects."""
+    """The Poisson quantile: a Cornish-Fisher guess, which the exact distribution then corrects."""
     normal = _normal(draws)
     counts = (rates + rates.sqrt() * normal + (normal**2 - 1) / 6).round().clamp_min(0)
     for _ in range(2):

@@ -55,7 +55,7 @@ def flip(images: Tensor, variant: str, strength: float) -> Tensor:
 
 
 def rotate(images: Tensor, variant: str, strength: float) -> Tensor:
-    """Anticlockwise, in degrees."""
+    """Rotate anticlockwise by `strength` degrees."""
     cosine, sine = math.cos(math.radians(strength)), math.sin(math.radians(strength))
     return _warp(images, cosine, -sine, sine, cosine)
 

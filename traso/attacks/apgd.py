@@ -59,7 +59,7 @@ def apgd(task: Task, steps: int = 100, restarts: int = 1, loss: str = "ce") -> T
 
 
 def apgd_t(task: Task, steps: int = 100, rivals: int = 9, loss: str = "dlr") -> Tensor:
-    """Aim at each of the likeliest wrong classes in turn."""
+    """Targeted Auto-PGD (Croce and Hein, 2020), at each of the likeliest wrong classes in turn."""
     chosen = _usable_loss(task, loss, targeted=True)
     ranked = likeliest_rivals(task.runtime.logits(task.images), task.labels, rivals)
     return restart(task, [partial(_attempt, steps, chosen, targets) for targets in ranked.T])

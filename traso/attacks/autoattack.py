@@ -1,6 +1,6 @@
-"""AutoAttack, FAB and Square: their authors' code, through pyautoattack.
+"""AutoAttack and FAB (Croce and Hein, 2020), and Square (Andriushchenko et al., 2020): their authors' code.
 
-That code judges its own progress, so it gets the float32 twin.
+It comes from pyautoattack, and judges its own progress, so it gets the float32 twin.
 """
 
 import logging
@@ -52,7 +52,7 @@ def library_run(task: Task) -> Iterator[int]:
 
 
 def autoattack(task: Task) -> Tensor:
-    """The standard version: APGD-CE, targeted APGD, targeted FAB and Square."""
+    """Standard AutoAttack: APGD-CE, targeted APGD, targeted FAB and Square."""
     return _run(task, ["apgd-ce", "apgd-t", "fab-t", "square"])
 
 
@@ -61,7 +61,7 @@ def fab(task: Task, steps: int = 100) -> Tensor:
 
 
 def square(task: Task, queries: int = SQUARE_QUERIES) -> Tensor:
-    """On the margin of the best wrong class."""
+    """Square, a random search that needs no gradient, on the margin of the best wrong class."""
     height, width = task.images.shape[2:]
 
     def judge(images: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,7 +83,7 @@ def square(task: Task, queries: int = SQUARE_QUERIES) -> Tensor:
 
 
 def _square_padding(task: Task) -> tuple[int, int, int, int]:
-    """In L2, Square starts from tiles a fifth of the height wide, and fails where they run past an edge."""
+    """The padding that L2 Square needs, which fails where its tiles, a fifth of the height, run past an edge."""
     height, width = task.images.shape[2:]
     tile = height // 5
     if isinstance(task.budget, Linf) or (tile and all(height % 5 // 2 <= side % tile for side in (height, width))):

@@ -21,7 +21,7 @@ _SURE_ROUNDS = 3
 
 
 def close(entrants: Entrants, restarts: Sequence[Steps], roughness: float, *, has_gradients: bool) -> int:
-    """Returns how many images the last round broke. Most runs are over before it.
+    """Run the closing rounds, and return how many images the last one broke. Most runs are over before it.
 
     `roughness` is the largest gain of a restart so far. Queries are tried on the nearest whatever their gap,
     since they are what finds out gradients that mislead.

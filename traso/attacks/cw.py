@@ -26,14 +26,14 @@ def cw(
 
     With `abort_early`, a broken image stops once its cost has risen over a tenth of the steps, and so has that of
     all together, which is the authors' test. By its own cost alone it would often stop a swing too soon.
-    Returns the nearest example that wins by `confidence`, or the clean image where none was found.
+    Returns the nearest example whose margin is `confidence`, or the clean image where none was found.
     """
     best, nearest = task.images.clone(), task.images.new_full((len(task),), torch.inf)
     weight = torch.full_like(nearest, c)
     low, high = torch.zeros_like(weight), nearest.clone()
     for _ in range(search):
-        won = _minimise(task, weight, best, nearest, steps, confidence, lr, abort_early)
-        low, high = torch.where(won, low, weight), torch.where(won, weight, high)
+        fooled = _minimise(task, weight, best, nearest, steps, confidence, lr, abort_early)
+        low, high = torch.where(fooled, low, weight), torch.where(fooled, weight, high)
         weight = torch.where(high.isinf(), 10 * weight, (low + high) / 2)
     return best
 
@@ -41,9 +41,9 @@ def cw(
 def _minimise(
     task: Task, c: Tensor, best: Tensor, nearest: Tensor, steps: int, confidence: float, lr: float, abort: bool
 ) -> Tensor:
-    """One round, which improves `best` and `nearest` in place. Returns the images that it broke."""
+    """Run one round, which improves `best` and `nearest` in place. Returns the images that it broke."""
     rows = torch.arange(len(task), device=c.device)
-    won, last_cost = torch.zeros_like(c, dtype=torch.bool), torch.full_like(c, torch.inf)
+    fooled, last_cost = torch.zeros_like(c, dtype=torch.bool), torch.full_like(c, torch.inf)
     free = torch.atanh((2 * task.images - 1) * (1 - 1e-6))
     # Adam by hand: torch's cannot drop the rows that have finished.
     mean, variance = torch.zeros_like(free), torch.zeros_like(free)
@@ -54,15 +54,15 @@ def _minimise(
         logits, gradient = task.runtime.gradient(shown, task.margin)
         shortfall = (confidence - task.margin(logits)).clamp_min(0)
         distance = L2.size(shown - task.images)
-        worth_asking = (shortfall == 0) & ((distance < nearest[rows]) | ~won[rows])
+        worth_asking = (shortfall == 0) & ((distance < nearest[rows]) | ~fooled[rows])
         asked = worth_asking.nonzero().squeeze(1)
         exact = logits[asked] if task.model is task.runtime.exact else task.runtime.logits(shown[asked])
         sure = asked[task[asked].is_adversarial(exact) & (task[asked].margin(exact) >= confidence)]
-        won[rows[sure]] = True
+        fooled[rows[sure]] = True
         closer = sure[distance[sure] < nearest[rows[sure]]]
         best[rows[closer]], nearest[rows[closer]] = shown[closer], distance[closer]
 
-        # Where float32 does not confirm a win, the hinge goes on pulling.
+        # Where float32 does not confirm an example, the hinge goes on pulling.
         short = (shortfall > 0) | worth_asking
         short[sure] = False
         pull = per_image(c[rows] * short)
@@ -74,9 +74,9 @@ def _minimise(
 
         if step % max(steps // _REVIEWS, 1) == 0 and abort:
             cost = distance.square() + c[rows] * shortfall
-            going = ~won[rows] | (cost < _RISE * last_cost[rows]) | (cost.nansum() < last_cost[rows].nansum())
+            going = ~fooled[rows] | (cost < _RISE * last_cost[rows]) | (cost.nansum() < last_cost[rows].nansum())
             last_cost[rows] = cost
             task, rows, free, mean, variance = (task[going], rows[going], free[going], mean[going], variance[going])
             if not len(rows):
                 break
-    return won
+    return fooled

@@ -23,7 +23,7 @@ _MOMENTUM = 0.5
 _COOLING = 0.02
 # The budgets, as multiples of the real one, through which an attack comes in from outside.
 _OUTER_BUDGETS = (4.0, 2.8, 2.0, 1.5, 1.2)
-# More restarts might beat the best so far by this many times its lead over their median.
+# More restarts might beat the best so far by this many times its distance from their median.
 _LUCK = 3
 
 

@@ -58,22 +58,20 @@ def _attack_by_target(task: Task, choice: Choice) -> Tensor:
 
 
 def _choose_targets(task: Task, logits: Tensor, choice: Choice) -> Tensor:
-    """Among many classes the likeliest is often not the easiest to reach, so one step tries a longer list."""
+    """Rank a long list of target classes by one step, since the likeliest is often not the easiest to reach."""
     rivals = likeliest_rivals(logits, task.labels, _SCREENED)
     if rivals.shape[1] <= _TARGETS:
         return rivals
     trial, gaps = replace(task, stop_early=False), []
     for targets in rivals.T:
-        stepped = pgd_loop(
-            trial, task.images, cosine_step(1), 1, margin, targets=targets, surrogates=[choice.best]
-        ).images
-        reached = margin(task.runtime.logits(stepped, task.runtime.fast), task.labels, targets)
+        stepped = pgd_loop(trial, task.images, cosine_step(1), 1, margin, targets=targets, surrogates=[choice.best])
+        reached = margin(task.runtime.logits(stepped.images, task.runtime.fast), task.labels, targets)
         gaps.append(gap_left(reached, margin(logits, task.labels, targets)))
     return rivals.gather(1, torch.stack(gaps, 1).argsort(stable=True)[:, :_TARGETS])
 
 
 def _follow_gradients(entrants: Entrants, choice: Choice) -> float:
-    """Returns the largest gain of a restart, which shows how rough the model is."""
+    """Run the rounds of PGD. Returns the largest gain of a restart, which shows how rough the model is."""
     entrants.spend(Steps(3, choice.best), entrants.within(1.0))
     entrants.widen(Steps(12, choice.best), torch.cat([entrants.within(_FIRST_REACH), entrants.leaders]).unique())
     heat, reach, roughness, each = choice.best.temperature, _RESTART_REACH, 0.0, _RESTARTED_TARGETS
@@ -86,7 +84,7 @@ def _follow_gradients(entrants: Entrants, choice: Choice) -> float:
 
 
 def _restarts(choice: Choice, steps: int) -> list[Steps]:
-    """From outside the budget, and from within by the runner-up."""
+    """The restarts to try: from outside the budget, and from within by the second-best surrogate."""
     heat = choice.best.temperature
     heats = dict.fromkeys((min(heat, max(_MILD, _OUTSIDE_SHARE * heat)), min(heat, _MILD)))
     outside = [Steps(steps, replace(choice.best, temperature=own), "outside", 1.0) for own in heats]

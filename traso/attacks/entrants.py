@@ -1,4 +1,4 @@
-"""The ensemble's bookkeeping: who is nearest to breaking, and so gets the next effort.
+"""The ensemble's successive halving: who is nearest to breaking, and so gets the next effort.
 
 An entrant is an image with a target class. Its gap is the share of the clean margin that it has yet to close,
 so 0 breaks the image, whatever the scale of the logits.
@@ -23,7 +23,7 @@ def gap_left(reached: Tensor, clean_margin: Tensor) -> Tensor:
 
 
 class Entrants:
-    """`targets` has a row of classes for each image of the task, which stops early."""
+    """Each entrant's best point and gap. `targets` has a row of classes for each image of the task."""
 
     def __init__(self, task: Task, logits: Tensor, targets: Tensor) -> None:
         self._task, self._each = task, targets.shape[1]
@@ -74,18 +74,18 @@ class Entrants:
         return max(gains)
 
     def spend(self, effort: Effort, entrants: Tensor) -> Tensor:
-        """Returns by how much each gap has shrunk."""
+        """Spend the effort on these entrants, and return by how much each gap has shrunk."""
         before = self.gaps[entrants]
         for rows in entrants.sort().values.split(4 * self._task.runtime.block_size):
             owners = self._owners[rows]
             result = effort(self._task[owners], self._points[rows], self._targets[rows], owners)
-            gaps, won = gap_left(result.value, self._clean_margin[rows]), result.broken.clone()
-            decisive = ((gaps < _ROUGH_GAPS[0]) | (gaps > _ROUGH_GAPS[1])) & ~torch.isin(owners, owners[won])
-            gaps[decisive], won[decisive] = self._measure(rows[decisive], result.images[decisive])
-            gaps = gaps.masked_fill(won, -1)
+            gaps, fooled = gap_left(result.value, self._clean_margin[rows]), result.broken.clone()
+            decisive = ((gaps < _ROUGH_GAPS[0]) | (gaps > _ROUGH_GAPS[1])) & ~torch.isin(owners, owners[fooled])
+            gaps[decisive], fooled[decisive] = self._measure(rows[decisive], result.images[decisive])
+            gaps = gaps.masked_fill(fooled, -1)
             better = gaps <= self.gaps[rows]
             self._points[rows[better]], self.gaps[rows[better]] = result.images[better], gaps[better]
-            self.broken[owners[won]] = True
+            self.broken[owners[fooled]] = True
             if result.outlook is not None:
                 self.promising[rows] = result.outlook >= 0
         return before - self.gaps[entrants].clamp_min(0)
@@ -94,9 +94,8 @@ class Entrants:
         """The gaps as the verifier would find them, and which of the points it would call examples."""
         task = self._task[self._owners[rows]]
         logits = task.runtime.logits(task.project_and_round(points))
-        return gap_left(
-            margin(logits, task.labels, self._targets[rows]), self._clean_margin[rows]
-        ), task.is_adversarial(logits)
+        reached = margin(logits, task.labels, self._targets[rows])
+        return gap_left(reached, self._clean_margin[rows]), task.is_adversarial(logits)
 
     def _least(self, values: Tensor) -> Tensor:
         first = torch.arange(0, len(values), self._each, device=values.device)

@@ -28,7 +28,7 @@ def log_odds(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> T
 
 
 def margin(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor:
-    """The lead over the label of the target, or of the best other class."""
+    """The logit of the target, or of the best other class, less that of the label."""
     rival = without(logits, labels).amax(1) if targets is None else pick(logits, targets)
     return rival - pick(logits, labels)
 

@@ -17,7 +17,7 @@ from traso.threats.balls import Linf
 
 
 def unbounded_attack_succeeds(task: Task) -> bool:
-    """An attacker who may change the image at will must win."""
+    """Whether PGD breaks most images when it may change them at will, as it must under any threat model."""
     free = replace(task, budget=Linf(1.0), stop_early=True, targets=None)
     return bool(pgd_loop(free, free.images, fixed_step(0.05), 30).broken.float().mean() >= 0.5)
 

@@ -1,4 +1,4 @@
-"""FGSM (Goodfellow et al., 2015), BIM (Kurakin et al., 2017) and PGD (Madry et al., 2018)."""
+"""PGD with a fixed step, and its special cases."""
 
 from torch import Tensor
 
@@ -16,7 +16,7 @@ def fixed_step(size: float) -> StepRule:
 def pgd(
     task: Task, steps: int = 10, step_size: float | None = None, restarts: int = 1, random_start: bool = True
 ) -> Tensor:
-    """The step is ε/4, or longer where so few steps could not cross the budget."""
+    """Projected gradient descent (Madry et al., 2018). The step is ε/4, or longer if there are too few."""
     rule = fixed_step(task.budget.eps * max(1 / 4, 1.25 / steps) if step_size is None else step_size)
 
     def attempt(task: Task, rows: Tensor) -> AttackResult:
@@ -26,8 +26,10 @@ def pgd(
 
 
 def bim(task: Task, steps: int = 10, step_size: float | None = None) -> Tensor:
+    """The basic iterative method (Kurakin et al., 2017): PGD from the clean image."""
     return pgd(task, steps, step_size, random_start=False)
 
 
 def fgsm(task: Task) -> Tensor:
+    """The fast gradient sign method (Goodfellow et al., 2015): one step of ε."""
     return bim(task, 1, task.budget.eps)

@@ -14,7 +14,7 @@ from traso.threats.threat import per_image
 
 @dataclass
 class AttackState:
-    """The rows that are still being attacked."""
+    """The loop's state, for the rows that are still being attacked."""
 
     task: Task
     rows: Tensor  # their places among the rows that began
@@ -38,11 +38,11 @@ class AttackState:
         """The loss at the point, and its gradient."""
         values: list[Tensor] = []
 
-        def kept(logits: Tensor, rows: slice) -> Tensor:
+        def recorded(logits: Tensor, rows: slice) -> Tensor:
             values.append((value := self.value(loss, logits, rows)).detach())
             return value
 
-        self.logits, gradient = self.task.runtime.gradient(self.point, kept, twin, surrogate)
+        self.logits, gradient = self.task.runtime.gradient(self.point, recorded, twin, surrogate)
         return torch.cat(values) if values else self.best_value, gradient
 
 
@@ -75,7 +75,7 @@ def pgd_loop(
     twin: nn.Module | None = None,
     surrogates: Sequence[Surrogate] = (),
 ) -> AttackResult:
-    """AttackState `loss` towards `targets`, and return each row's last point, or its best.
+    """Maximise `loss` towards `targets`, and return each row's last point, or its best.
 
     `surrogates`, if given, has a backward pass for each step.
     With `task.stop_early` a row leaves as soon as it is broken, and so do the others of its owner.
@@ -97,15 +97,15 @@ def pgd_loop(
             better = value > state.best_value
             state.best = torch.where(per_image(better), state.point, state.best)
             values[state.rows] = state.best_value = torch.where(better, value, state.best_value)
-        won = places[:0]
+        fooled = places[:0]
         if task.stop_early or keep_best:
-            won = _confirm(state, (state.task.margin(state.logits) > 0) & ~broken[state.rows], owners)
-        if len(won):
-            images[state.rows[won]], broken[state.rows[won]] = state.point[won], True
+            fooled = _confirm(state, (state.task.margin(state.logits) > 0) & ~broken[state.rows], owners)
+        if len(fooled):
+            images[state.rows[fooled]], broken[state.rows[fooled]] = state.point[fooled], True
         if step < steps:
             state.point = rule(state, value, gradient, step)
-        if task.stop_early and len(won):
-            state.keep(~torch.isin(owners[state.rows], owners[state.rows[won]]))
+        if task.stop_early and len(fooled):
+            state.keep(~torch.isin(owners[state.rows], owners[state.rows[fooled]]))
         if not len(state.rows):
             break
     final = state.best if keep_best else state.point
@@ -116,9 +116,9 @@ def pgd_loop(
     return AttackResult(images, values, broken)
 
 
-def _confirm(state: AttackState, seem_won: Tensor, owners: Tensor) -> Tensor:
+def _confirm(state: AttackState, seem_adversarial: Tensor, owners: Tensor) -> Tensor:
     """The rows that float32 confirms as broken. One row an owner is enough to ask about."""
-    rows = seem_won.nonzero().squeeze(1)
+    rows = seem_adversarial.nonzero().squeeze(1)
     if not len(rows):
         return rows
     owner = owners[state.rows[rows]]
@@ -127,7 +127,7 @@ def _confirm(state: AttackState, seem_won: Tensor, owners: Tensor) -> Tensor:
 
 
 def restart(task: Task, attempts: list[Callable[[Task, Tensor], AttackResult]]) -> Tensor:
-    """Make each attempt on the images that the ones before it left standing. It is also given their rows."""
+    """Make each attempt on the images that the ones before it left unbroken. It is also given their rows."""
     rows = torch.arange(len(task), device=task.images.device)
     result = attempts[0](task, rows)
     images = result.images

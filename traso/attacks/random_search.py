@@ -1,6 +1,6 @@
 """Random search on a model's outputs, with the moves of Square (Andriushchenko et al., 2020).
 
-Unlike that attack, it goes on from a given point, targets at a class, and tries several moves at once, so that a few
+Unlike that attack, it goes on from a given point, aims at a class, and tries several moves at once, so that a few
 images still fill a batch.
 """
 
@@ -38,8 +38,8 @@ def random_search(task: Task, start: Tensor, queries: int, targets: Tensor, owne
         else:
             trials = torch.stack([start, _stripes(task)], 1).flatten(0, 1)
         logits = task.runtime.logits(own.project_and_round(trials) if task.budget.quantize else trials)
-        won = own.is_adversarial(logits)
-        found = margin(logits, own.labels, targets[tried]).nan_to_num(-torch.inf).masked_fill(won, torch.inf)
+        fooled = own.is_adversarial(logits)
+        found = margin(logits, own.labels, targets[tried]).nan_to_num(-torch.inf).masked_fill(fooled, torch.inf)
         if not number:
             at_start = found[::2]
         value, choice = found.view(len(rows), -1).max(1)
@@ -47,15 +47,15 @@ def random_search(task: Task, start: Tensor, queries: int, targets: Tensor, owne
         better = value >= values[rows]
         chosen = trials.unflatten(0, (len(rows), -1))[better, choice[better]]
         points[rows[better]], values[rows[better]] = chosen, value[better]
-        if won.any():
-            broken[tried[won]] = True
+        if fooled.any():
+            broken[tried[fooled]] = True
             if not len(rows := rows[~torch.isin(owners[rows], owners[broken])]):
                 break
     return AttackResult(points, values, broken, values + _PERSISTENCE * (values - at_start))
 
 
 def _stripes(task: Task) -> Tensor:
-    """Square's start, to which convolutional networks are the most sensitive."""
+    """Square's start: vertical stripes, to which convolutional networks are the most sensitive."""
     count, channels, _, width = task.images.shape
     stripes = _signs(task, count, channels, 1, width).expand_as(task.images)
     return task.step(task.images, stripes, task.budget.eps)

@@ -11,7 +11,7 @@ from traso.models.outputs import logit_scale
 from traso.runtime import Runtime
 from traso.threats.threat import Threat
 
-# An example must win by this share of the leading logits, so that float32 rounding elsewhere cannot undo it.
+# An example's margin must be this share of the highest logits, so that float32 rounding elsewhere cannot undo it.
 _CLEAR_MARGIN = 1e-5
 
 

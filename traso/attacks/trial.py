@@ -28,7 +28,7 @@ class Choice:
 
 
 def choose_surrogates(task: Task, opening: AttackResult) -> Choice:
-    """Try each on a few of the images that `opening` left. Any example that is found goes into `opening`."""
+    """Try each surrogate on a few of the images that `opening` left. Any example that is found goes into `opening`."""
     robust = (~opening.broken).nonzero().squeeze(1)
     rows = robust[:: -(-len(robust) // _IMAGES)]
     sample, logits = task[rows], task.runtime.logits(task.images[rows])

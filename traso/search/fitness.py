@@ -42,7 +42,7 @@ class Fitness:
         rules: Rules = PAPER,
         seed: int = 0,
     ) -> None:
-        """`model` comes from `runtime.trainable()`. The runtime is left with other weights."""
+        """Prepare to score `model`, from `runtime.trainable()`. The runtime is left with other weights."""
         runtime.gradients.require_for_training()
         self.rules, self.budget, self.lr, self.team = rules, budget, lr, runtime.team
         self._runtime, self._model, self._seed = runtime, model, seed
@@ -75,7 +75,7 @@ class Fitness:
         return self._each_image()
 
     def _examples(self, strategy: Strategy) -> Tensor:
-        """An attack that differs from the last one only by having more steps goes on from its end."""
+        """Attack the probe, going on from the last attack if this one only has more steps."""
         last, point = self._last_attack
         if last.steps <= strategy.steps and replace(last, steps=strategy.steps) == strategy:
             examples = self._attack(replace(strategy, steps=strategy.steps - last.steps), point)
@@ -85,7 +85,7 @@ class Fitness:
         return examples
 
     def _each_image(self) -> Tensor:
-        """Its share of F, for the weights that the runtime has."""
+        """Each image's share of F, for the weights that the runtime has."""
         if self.rules.shared_steps:
             attacked = self._attack(replace(self._standard, steps=self.rules.shared_steps), self._shared)
         else:

@@ -22,7 +22,7 @@ def find_engine(name: str) -> Engine:
 
 
 def first_population(space: Space, size: int, random: np.random.Generator, earlier: Array | None = None) -> Array:
-    """A Latin hypercube. The best of an `earlier` population take half the places; all would leave no variety."""
+    """Draw a Latin hypercube. The best of an `earlier` population take half the places, which leaves variety."""
     low, high = space
     kept = np.empty((0, 3)) if earlier is None else earlier[: size // 2].clip(low, high)
     count = size - len(kept)

@@ -16,7 +16,7 @@ from traso.search.genetic import CROSSOVER, INDEX, MUTATION, Space, choose_paren
 
 
 class _WholeSteps(Repair):  # type: ignore[misc]
-    """pymoo's own rounding would round ε and the step size too."""
+    """Rounds the number of steps. pymoo's own repair would round ε and the step size too."""
 
     def _do(self, problem: Problem, genes: Array, **kwargs: Any) -> Array:
         return whole_steps(genes)

@@ -61,7 +61,7 @@ def optimize_strategy(
     seed: int = 0,
     progress: Progress = no_progress,
 ) -> Search:
-    """The best of an `earlier` search are among the first candidates. A team shares the candidates out."""
+    """Run the genetic search, starting from the best of an `earlier` one. A team shares the candidates out."""
     if fitness.budget.eps == 0:
         raise InputError("A search needs a budget above 0, such as --eps 8/255.")
     rules, seed = fitness.rules, derive_seed(seed, "search", epoch)
@@ -90,7 +90,7 @@ def optimize_strategy(
 
 
 class _Scores:
-    """No strategy is scored twice."""
+    """Scores strategies, and none of them twice."""
 
     def __init__(self, fitness: FitnessFunction, most: int, progress: Progress) -> None:
         self.known: dict[Strategy, float] = {}
@@ -114,7 +114,7 @@ class _Scores:
 
 
 def _cheapest_tie(scores: _Scores, space: Space, noise: float) -> Strategy:
-    """Of the strategies that tie with the fittest and can reach their ε, the one with the fewest steps."""
+    """The strategy with the fewest steps, of those that tie with the fittest and can reach their ε."""
 
     def ties() -> list[Strategy]:
         least = max(scores.known.values()) - noise

@@ -19,7 +19,7 @@ _OVERHEAD = 8
 
 @dataclass(frozen=True)
 class Rules:
-    """The defaults are the paper's. Sizes are multiples of the budget."""
+    """A search's space and fitness. The defaults are the paper's. Sizes are multiples of the budget."""
 
     eps: tuple[float, float] = (1 / 4, 2)
     step_size: tuple[float, float] = (1 / 8, 1 / 2)
@@ -44,7 +44,7 @@ class Rules:
         return self.noise is not None
 
     def told(self, weights: Sequence[float], eps_floor: float | None, engine: str) -> "Rules":
-        """With what the user set in place of what was there."""
+        """Return a copy with the settings that the user gave."""
         eps = self.eps if eps_floor is None else (eps_floor, max(self.eps[1], 1.01 * eps_floor))
         return replace(self, weights=tuple(weights) or self.weights, eps=eps, engine=engine)  # type: ignore[arg-type]
 
@@ -67,7 +67,7 @@ def single_search_rules(preset: str | None) -> Rules:
 
 @dataclass(frozen=True)
 class SearchSize:
-    """The defaults are the paper's."""
+    """How many strategies a search scores, and on how many images. The defaults are the paper's."""
 
     population: int = 30
     generations: int = 20

@@ -29,7 +29,7 @@ class Strategy:
         return cls(float(genes[0]), float(genes[1]), round(float(genes[2])))
 
     def told(self, eps: float | None = None, step_size: float | None = None, steps: int | None = None) -> "Strategy":
-        """With some settings changed. Steps that would fall short are made longer, unless their size is given."""
+        """Return a copy with some settings changed. Steps that fall short get longer, unless their size is given."""
         if any(value is not None and value <= 0 for value in (eps, step_size, steps)):
             raise InputError("--attack-eps, --step-size and --steps must be above 0.")
         eps, steps = eps or self.eps, steps or self.steps
@@ -50,7 +50,7 @@ class FoundStrategy(Strategy):
     budget: Threat
 
     def scaled_to(self, budget: Threat, name: str = "The strategy") -> Strategy:
-        """In proportion, for another budget in the same norm."""
+        """Scale it in proportion to another budget in the same norm."""
         own = self.budget
         if own.norm != budget.norm or not 0 < own.eps < math.inf:
             raise InputError(f"{name} was found for {own}, and this run is for {budget}. Leave one of them out.")

@@ -22,14 +22,14 @@ def averaging_share(step: int, steps: int) -> float:
 
 @torch.no_grad()
 def update_average(average: nn.Module, model: nn.Module, share: Tensor) -> None:
-    """Weights and BatchNorm statistics. Counters stay as they are."""
+    """Move the average's weights and BatchNorm statistics towards the model's. Counters stay as they are."""
     kept, live = ([t for t in (*m.parameters(), *m.buffers()) if t.is_floating_point()] for m in (average, model))
     torch._foreach_add_(kept, torch._foreach_mul(torch._foreach_sub(live, kept), share))
 
 
 @contextmanager
 def perturbed_weights(model: nn.Module, loss: Callable[[], Tensor], gamma: float, team: Team) -> Iterator[None]:
-    """Inside, each weight matrix is moved uphill by `gamma` of its own size (Wu et al., 2020)."""
+    """AWP (Wu et al., 2020): inside, each weight matrix is moved uphill by `gamma` of its own size."""
     weights: list[Tensor] = [weight for weight in model.parameters() if weight.requires_grad and weight.ndim > 1]
     buffers = [buffer.clone() for buffer in model.buffers()]
     gradients = torch.autograd.grad(loss(), weights, materialize_grads=True)
@@ -38,8 +38,8 @@ def perturbed_weights(model: nn.Module, loss: Callable[[], Tensor], gamma: float
         for buffer, before in zip(model.buffers(), buffers, strict=True):
             buffer.copy_(before)
         team.average(gradients)
-        sizes, slopes = (torch.stack(torch._foreach_norm(tensors)) for tensors in (weights, list(gradients)))
-        shifts = torch._foreach_mul(gradients, (gamma * sizes / (slopes + 1e-20)).unbind())
+        sizes, gradient_sizes = (torch.stack(torch._foreach_norm(tensors)) for tensors in (weights, list(gradients)))
+        shifts = torch._foreach_mul(gradients, (gamma * sizes / (gradient_sizes + 1e-20)).unbind())
         torch._foreach_add_(weights, shifts)
     yield
     with torch.no_grad():
@@ -47,7 +47,7 @@ def perturbed_weights(model: nn.Module, loss: Callable[[], Tensor], gamma: float
 
 
 def logit_adjustment(labels: Tensor, classes: int) -> Tensor:
-    """Added to the logits in training only, these make a rare class count as much as a common one (Ren et al., 2020).
+    """The offsets of the logits in training that make a rare class count as much as a common one (Ren et al., 2020).
 
     A class without images gets none, so that the model still learns not to answer it.
     """

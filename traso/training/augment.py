@@ -28,7 +28,7 @@ def augment(images: Tensor, generator: torch.Generator, *, flips: bool) -> Tenso
 
 
 def mirroring_keeps_classes(images: Images) -> bool:
-    """False where a mirrored image is clearly less often nearest to another of its class, as a digit or an arrow is."""
+    """Whether a mirrored image is about as often nearest to another of its class. A digit or an arrow is not."""
     sample = images.sample(min(_MOST_IMAGES, _MOST_VALUES // math.prod(images.shape)), seed=0)
     height, width = (min(side, _SIDE) for side in images.shape[1:])
     small = torch.cat([F.adaptive_avg_pool2d(block.read(), (height, width)) for block in sample.blocks(64)])

@@ -16,7 +16,7 @@ _READERS = 8
 
 
 class Batches:
-    """Images that fit stay on the device. Others are read a few batches ahead. A team splits each batch."""
+    """Shuffled batches, which a team splits. Images that fit stay on the device, and others are read ahead."""
 
     def __init__(self, images: Images, size: int, runtime: Runtime) -> None:
         self._images, self._size = images, min(size, len(images))

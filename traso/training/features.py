@@ -19,7 +19,7 @@ _WORK, _FEWEST, _MOST = 2e10, 40, 300
 
 
 def feature_epochs(epochs: int) -> set[int]:
-    """Early, midway and late."""
+    """The epochs whose features are kept: one early, one midway and the last."""
     return {max(1, epochs // 10), (epochs + 1) // 2, epochs}
 
 
@@ -38,7 +38,7 @@ def adversarial_features(runtime: Runtime, images: Images, budget: Threat) -> tu
 
 @torch.no_grad()
 def _last_inputs(runtime: Runtime, images: Tensor) -> Tensor:
-    """Or the logits, for a model whose last layer is of no known kind."""
+    """The last layer's inputs, or the logits where that layer is of no known kind."""
     seen: list[Tensor] = []
 
     def keep(module: nn.Module, inputs: Any) -> None:

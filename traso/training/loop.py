@@ -105,11 +105,10 @@ class Training:
         self._learner.load_state_dict(state["learner"])
         self.checkpoints.load_state_dict(state["checkpoints"])
         self.history, self.features = state["history"], state.get("features", {})
-        self.searches = [
-            Search(**saved | {key: np.array(saved[key]) for key in ("population", "fitness")} | best)
-            for saved in state["searches"]
-            for best in [{"best": Strategy(**saved["best"])}]
-        ]
+        self.searches = []
+        for saved in state["searches"]:
+            arrays = {key: np.array(saved[key]) for key in ("population", "fitness")}
+            self.searches.append(Search(**saved | arrays | {"best": Strategy(**saved["best"])}))
 
     def _prepare(self, attacks: bool) -> None:
         """Size the runtime by the whole run, so that a resumed one computes in the same way."""
@@ -131,7 +130,7 @@ class Training:
         return self.searches[-1].best if self.searches else given
 
     def _setbacks(self) -> list[int]:
-        """Collapses that the search must answer with more steps. The paper's does not."""
+        """The epochs of the collapses that the search must answer with more steps. The paper's does not."""
         answers = self._recipe.attack_schedule == "adaptive" and self._recipe.rules.looks_back
         return collapses(self.history) if answers else []
 
