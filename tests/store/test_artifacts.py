@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 
 import h5py
 import numpy as np
@@ -75,6 +77,24 @@ def test_an_edited_artifact_is_refused(tmp_path, edit, words):
         edit(file)
     with pytest.raises(InputError, match=words):
         Artifact.open(tmp_path / "a.h5").tensor("values")
+
+
+def test_one_wrong_bit_on_which_the_hdf5_library_never_returns_is_refused(tmp_path):
+    """This is what the second reader, pyfive, is for. Once h5py returns too, it can go."""
+    content = bytearray(write(path := tmp_path / "a.h5").path.read_bytes())
+    # The size of the first text in the global heap, which then ends in the heap's empty part.
+    content[content.index(b"GCOL") + 25] ^= 1 << 3
+    path.write_bytes(content)
+    code = "import h5py, sys; file = h5py.File(sys.argv[1]); print(flush=True); dict(file.attrs)"
+    with subprocess.Popen([sys.executable, "-c", code, path], stdout=subprocess.PIPE) as process:
+        try:
+            process.stdout.readline()
+            with pytest.raises(subprocess.TimeoutExpired):
+                process.wait(1)
+        finally:
+            process.kill()
+    with pytest.raises(InputError, match="not a whole"):
+        Artifact.open(path)
 
 
 def test_a_cut_off_artifact_is_refused_and_then_replaced(tmp_path):
