@@ -1,4 +1,4 @@
-"""The store's own MLflow database: making it, migrating it, and moving it."""
+"""The store's own MLflow database: making it and migrating it."""
 
 import shutil
 import sqlite3
@@ -9,6 +9,7 @@ from pathlib import Path
 
 
 def database_uri(path: Path) -> str:
+    # SQLAlchemy 2.1 decodes a % in the path, and 2.0 does not, so only it can write the URI.
     from sqlalchemy import URL
 
     return URL.create("sqlite", database=str(path)).render_as_string()
@@ -42,26 +43,12 @@ def prepare(database: Path, draft: Callable[[], Path]) -> None:
         connection.execute(f"PRAGMA user_version = {_stamp(new_schema)}")
 
 
-def follow_move(database: Path, location: str) -> None:
-    """MLflow keeps absolute paths and has no call to change them, so a moved store would write to its old place."""
-    ours = "(artifact_location LIKE '%/mlruns' OR experiment_id = 0) AND artifact_location != ?"
-    with closing(_connect(database)) as connection, connection:
-        for (moved,) in connection.execute(
-            f"SELECT experiment_id FROM experiments WHERE {ours}", [location]
-        ).fetchall():
-            files = "? || '/' || run_uuid || '/artifacts'"
-            connection.execute(f"UPDATE runs SET artifact_uri = {files} WHERE experiment_id = ?", [location, moved])
-            connection.execute(
-                "UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?", [location, moved]
-            )
-
-
 def _connect(path: Path) -> sqlite3.Connection:
     return sqlite3.connect(path, timeout=20)
 
 
 def _state(database: Path) -> tuple[list[str], int]:
-    """Its schema, as its tables, indexes and revision, and its `user_version`."""
+    """Read a database's schema, as its tables, indexes and revision, and its `user_version`."""
     with closing(_connect(database)) as connection:
         parts = dict(connection.execute("SELECT name, sql FROM sqlite_master ORDER BY name"))
         revisions = connection.execute("SELECT * FROM alembic_version") if "alembic_version" in parts else ()

@@ -4,16 +4,17 @@ import hashlib
 import logging
 import os
 import re
-import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 from filelock import FileLock
 
-from traso.errors import InputError, first_line, is_disk_full
-from traso.store.tracking.mlflow_database import database_uri, follow_move, prepare
+from traso.errors import InputError, first_line
+from traso.store.tracking.mlflow_database import database_uri, prepare
 
 # Read by MLflow when it is imported. A user's own values stand.
 _ENVIRONMENT = {
@@ -29,7 +30,7 @@ _ENVIRONMENT = {
     # A pool would keep the database open, and Windows renames no file that is.
     "MLFLOW_SQLALCHEMYSTORE_POOLCLASS": "NullPool",
 }
-_OF_DAMAGE = ("SQLITE_NOTADB", "SQLITE_CORRUPT")
+_OF_DAMAGE = ("SQLITE_NOTADB", "SQLITE_CORRUPT", "SQLITE_ERROR", "SQLITE_CONSTRAINT")
 _TIMEOUT, _FIRST_TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT", "3"
 
 
@@ -40,7 +41,7 @@ def configure() -> None:
 
 @contextmanager
 def first_contact() -> Iterator[None]:
-    """A server that is down must not hold a step up. One that has answered may take its time."""
+    """Shorten the timeout, so that a server that is down holds no step up. One that has answered may be slow."""
     configure()
     usual = os.environ[_TIMEOUT]
     os.environ[_TIMEOUT] = _FIRST_TIMEOUT if usual == _ENVIRONMENT[_TIMEOUT] else usual
@@ -55,7 +56,7 @@ def server() -> str:
 
 
 def destination() -> str:
-    """Tells one server from another, and from the store's database, without giving away a password."""
+    """A hash of where runs go, which tells servers apart without giving away a password."""
     return hashlib.sha256(server().encode()).hexdigest()[:16]
 
 
@@ -64,11 +65,17 @@ def files_location(store_root: Path) -> str | None:
     return None if server() else (store_root / "mlruns").as_uri()
 
 
+def is_left_behind(location: str, store_root: Path) -> bool:
+    """Whether an experiment's or a run's files would go to where the store lay before it was moved or copied."""
+    parts = urlsplit(location)
+    path = Path(url2pathname(parts.path))
+    is_local = not server() and parts.scheme in ("", "file") and "mlruns" in path.parts
+    return is_local and not path.resolve().is_relative_to((store_root / "mlruns").resolve())
+
+
 def open_client(store_root: Path, draft: Callable[[], Path]) -> Any:
     configure()
-    from alembic.util import CommandError
     from mlflow import MlflowClient
-    from sqlalchemy.exc import SQLAlchemyError
 
     # Some releases of MLflow have it print every migration.
     logging.getLogger("alembic").setLevel(logging.WARNING)
@@ -79,17 +86,18 @@ def open_client(store_root: Path, draft: Callable[[], Path]) -> Any:
     with FileLock(store_root / "mlflow.lock"):
         try:
             prepare(database, draft)
-        except (sqlite3.DatabaseError, CommandError, SQLAlchemyError) as error:
-            if is_disk_full(error) or getattr(error, "sqlite_errorname", "SQLITE_NOTADB") not in _OF_DAMAGE:
+        except Exception as error:
+            if "Can't locate revision" in str(error):
+                cause = "a newer MLflow wrote it. Upgrade MLflow, or"
+            elif getattr(getattr(error, "orig", error), "sqlite_errorname", "").startswith(_OF_DAMAGE):
+                cause = f"{reason(error)}. To start anew,"
+            else:
                 raise
-            cause = "a newer MLflow wrote it. Upgrade MLflow, or" if isinstance(error, CommandError) else None
             raise InputError(
-                f"Cannot track in {database}: {cause or f'{reason(error)}. To start anew,'} move that file away, "
+                f"Cannot track in {database}: {cause} move that file away, "
                 "and `traso sync` makes its runs again from the artifacts."
             ) from error
-        client = MlflowClient(database_uri(database))
-        follow_move(database, str(files_location(store_root)))
-    return client
+        return MlflowClient(database_uri(database))
 
 
 def cannot_track(error: BaseException, store_root: Path) -> InputError:

@@ -30,11 +30,11 @@ Metrics = Mapping[str, float | None]
 
 
 class DeletedExperimentError(InputError):
-    """MLflow keeps its name, and takes no run for it."""
+    """The experiment was deleted. MLflow keeps its name, and takes no run for it."""
 
 
 class Tracker:
-    """Logs nothing until a run has begun. After that a failure costs the record, and never the work.
+    """Logs a step's run to MLflow. Once the run has begun, a failure costs the record, and never the work.
 
     A server gets the names of files, and none of their folders.
     """
@@ -53,24 +53,16 @@ class Tracker:
         return bool(mlflow_link.server())
 
     def connect(self, experiment: str | None = None) -> str:
-        """Returns the id of the experiment, which is made if it is new."""
+        """Choose the experiment that runs go to, and return its id."""
         name = experiment or EXPERIMENT
         try:
-            with mlflow_link.first_contact():
-                found = self._open().get_experiment_by_name(name)
-            if not found:
-                try:
-                    self.client.create_experiment(name, mlflow_link.files_location(self._root), _OF_TRAINING)
-                except Exception as error:
-                    # Another job has just made it.
-                    if getattr(error, "error_code", "") != "RESOURCE_ALREADY_EXISTS":
-                        raise
-                found = self.client.get_experiment_by_name(name)
-            if found.lifecycle_stage != "active":
-                raise self._deleted(found)
-            self._experiment = found.experiment_id
+            found = self._get_or_create(name)
+            # MLflow keeps an experiment's absolute path, and has no call to change it.
+            if mlflow_link.is_left_behind(found.artifact_location, self._root):
+                found = self._get_or_create(f"{name} (in {_text(self._root.resolve())[-200:]})")
         except Exception as error:
             raise mlflow_link.cannot_track(error, self._root) from error
+        self._experiment = found.experiment_id
         return self._experiment
 
     def begin(
@@ -102,7 +94,7 @@ class Tracker:
         self._try(lambda: self.client.update_run(self.run_id, name=_text(title)[:200]))
 
     def log_options(self, options: Mapping[str, str]) -> None:
-        """As an artifact records them, where a list is one text."""
+        """Log options as an artifact records them, where a list is one text."""
         self.log_parameters({key: _as_list(text) or text for key, text in options.items()})
 
     def log_parameters(self, parameters: Mapping[str, Any]) -> None:
@@ -124,24 +116,21 @@ class Tracker:
         return found
 
     def log_file(self, path: Path) -> None:
-        self._try(lambda: self.client.log_artifact(self.run_id, str(path)))
+        self._upload(lambda: self.client.log_artifact(self.run_id, str(path)))
 
     def log_text(self, name: str, write: Callable[[], str]) -> None:
-        """It is written only if there is a run to take it."""
-        self._try(lambda: self.client.log_text(self.run_id, _text(write()), name))
+        """Log a text as a file. It is written only if there is a run to take it."""
+        self._upload(lambda: self.client.log_text(self.run_id, _text(write()), name))
 
     def log_figures(self, figures: Callable[[], Iterator[tuple[str, Any]]]) -> None:
-        """They are drawn only if there is a run to take them."""
-        self._try(lambda: [self.client.log_figure(self.run_id, figure, f"{name}.png") for name, figure in figures()])
+        """Log figures by name. They are drawn only if there is a run to take them."""
+        self._upload(lambda: [self.client.log_figure(self.run_id, drawn, f"{name}.png") for name, drawn in figures()])
 
     def log_children(self, children: Mapping[str, tuple[Mapping[str, Any], Mapping[int, Metrics]]]) -> None:
-        """Finished runs under this one, by name, each with its parameters and curves. None is made twice."""
+        """Log finished child runs by name, each with its parameters and curves. None is made twice."""
 
         def add() -> None:
-            parent, experiment = (
-                {"mlflow.parentRunId": self.run_id},
-                self.client.get_run(self.run_id).info.experiment_id,
-            )
+            parent, experiment = {"mlflow.parentRunId": self.run_id}, self._run().info.experiment_id
             known = {run.info.run_name: run for run in self.runs([experiment], "mlflow.parentRunId", str(self.run_id))}
             for name, (parameters, curves) in children.items():
                 run = known.get(name) or self.client.create_run(experiment, tags=parent, run_name=name)
@@ -152,7 +141,7 @@ class Tracker:
         self._try(add)
 
     def log_lineage(self, inputs: Sequence[Artifact], outputs: Sequence[Artifact]) -> None:
-        """The outputs come last, and only on a record that is whole: `sync` fills in a run that lacks them."""
+        """Log the inputs and, if the record is whole, the outputs: `sync` fills in a run that lacks them."""
 
         def add() -> None:
             from mlflow.entities import Dataset, DatasetInput, InputTag
@@ -167,7 +156,7 @@ class Tracker:
         self._try(add)
 
     def end(self, status: str, at: float | None = None) -> bool:
-        """Whether MLflow now knows."""
+        """End the run, and return whether MLflow now knows."""
         self._resting_until = 0.0
         return self._try(lambda: self.client.set_terminated(self.run_id, status, _milliseconds(at)))
 
@@ -185,43 +174,49 @@ class Tracker:
         return False
 
     def all_runs(self) -> list[Any]:
-        """Those of steps, in every experiment, deleted or not."""
+        """The runs of all steps, in every experiment, deleted or not."""
         try:
             with mlflow_link.first_contact():
-                client = self._open()
-                from mlflow.entities import ViewType
-
-                experiments = list(page := client.search_experiments(ViewType.ALL))
-            while page.token:
-                experiments += (page := client.search_experiments(ViewType.ALL, page_token=page.token))
-            found = [experiment.experiment_id for experiment in experiments]
-            return list(self.runs(found, "traso.command", "%"))
+                experiments = [found.experiment_id for found in _search(self._open().search_experiments)]
+            return list(self.runs(experiments, "traso.command", "%"))
         except Exception as error:
             raise mlflow_link.cannot_track(error, self._root) from error
 
     def runs(self, experiments: Sequence[str], tag: str, pattern: str) -> Iterator[Any]:
-        """Also deleted ones. `pattern` is traso's own, and never a user's text."""
-        from mlflow.entities import ViewType
-
-        token = None
-        while True:
-            query = f"tags.`{tag}` LIKE '{pattern}'"
-            yield from (page := self.client.search_runs(list(experiments), query, ViewType.ALL, page_token=token))
-            if not (token := page.token):
-                return
+        """Find runs by a tag, deleted or not. `pattern` is traso's own, and never a user's text."""
+        return _search(self.client.search_runs, list(experiments), f"tags.`{tag}` LIKE '{pattern}'")
 
     def _open(self) -> Any:
         self.client = self.client or mlflow_link.open_client(self._root, self._draft)
         return self.client
 
-    def _deleted(self, experiment: Any) -> DeletedExperimentError:
-        command = f"`mlflow experiments restore --experiment-id {experiment.experiment_id}`"
+    def _get_or_create(self, name: str) -> Any:
+        with mlflow_link.first_contact():
+            found = self._open().get_experiment_by_name(name)
+        if not found:
+            try:
+                self.client.create_experiment(name, mlflow_link.files_location(self._root), _OF_TRAINING)
+            except Exception as error:
+                # Another job has just made it.
+                if getattr(error, "error_code", "") != "RESOURCE_ALREADY_EXISTS":
+                    raise
+            found = self.client.get_experiment_by_name(name)
+        if found.lifecycle_stage == "active":
+            return found
+        command = f"`mlflow experiments restore --experiment-id {found.experiment_id}`"
         if not self.is_remote:
             command += f" with MLFLOW_TRACKING_URI={database_uri(self._root / 'mlflow.db')}"
-        return DeletedExperimentError(
-            f"The MLflow experiment {experiment.name!r} was deleted, and MLflow still holds its name. "
+        raise DeletedExperimentError(
+            f"The MLflow experiment {name!r} was deleted, and MLflow still holds its name. "
             f"Give --experiment another, or bring it back by running {command}"
         )
+
+    def _upload(self, call: Callable[[], object]) -> None:
+        """Log files, unless the run began before the store was moved, and so would write to its old place."""
+        self._try(lambda: mlflow_link.is_left_behind(self._run().info.artifact_uri, self._root) or call())
+
+    def _run(self) -> Any:
+        return self.client.get_run(self.run_id)
 
     def _try(self, call: Callable[[], object]) -> bool:
         if self.run_id is None or time.monotonic() < self._resting_until:
@@ -234,9 +229,19 @@ class Tracker:
                 message = "Tracking failed (%s). The work is kept, and `traso sync` completes the record later."
                 log.warning(message, mlflow_link.reason(error))
             self.is_whole = False
-            self._resting_until = started + _SECONDS_OF_REST * (time.monotonic() - started > 1)
+            if time.monotonic() - started > 1:
+                self._resting_until = started + _SECONDS_OF_REST
             return False
         return True
+
+
+def _search(search: Callable[..., Any], *query: object) -> Iterator[Any]:
+    """All pages of one of MLflow's searches, with what was deleted."""
+    from mlflow.entities import ViewType
+
+    yield from (page := search(*query, ViewType.ALL))
+    while page.token:
+        yield from (page := search(*query, ViewType.ALL, page_token=page.token))
 
 
 def _parameters(parameters: Mapping[str, Any]) -> list[Any]:
@@ -275,7 +280,7 @@ def _milliseconds(seconds: float | None = None) -> int:
 
 
 def _key(name: str) -> str:
-    """MLflow takes few signs, 250 in all, and only what would be a plain relative path."""
+    """Make a name into a key that MLflow takes: few signs, 250 in all, and a plain relative path."""
     key = re.sub(r"[^\w./ -]", "_", name)
     is_plain = posixpath.normpath(key) == key and not key.startswith((".", "/"))
     return key if is_plain and len(key) <= 250 else _hashed_key(name)

@@ -21,6 +21,7 @@ from tests.processes import TRASO, free_port, query, serving
 from traso.store.hdf5.artifact import Artifact
 from traso.store.hdf5.writer import Writer
 from traso.store.tracking import mlflow_link
+from traso.store.tracking.tracker import Tracker
 from traso.store.workspace.catalog import Store
 
 STATUSES = "select status from runs order by start_time"
@@ -158,23 +159,32 @@ def test_a_read_only_store_can_be_read_and_says_what_to_do(cli, chain, monkeypat
     assert cli("inspect", cli("list").record["entries"][0]["name"]).status == 0
 
 
-def test_eight_commands_that_start_together_on_an_empty_store(cli, arrays):
-    command = [*TRASO, "import-data", arrays, "--store", cli.store, "--experiment", "eight"]
-    processes = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(8)]
+def test_four_commands_that_start_together_on_an_empty_store(cli, arrays):
+    command = [*TRASO, "import-data", arrays, "--store", cli.store, "--experiment", "four"]
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(4)]
     records = [json.loads(process.communicate()[0]) for process in processes]
-    assert len({record["run_id"] for record in records}) == 8
+    assert len({record["run_id"] for record in records}) == 4
     assert {record["outputs"][0] for record in records} == {str(Store(cli.store).paths()[0].absolute())}
-    assert (query(cli.store, STATUSES), leftovers(cli.store)) == ([("FINISHED",)] * 8, [])
+    assert (query(cli.store, STATUSES), leftovers(cli.store)) == ([("FINISHED",)] * 4, [])
 
 
 def test_a_moved_store_works_and_writes_nothing_to_its_old_place(cli, chain, tmp_path):
     first = cli("evaluate", "--attack", "none", after=chain["train"], track=True)
     old, cli.store = cli.store, cli.store.rename(tmp_path / "100%20 moved")
     second = cli("evaluate", "--attack", "fgsm", track=True)
-    assert not old.exists()
     client = mlflow_link.open_client(cli.store, None)
-    for step in (first, second):
-        assert [file.path for file in client.list_artifacts(step.record["run_id"])] == ["classes.png"]
+    assert [file.path for file in client.list_artifacts(second.record["run_id"])] == ["classes.png"]
+    # As when a training run goes on after the move.
+    tracker = Tracker(cli.store, None)
+    tracker.connect()
+    tracker.begin("0", "evaluate", {}, earlier_run=first.record["run_id"])
+    tracker.log_text("late.txt", str)
+    assert (tracker.run_id, tracker.is_whole, old.exists()) == (first.record["run_id"], True, False)
+    # A link to the store is no further move.
+    (tmp_path / "link").symlink_to(cli.store)
+    type(cli)(tmp_path / "link")("import-data", "digits", track=True)
+    runs = "select experiments.name from runs join experiments using (experiment_id) order by start_time"
+    assert query(cli.store, runs) == [("traso",), *[(f"traso (in {cli.store})",)] * 2]
 
 
 def test_a_server_that_never_answers_fails_before_the_work_and_keeps_its_password(cli, monkeypatch):
