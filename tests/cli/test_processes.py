@@ -47,7 +47,8 @@ def test_help_imports_nothing_heavy(arguments):
 
 
 def test_a_shell_pipe_on_an_empty_store(tmp_path):
-    steps = ("train --data digits --method standard --epochs 1", "attack - --method fgsm", "evaluate - --attack none")
+    train = "train --data digits --method standard --epochs 1 --eps 0.5"
+    steps = (train, "attack - --method fgsm", "evaluate - --attack none")
     command = " | ".join(f"'{sys.executable}' -m traso {step}" for step in steps)
     done = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True)
     assert json.loads(done.stdout)["metrics"]["n"] == 898
@@ -127,7 +128,9 @@ def test_mlflow_sends_no_telemetry(tmp_path):
     assert subprocess.run([sys.executable, "-c", code], env=environment, cwd=tmp_path).returncode == 0
 
 
-def test_the_demo_shows_that_hardening_and_detection_help(cli):
+def test_the_demo_shows_that_hardening_and_detection_help(cli, monkeypatch):
+    # These only add points to the report's curve, and the ensemble is quick where no image is robust.
+    monkeypatch.setattr("traso.cli.commands.demo._OTHER_SIZES", "0.5")
     result = cli("demo")
     metrics = result.metrics
     assert metrics["hardened/robust_accuracy"] > metrics["plain/robust_accuracy"] + 0.15
