@@ -6,7 +6,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 
 def installed_versions(names: Iterable[str]) -> dict[str, str]:
-    """Leaves out an extra that is missing, and a library for which another build stands in."""
+    """The version of each of these libraries that is installed under that name."""
     found = {}
     for name in names:
         with suppress(PackageNotFoundError):

@@ -15,11 +15,11 @@ _MARGIN = 4 << 20
 
 
 class NoRoomError(OSError):
-    """Found before anything was written."""
+    """The disk has too little room, as found before anything was written."""
 
 
 def check_space(*needs: tuple[Path, int]) -> None:
-    """Each is a place, which need not exist yet, and so many bytes. Those on one disk add up."""
+    """Check for room for so many bytes at each place, which need not exist yet. Needs on one disk add up."""
     by_disk: Counter[int] = Counter()
     for place, size in needs:
         folder = next(path for path in (place.absolute(), *place.absolute().parents) if path.is_dir())
@@ -35,5 +35,5 @@ def check_writable(path: Path) -> None:
 
 
 def home_path(path: str | Path) -> Path:
-    """With ~ written out. pathlib's own raises for a name such as ~$labels.csv."""
+    """Expand ~ in a path. pathlib's own call raises for a name such as ~$labels.csv."""
     return Path(os.path.expanduser(path))  # noqa: PTH111

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument
 
 from traso.cli.framework import options, pipe
+from traso.cli.framework.startup import importing
 from traso.cli.output import terminal
 from traso.cli.output.naming import summary_of
 from traso.errors import check_choice
@@ -19,12 +20,13 @@ def list_artifacts(
 
     Example: traso list model
     """
-    from traso.cli.framework.housekeeping import tidy_store
-    from traso.store.hdf5.registry import KINDS
-    from traso.store.workspace.catalog import Store
+    # Opening an artifact imports its kind.
+    with importing(), terminal.reporting(quiet=True):
+        from traso.cli.framework.housekeeping import tidy_store
+        from traso.store.hdf5.registry import KINDS
+        from traso.store.workspace.catalog import Store
 
-    tidy_store(Store(store))
-    with terminal.reporting(quiet=True):
+        tidy_store(Store(store))
         artifacts = Store(store).newest_first(kind and check_choice(kind, KINDS, "kind"))
     entries = [
         {

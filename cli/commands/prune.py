@@ -2,7 +2,7 @@
 
 import re
 import time
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from rich.filesize import decimal
 from typer import Option
@@ -12,9 +12,6 @@ from traso.cli.output import terminal
 from traso.cli.output.naming import summary_of
 from traso.cli.output.terminal import Table
 from traso.errors import InputError
-
-if TYPE_CHECKING:
-    from traso.store.hdf5.artifact import Artifact
 
 _WHAT = "What goes"
 
@@ -43,10 +40,8 @@ def prune(
     """
     from traso.cli.framework.housekeeping import existing_store, tidy_store
     from traso.store.hdf5.registry import KINDS
-    from traso.store.kinds.examinations import examination_path
-    from traso.store.workspace.endings import endings
-    from traso.store.workspace.pruning import plan_pruning, size_of
-    from traso.store.workspace.scratch import remove
+    from traso.store.kinds.model import is_trained
+    from traso.store.workspace.pruning import carry_out, plan_pruning, size_of
 
     before = time.time() - _age(older_than)
     running = tidy_store(found := existing_store(store))
@@ -54,28 +49,21 @@ def prune(
         if running and delete:
             raise InputError(f"{running} step(s) are at work in this store, and may need what is old. Wait for them.")
         wanted = {name if name in KINDS else found.get(name).digest for name in options.words(keep)}
-
-        def kept(artifact: "Artifact") -> bool:
-            return bool(wanted & {artifact.kind, artifact.digest}) or ("recipe" in artifact.settings) > trained_models
-
-        plan = plan_pruning(found, before, kept)
+        plan = plan_pruning(
+            found, before, lambda a: a.kind in wanted or a.digest in wanted or (is_trained(a) and not trained_models)
+        )
         described = {artifact.path: summary_of(artifact) for artifact in plan.unneeded}
         described |= dict.fromkeys(plan.unfinished, "unfinished work")
         sizes = {path: size_of(path) for path in described}
-        for path in sizes if delete else ():
-            remove(path)
-        left = {path.stem for path in found.paths()}
-        for path in [path for path, ending in endings(found.root) if delete and left.isdisjoint(ending.outputs)]:
-            remove(path)
-        for artifact in plan.unneeded if delete else ():
-            examination_path(found.root, artifact.digest).unlink(missing_ok=True)
+        if delete:
+            carry_out(plan, found)
     total = sum(sizes.values())
     record = {"command": "prune", "deleted": delete, "paths": list(map(str, sizes))}
     record["metrics"] = {"n": len(sizes), "bytes": total, "kept": len(plan.spared)}
     title = f"{'Removed' if delete else 'Would remove'} {len(sizes)} items, {decimal(total)}"
     caption = f"{len(plan.spared)} old artifacts stay: trained models, --keep, and what those or newer ones need."
     rows = [[path.stem, decimal(size), described[path]] for path, size in sizes.items()]
-    table = Table(title, ["name", "size", ""], rows, caption + " Add --delete to go ahead." * (not delete))
+    table = Table(title, ["name", "size", ""], rows, caption if delete else f"{caption} Add --delete to go ahead.")
     pipe.emit(record, [table], as_json=as_json)
 
 

@@ -19,7 +19,7 @@ _FEWEST_POINTS = 10
 
 
 def figures_of(artifact: Artifact, store: Store) -> dict[str, Figure]:
-    """By name. The features take seconds, and so are drawn apart."""
+    """Draw an artifact's figures, by name. The features take seconds, and so are drawn apart."""
     if artifact.kind == "model":
         return _of_training(artifact)
     if artifact.kind == "strategy":

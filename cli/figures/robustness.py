@@ -43,7 +43,7 @@ def draw_against_eps(lines: Mapping[str, Mapping[float, Estimate]], norm: str) -
 
 
 def draw_by_class(result: Evaluation, classes: Sequence[str]) -> Figure:
-    """The least robust classes first."""
+    """Draw the accuracy of each class, the least robust first."""
     clean, robust = (rates_by_class(hits, result.labels) for hits in (result.correct, result.robust(result.budget)))
     # By the top of the interval, or classes of one image would lead.
     shown = sorted(robust, key=lambda each: robust[each].interval[1])[:_CLASSES_SHOWN]
@@ -59,7 +59,7 @@ def draw_by_class(result: Evaluation, classes: Sequence[str]) -> Figure:
             label=f"at {result.budget}",
             color=COLOURS[0],
         )
-    panel.set_xticks(range(len(shown)), names, rotation=35 * slanted, ha="right" if slanted else "center")
+    panel.set_xticks(range(len(shown)), names, rotation=35 if slanted else 0, ha="right" if slanted else "center")
     panel.set(ylabel="accuracy", ylim=(0, 1.02))
     panel.set_xlabel("class" if len(shown) == len(robust) else f"the weakest {len(shown)} of {len(robust)} classes")
     panel.grid(axis="x", visible=False)

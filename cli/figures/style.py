@@ -57,7 +57,8 @@ def as_percent(*axes: Any) -> None:
 
 def label(text: str, longest: int = _LONGEST_LABEL) -> str:
     # A legend passes over a label that starts with an underscore.
-    text = plain(text).plain.replace("\n", " ").replace("_", " _", text.startswith("_"))
+    text = plain(text).plain.replace("\n", " ")
+    text = f" {text}" if text.startswith("_") else text
     return text if len(text) <= longest else f"{text[: longest - 1]}…"
 
 

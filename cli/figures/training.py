@@ -53,7 +53,7 @@ def draw_strategy(history: Mapping[str, Array], norm: str) -> Figure:
 
 
 def draw_convergence(searches: Sequence[tuple[Mapping[str, float], Array]]) -> Figure:
-    """Searches differ far more in fitness than their members do, so each is drawn against its own best."""
+    """Draw fitness by generation, less each search's best, since searches differ far more than their members."""
     figure, (best, mean) = panels(2, 2.6, sharey=True)
     for number, (record, fitness) in enumerate(searches):
         colour = colormaps["viridis"](0.85 * number / max(1, len(searches) - 1))

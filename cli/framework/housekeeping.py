@@ -1,4 +1,4 @@
-"""For the commands that work on a store and are no steps."""
+"""Opening and tidying a store, for the commands that are no steps."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from traso.store.workspace.scratch import Workspace
 
 
 def tidy_store(store: Store) -> int:
-    """Returns the number of steps that are running. It needs no room, and passes over what it may not change."""
+    """Clear away what killed steps left, and count the running ones. It works on a full or read-only disk."""
     workspace = Workspace(store.root)
     return workspace.tidy(Tracker(store.root, workspace.draft).settle)
 

@@ -26,8 +26,14 @@ def detector_name(detector: "Artifact") -> str:
 
 
 def summary_of(artifact: "Artifact") -> str:
-    facts = artifact.spec.summary(artifact)
-    return ", ".join(f"{key} {_short(key, value)}" for key, value in facts.items() if value is not None)
+    """One line of the settings and results that its kind names."""
+    from traso.store.hdf5.digest import flattened
+
+    facts = dict(flattened(artifact.settings | artifact.results))
+    facts["from"] = next((word for word in artifact.provenance.get("arguments", [])[1:2] if word[:1] != "-"), None)
+    shown = {path.rpartition(".")[2]: facts.get(path) for path in artifact.spec.summary}
+    shown = shown or dict(list(artifact.numbers.items())[:4])
+    return ", ".join(f"{key} {_short(key, value)}" for key, value in shown.items() if value is not None)
 
 
 def labelled_path(out: Path, label: str) -> Path:

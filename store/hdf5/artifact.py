@@ -21,7 +21,7 @@ from torch import Tensor
 
 from traso.data.pixels import Array
 from traso.errors import InputError, blame_input
-from traso.store.hdf5.digest import ArrayHash, digest_of, flattened, to_json
+from traso.store.hdf5.digest import ArrayHash, digest_of, to_json
 from traso.store.hdf5.layouts import check_arrays
 from traso.store.hdf5.registry import KINDS, Kind, kind_named
 from traso.store.hdf5.schema import Root
@@ -73,11 +73,6 @@ class Artifact:
     def numbers(self) -> dict[str, Any]:
         """The results that are plain values."""
         return {key: value for key, value in self.results.items() if not isinstance(value, dict)}
-
-    def facts(self, *paths: str) -> dict[str, Any]:
-        """Settings and results by their paths, such as "budget.eps", each under its last name."""
-        found = dict(flattened(self.settings | self.results))
-        return {path.rpartition(".")[2]: found.get(path) for path in paths}
 
     @property
     def step(self) -> str:
@@ -185,7 +180,7 @@ class RowsOnDisk:
 
 
 def _attributes(raw: BinaryIO) -> dict[str, Any]:
-    # One wrong bit in a text attribute can make the HDF5 library crash, or loop for ever. This reader is in Python.
+    # One wrong bit in a text attribute can make the HDF5 library loop for ever. This reader is in Python.
     # A map gives no more than the file holds, whatever length is asked of it.
     with warnings.catch_warnings(action="ignore"), mmap(raw.fileno(), 0, access=ACCESS_READ) as file:
         return {

@@ -20,7 +20,7 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 class ArrayHash:
-    """The same for an array in one piece as in any pieces along its first axis."""
+    """Hashes an array, alike in one piece and in any pieces along its first axis."""
 
     def __init__(self) -> None:
         self._hash = hashlib.sha256()

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
-from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from traso.store.hdf5.layouts import Arrays, Layouts
@@ -43,7 +42,7 @@ class Kind:
     kept_with: str = ""  # `prune` keeps it for as long as an artifact of this kind from the same step
 
     # In `traso list` and in MLflow. `alone` is whether it is its step's only output.
-    summary: Callable[["Artifact"], Mapping[str, Any]] = lambda artifact: dict(islice(artifact.numbers.items(), 4))
+    summary: tuple[str, ...] = ()  # paths of settings and results, such as "budget.eps"; else the first four results
     metrics: Callable[["Artifact", bool], Mapping[str, Any]] = lambda artifact, alone: artifact.numbers if alone else {}
     history: Callable[["Artifact"], Arrays] = lambda artifact: {}  # metrics by epoch, "epoch" among them
     log: Callable[[Any, "Artifact", bool], None] = lambda tracker, artifact, alone: None  # anything more for its run

@@ -89,6 +89,6 @@ KIND = Kind(
     required_inputs=("model", "dataset"),
     tied_to="dataset",  # a set can serve another model, but no other data
     several=True,
-    summary=lambda artifact: artifact.facts("attack.name", "budget.norm", "budget.eps", "n", "success_rate"),
+    summary=("attack.name", "budget.norm", "budget.eps", "n", "success_rate"),
     metrics=_metrics,
 )

@@ -44,11 +44,6 @@ def _layout(settings: Mapping[str, Any], arrays: Arrays) -> Layouts:
             yield from each(f"text skipped-{split}", f"{split}/skipped/names", f"{split}/skipped/errors")
 
 
-def _summary(artifact: Artifact) -> dict[str, Any]:
-    source = next((word for word in artifact.provenance.get("arguments", [])[1:2] if word[:1] != "-"), None)
-    return {"from": source} | artifact.facts("n/train", "n/test", "size")
-
-
 def stored_size(dataset: Dataset) -> int:
     def size(split: Split) -> int:
         return split.images.size() if isinstance(split.images, Files) else len(split) * split.images[_FIRST].nbytes
@@ -112,4 +107,4 @@ def _read_split(artifact: Artifact, name: str) -> Split:
     return Split(files, labels, keys, dict(zip(*skipped, strict=True)))
 
 
-KIND = Kind(_layout, _Settings, outdated_by=(), adopted=True, summary=_summary)
+KIND = Kind(_layout, _Settings, outdated_by=(), adopted=True, summary=("from", "n/train", "n/test", "size"))

@@ -43,6 +43,4 @@ def write_detections(writer: Writer, sets: Mapping[str, Verdicts], names: Sequen
             writer.results |= {f"n/{label}": size, f"flagged/{label}": flagged[label]}
 
 
-KIND = Kind(
-    _layout, _Settings, required_inputs=("detector",), summary=lambda artifact: artifact.facts("n", "flagged", "errors")
-)
+KIND = Kind(_layout, _Settings, required_inputs=("detector",), summary=("n", "flagged", "errors"))

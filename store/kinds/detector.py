@@ -128,6 +128,6 @@ KIND = Kind(
     required_inputs=("model",),
     outdated_by=("model",),
     tied_to="model",  # a detector can serve other data, but no other model
-    summary=lambda artifact: artifact.facts("method", "transform", "fpr_bound"),
+    summary=("method", "transform", "fpr_bound"),
     has_figures=lambda artifact: True,
 )

@@ -94,6 +94,6 @@ KIND = Kind(
     _Settings,
     _Results,
     required_inputs=("model", "dataset"),
-    summary=lambda artifact: artifact.facts("n", "clean_accuracy", "robust_accuracy", "eps"),
+    summary=("n", "clean_accuracy", "robust_accuracy", "eps"),
     has_figures=lambda artifact: True,
 )

@@ -18,7 +18,7 @@ def encode_examination(examination: Examination) -> dict[str, Any]:
 
 
 def examination_in(artifact: Artifact, store: Path | None = None) -> Examination | None:
-    """That of a model or a detector. A model that was examined only on first use has its own in the `store`."""
+    """Read a model's or a detector's examination. That of a model examined only on first use is in the `store`."""
     if saved := artifact.provenance.get("examination"):
         return _decode(saved)
     if store is None or not (path := examination_path(store, artifact.digest)).is_file():

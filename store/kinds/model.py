@@ -199,7 +199,7 @@ KIND = Kind(
     _Results,
     outdated_by=(),
     adopted=True,
-    summary=lambda artifact: artifact.facts("model.architecture", "recipe.method", "checkpoint", "seed"),
+    summary=("model.architecture", "recipe.method", "checkpoint", "seed"),
     metrics=_metrics,
     history=read_history,
     has_figures=is_trained,

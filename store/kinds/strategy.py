@@ -46,7 +46,7 @@ def write_strategy(writer: Writer, searches: Sequence[Search], budget: Threat) -
 
 
 def read_strategy(artifact: Artifact, budget: Threat) -> Strategy:
-    """The result of the last search. For another budget than its own, it is scaled in proportion."""
+    """Read the last search's strategy. For another budget than its own, it is scaled in proportion."""
     eps, step_size, steps = (artifact.arrays[f"records/{key}"][-1] for key in ("eps", "step_size", "steps"))
     found = FoundStrategy(float(eps), float(step_size), round(float(steps)), decode_budget(artifact.settings["budget"]))
     return found.scaled_to(budget, artifact.name)
@@ -81,7 +81,7 @@ KIND = Kind(
     _Settings,
     outdated_by=("model",),
     kept_with="model",
-    summary=lambda artifact: artifact.facts("eps", "step_size", "steps"),
+    summary=("eps", "step_size", "steps"),
     log=_log_searches,
     has_figures=lambda artifact: True,
 )

@@ -48,9 +48,5 @@ def read_sweep(artifact: Artifact) -> dict[str, Distances]:
 
 
 KIND = Kind(
-    _layout,
-    _Settings,
-    required_inputs=("model",),
-    summary=lambda artifact: artifact.facts("families", "n"),
-    has_figures=lambda artifact: True,
+    _layout, _Settings, required_inputs=("model",), summary=("families", "n"), has_figures=lambda artifact: True
 )

@@ -47,7 +47,7 @@ class Store:
         return artifact or Artifact.open(path)
 
     def touch(self, kind: str, digest: str) -> None:
-        """Its age, which `prune` goes by, counts from now."""
+        """Reset an artifact's age, which `prune` goes by."""
         with suppress(OSError):
             os.utime(self.path_of(kind, digest))
 
@@ -58,7 +58,7 @@ class Store:
         return self.path_of(artifact.kind, artifact.digest).exists()
 
     def is_at_work(self, step: str) -> bool:
-        """After the store has been tidied."""
+        """Whether a step is still running. Tidy the store first."""
         return (self.root / "work" / f"{step}.lock").exists()
 
     def adopt(self, artifact: Artifact, draft: Path) -> None:
@@ -69,7 +69,7 @@ class Store:
             shutil.copyfile(artifact.path, draft).replace(self.path_of(artifact.kind, artifact.digest))
 
     def newest_first(self, kind: str | None = None) -> list[Artifact]:
-        """Passes over a file that does not open. Where that could change a result, `check_all_read` follows."""
+        """List the artifacts that open. Where a missing one could change a result, call `check_all_read` next."""
         order, found = self._order(), []
         for path in self.paths(kind):
             try:
@@ -89,7 +89,7 @@ class Store:
             raise InputError(f"{min(paths)} does not open, and {stake}. Move it away, and try again.")
 
     def of_experiment(self, experiment: str, kind: str | None = None) -> list[Artifact]:
-        """Those that its steps made, or made again, the newest first."""
+        """The artifacts that an experiment's steps made, or made again, the newest first."""
         made = {name for _, ending in endings(self.root) if ending.experiment == experiment for name in ending.outputs}
         return [a for a in self.newest_first(kind) if a.provenance.get("experiment") == experiment or a.name in made]
 
@@ -146,7 +146,7 @@ class Store:
 
 
 def note_use(artifact: Artifact) -> None:
-    """Tell `prune`, in the store in which the file lies. A file that lies in none is left as it is."""
+    """Reset an artifact's age in the store in which it lies, if any, so that `prune` keeps it."""
     if (folder := artifact.path.resolve().parent).name == _ARTIFACTS:
         Store(folder.parent).touch(artifact.kind, artifact.digest)
 

@@ -17,7 +17,7 @@ class Ending(BaseModel, defer_build=True):
 
 
 def write_ending(store_root: Path, step: str, ending: Ending, draft: Path) -> None:
-    """A file for each step, since appending to one is unsafe on a shared disk."""
+    """Record how a step ended, in a file of its own, since appending to one is unsafe on a shared disk."""
     (store_root / "steps").mkdir(exist_ok=True)
     draft.write_text(ending.model_dump_json(), encoding="utf-8")
     draft.replace(store_root / "steps" / f"{step}.json")

@@ -1,11 +1,14 @@
-"""What a store can do without."""
+"""Finding and removing what a store can do without."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from traso.store.hdf5.artifact import Artifact
+from traso.store.kinds.examinations import examination_path
 from traso.store.workspace.catalog import Store
+from traso.store.workspace.endings import endings
+from traso.store.workspace.scratch import remove
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,16 @@ def plan_pruning(store: Store, before: float, keep: Callable[[Artifact], bool]) 
     unneeded = [artifact for artifact in reversed(store.lineage(old)) if artifact.digest not in needed]
     unfinished = [path for path in sorted(store.root.glob("partial/*")) if path.lstat().st_mtime < before]
     return Plan(unneeded, unfinished, [artifact for artifact in old if artifact.digest in needed])
+
+
+def carry_out(plan: Plan, store: Store) -> None:
+    """Remove what the plan lists, with the store's notes on it."""
+    for artifact in plan.unneeded:
+        remove(artifact.path)
+        remove(examination_path(store.root, artifact.digest))
+    left = {path.stem for path in store.paths()}
+    for path in [*plan.unfinished, *(path for path, ending in endings(store.root) if left.isdisjoint(ending.outputs))]:
+        remove(path)
 
 
 def size_of(path: Path) -> int:

@@ -34,7 +34,7 @@ _HEARTBEAT_SECONDS = 60
 
 
 class Workspace:
-    """Locked for as long as its step lives, so that the next command can tell when the step was killed.
+    """A step's scratch folder, locked while the step lives, so that the next command can tell when it was killed.
 
     Until MLflow knows how the step ended, a file here is named for the status that its run should get.
     """
@@ -83,7 +83,7 @@ class Workspace:
                 remove(draft)
 
     def open_run(self, experiment: str, step: str, status: str) -> None:
-        """Before the run is made. `status` is the one that it gets if this process is killed."""
+        """Note that a run is about to be made. `status` is the one that it gets if this process is killed."""
         for earlier in list(self._folder.glob("*.run")):
             earlier.unlink()
         (self._folder / f"{status}.run").write_text(
@@ -178,12 +178,12 @@ def _this_host() -> str:
 
 
 def _lives_elsewhere(folder: Path) -> bool:
-    """On some shared disks a lock holds only on its own machine."""
+    """Whether another machine's step is alive. On some shared disks a lock holds only on its own machine."""
     return not folder.name.startswith(_this_host()) and _age_of_lock(folder) < 10 * _HEARTBEAT_SECONDS
 
 
 def _is_starting(folder: Path) -> bool:
-    """Its step may be about to take the lock, and would then hold a file that has been removed."""
+    """Whether its step may be about to take the lock, and would then hold a file that has been removed."""
     return not folder.exists() and _age_of_lock(folder) < _HEARTBEAT_SECONDS
 
 

@@ -15,26 +15,27 @@ from traso.errors import blame_input
 class Snapshot:
     def __init__(self, path: Path, draft: Path) -> None:
         self._path, self._draft = path, draft
-        self._writer, self._writing = ThreadPoolExecutor(1), list[Future[None]]()
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
 
     def load(self) -> dict[str, Any]:
-        """Empty if no epoch has finished."""
+        """Read the state, which is empty if no epoch has finished."""
         if not self._path.exists():
             return {}
         with blame_input(f"Cannot resume from {self._path}", "Delete that file to start again."):
             return torch.load(self._path, map_location="cpu", weights_only=True)
 
     def save(self, state: dict[str, Any]) -> None:
-        """A GPU trains on while a copy of its state is written, which can take as long as an epoch."""
+        """Write the state. That can take as long as an epoch, so a GPU trains on while a copy is written."""
         self.wait()
         if all(leaf.is_cpu for leaf in tree_leaves(state) if torch.is_tensor(leaf)):
             self._write(state)
         else:
-            self._writing.append(self._writer.submit(self._write, tree_map_only(Tensor, Tensor.cpu, state)))
+            self._writing = self._writer.submit(self._write, tree_map_only(Tensor, Tensor.cpu, state))
 
     def wait(self) -> None:
         if self._writing:
-            self._writing.pop().result()
+            self._writing.result()
 
     def _write(self, state: dict[str, Any]) -> None:
         with self._draft.open("wb") as file:
