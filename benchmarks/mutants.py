@@ -150,10 +150,7 @@ MUTANTS = {
         "tests/cli/test_detectors.py",
         ('in_part(keys, "report") &', '~in_part(keys, "fit") &'),
     ),
-    "cli/framework/calibration_run.py": (
-        "tests/cli/test_detectors.py",
-        ('test_images(), "calibration")', 'test_images(), "report")'),
-    ),
+    "detect/calibration/step.py": ("tests/cli/test_detectors.py", ('part("calibration")', 'part("report")')),
 }
 
 

@@ -76,7 +76,7 @@ def measure(folder: Path, pairing: Pairing) -> float:
         cost["passes"] = runtime.passes["forward"] - before
 
     (model,), (dataset,) = (_run(folder, *step)["outputs"] for step in (["import-model", *how], ["import-data", data]))
-    with patch("traso.cli.framework.inputs.check_pairing", clocked):
+    with patch("traso.steps.context.check_pairing", clocked):
         metrics = _run(folder, "evaluate", "--model", model, "--data", dataset, "--limit", 500)["metrics"]
     added = cost["seconds"] / (metrics["seconds"] - cost["seconds"])
     times = [f"{cost['seconds']:.2f} s", f"{metrics['seconds']:.1f} s", f"{added:.1%}"]

@@ -5,20 +5,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from traso.api import Names, Sizes, budgets_for, labelled, listed, one_budget, paired
-from traso.attacks.methods import plan_attacks
+from traso.api import Attacks, Norm, Results, Sizes, as_budgets, as_sets, listed
 from traso.callbacks import Progress, no_progress
 from traso.data.loaders import Source, as_images
-from traso.data.splits import detector_part
-from traso.detect.calibration import calibrator as calibration
-from traso.detect.calibration.fitting import Fitting
+from traso.detect.calibration import step as calibrating
 from traso.detect.detectors.methods import DetectionMethod
-from traso.detect.detectors.scorer import is_two_sided
 from traso.detect.evaluation import sweep as sweeping
 from traso.detect.evaluation.guarded import GuardedEvaluation, evaluate_guarded
 from traso.detect.guard import Guard
 from traso.runtime import RuntimeOptions
 from traso.runtime.isolation import isolated
+from traso.steps.context import Context
+from traso.steps.evaluate import EvaluationRequest
 
 
 @isolated()
@@ -27,25 +25,33 @@ def calibrate(
     images: Source,
     labels: Tensor | None = None,
     *,
-    method: str = "dual",
+    method: Any = "dual",
     fpr: float = 0.05,
     criterion: str = "fpr",
-    eps: float | None = None,
-    norm: str | None = None,
+    eps: float | str | None = None,
+    norm: Norm = None,
+    adversarial: Results = (),
     seed: int = 0,
     options: RuntimeOptions | None = None,
     progress: Progress = no_progress,
     **settings: Any,
 ) -> Guard:
-    """A guard, from images that the model was not trained on. Half of them are left for `evaluate_guard`."""
-    data, named = as_images(images, labels), DetectionMethod.named(method)
-    held = calibration.distinct(detector_part(data, "calibration"))
-    if criterion == "fpr":
-        calibration.checked_tail_count(len(held), fpr, is_two_sided(named.new(settings)))
-    runtime, budget = paired(model, data, options), one_budget(model, eps, norm)
-    fitting = Fitting(runtime, lambda: detector_part(data, "fit"), (), budget, seed, progress)
-    fitted = calibration.fit(named, fitting, settings, criterion)
-    return Guard(model, calibration.calibrate(runtime, fitted, held, progress=progress).detector(fpr, criterion))
+    """Make a guard, from images that the model was not trained on. Half of them are left for `evaluate_guard`.
+
+    Args:
+        model, images, labels, seed, options, progress: As for `evaluate`. Labels are optional.
+        method, **settings: The detector, and its settings, such as `transform` and `layers`.
+        fpr: The false-positive rate to guarantee.
+        criterion: "fpr", or "score" for the paper's rule, which finds its own rate.
+        adversarial: Results of `attack` on these images, for the detector to learn from.
+        eps, norm: The budget of the examples that it makes itself. By default the model's.
+    """
+    data, budget = as_images(images, labels), as_budgets(eps, norm).one(model)
+    calibration = calibrating.calibrate(
+        model, data, DetectionMethod.named(method), settings, Context(seed, options, progress),
+        budget=budget, fpr=fpr, criterion=criterion, sets=as_sets(adversarial, model, data),
+    )  # fmt: skip
+    return Guard(model, calibration.detector(fpr, criterion))
 
 
 @isolated()
@@ -53,10 +59,12 @@ def evaluate_guard(
     guard: Guard,
     images: Source,
     labels: Tensor | None = None,
-    attacks: Names = "ensemble",
+    attacks: Attacks = None,
     *,
     eps: Sizes = None,
-    norm: str | None = None,
+    norm: Norm = None,
+    suite: str | None = None,
+    adversarial: Results = (),
     quantize: bool = False,
     adaptive_limit: int | None = None,
     seed: int = 0,
@@ -64,12 +72,17 @@ def evaluate_guard(
     progress: Progress = no_progress,
     **settings: Any,
 ) -> GuardedEvaluation:
-    """As `evaluate`, with the detector's figures and the attack that knows it."""
-    budgets, data = budgets_for(guard.model, eps, norm, quantize=quantize), labelled(images, labels)
-    planned = plan_attacks(listed(attacks), budgets, settings)
-    runtime = paired(guard.model, data, options, guard.detector.reading_of(guard.model))
-    how: dict[str, Any] = {"seed": seed, "progress": progress}
-    return evaluate_guarded(runtime, guard.detector, data, planned, budgets, (), adaptive_limit, **how)
+    """Evaluate a guard's model and its detector, also under the attack that knows both.
+
+    Args:
+        guard: From `calibrate` or `load_guard`.
+        adaptive_limit: The report images for that attack. By default from 20 to 100, by the model's size.
+        images, labels, attacks, eps, norm, suite, adversarial, quantize, seed, options, progress: As for `evaluate`.
+    """
+    data, budgets = as_images(images, labels), as_budgets(eps, norm, quantize)
+    request = EvaluationRequest(listed(attacks), budgets, settings, suite, sets=as_sets(adversarial, guard.model, data))
+    context = Context(seed, options, progress)
+    return evaluate_guarded(guard.model, guard.detector, data, request, context, adaptive_limit)
 
 
 @isolated()
@@ -80,11 +93,20 @@ def sweep(
     transforms: Sequence[str] | str = (),
     *,
     examples: int = 50,
+    adversarial: Results = (),
     seed: int = 0,
     options: RuntimeOptions | None = None,
     progress: Progress = no_progress,
 ) -> dict[str, sweeping.Distances]:
-    """Each transformation against the detection paper's sixteen attacks."""
-    data, parsed = as_images(images, labels), sweeping.parse_sweep(listed(transforms))
-    found = sweeping.sweep(paired(model, data, options), parsed, data, (), examples, seed, progress)
+    """Compare transformations against each family of attacks, by ROC curve and AUC.
+
+    Args:
+        model, images, labels, seed, options, progress: As for `evaluate`. Labels are optional.
+        transforms: Such as "flip" or "translate:1..7". By default the paper's.
+        adversarial: Results of `attack` on these images. By default the paper's sixteen attacks are run.
+        examples: The images for each of those.
+    """
+    data, parsed = as_images(images, labels), sweeping.parse_sweep(listed(transforms) or ())
+    sets = as_sets(adversarial, model, data)
+    found = sweeping.sweep(model, data, parsed, sets, examples, Context(seed, options, progress))
     return {str(transform): distances for transform, distances in found.items()}

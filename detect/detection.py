@@ -33,7 +33,7 @@ class Verdicts:
         return self.side != 0
 
     def with_unread(self, unread: Tensor) -> "Verdicts":
-        """An image that could not be read is never benign. `unread` may go on, for images that have no row yet."""
+        """Flag the images that could not be read. `unread` may go on, for images that have no row yet."""
         more = (0, len(unread) - len(self.side))
         blanks = {"distance": torch.nan, "prediction": -1, "side": UNREAD, "p_value": 0.0}
         filled = {key: F.pad(getattr(self, key), more).masked_fill(unread, blank) for key, blank in blanks.items()}
@@ -45,29 +45,27 @@ def side_names(method: str) -> dict[int, str]:
     return {-1: low, 0: "benign", 1: high, UNREAD: "error"}
 
 
-def check_shape(detector: Detector, images: Images | Tensor) -> None:
-    if (shape := tuple(images.shape[-3:])) != detector.shape:
+def check_shape(detector: Detector, images: Images) -> None:
+    if (shape := images.shape) != detector.shape:
         raise InputError(
             f"The detector was calibrated on images of shape {detector.shape}, but these are {shape}. "
             "Calibrate one for them."
         )
 
 
-def judge(runtime: Runtime, detector: Detector, pixels: Tensor, source_index: Tensor) -> Verdicts:
-    fitted, thresholds = detector.fitted, detector.thresholds
+def detect(runtime: Runtime, detector: Detector, images: Images, progress: Progress = no_progress) -> Verdicts:
+    """Give each image a verdict. This is the step behind `traso detect` and `Guard`."""
+    check_shape(detector, images)
+    fitted, thresholds, found, done = detector.fitted, detector.thresholds, Collected(len(images)), 0
 
     def score_and_predict(view: View) -> Tensor:
         return torch.stack([fitted.score(view), predict(view.logits).double()], 1)
 
-    scores, predictions = measure(runtime, score_and_predict, pixels, fitted.layers).T.contiguous()
-    scores = detector.settled(runtime, pixels, scores)
-    return Verdicts(source_index, scores, predictions.long(), thresholds.side(scores), thresholds.p_values(scores))
-
-
-def detect(runtime: Runtime, detector: Detector, images: Images, progress: Progress = no_progress) -> Verdicts:
-    check_shape(detector, images)
-    found, done = Collected(len(images)), 0
     for block in images.blocks(runtime.block_size):
-        found.add(vars(judge(runtime, detector, block.read(runtime.device), block.index)))
+        pixels = block.read(runtime.device)
+        scores, predictions = measure(runtime, score_and_predict, pixels, fitted.layers).T.contiguous()
+        scores = detector.settled(runtime, pixels, scores)
+        sides, p_values = thresholds.side(scores), thresholds.p_values(scores)
+        found.add(vars(Verdicts(block.index, scores, predictions.long(), sides, p_values)))
         progress("detecting", done := done + len(block), len(images))
     return Verdicts(**found)

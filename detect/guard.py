@@ -11,13 +11,13 @@ import torch
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from traso.data.dataset import Files
+from traso.data.dataset import NO_LABEL, Files
 from traso.data.decoding import read_file
 from traso.data.framing import Framing
 from traso.data.images import Images
 from traso.data.loaders import Source, as_images
-from traso.data.pixels import Array, PixelRange, Pixels, as_array, as_float
-from traso.detect.detection import Verdicts, check_shape, detect, judge, side_names
+from traso.data.pixels import Array, PixelRange, Pixels, as_array
+from traso.detect.detection import detect, side_names
 from traso.detect.detector import Detector
 from traso.errors import InputError, check_choice
 from traso.models.classifier import Classifier
@@ -45,7 +45,14 @@ class Answers:
 
 
 class Guard(nn.Module):
-    """Takes NCHW images, a DataLoader or image files, and gives the verdicts of `traso detect`."""
+    """Takes NCHW images, a DataLoader or image files, and gives the verdicts of `traso detect`.
+
+    Args:
+        model: The model that the detector was calibrated for. The guard keeps a frozen copy.
+        detector: The `detector` of another guard.
+        on_error: "stop" raises at a file that cannot be read, and "skip" flags it.
+        pixel_range: Black and white, for files of more than 8 bits.
+    """
 
     @torch_defaults()
     def __init__(
@@ -55,7 +62,7 @@ class Guard(nn.Module):
         # A copy, since the guarantee holds for these weights alone.
         self.model, self.detector = copy_model(model).float().eval().requires_grad_(False), detector
         self.on_error = check_choice(on_error, ("stop", "skip"), "on_error")
-        self.pixel_range = pixel_range  # of files with more than 8 bits
+        self.pixel_range = pixel_range
         self.register_buffer("_place", next(self.model.parameters(), torch.zeros(0)).new_zeros(0), persistent=False)
         self.register_load_state_dict_pre_hook(_refuse_other_weights)
         self._runtimes: dict[torch.device, Runtime] = {}
@@ -71,13 +78,12 @@ class Guard(nn.Module):
     @torch_defaults()
     def forward(self, images: Source | File | Sequence[File]) -> Answers:
         errors: dict[int, str] = {}
+        if isinstance(images, File | Sequence):
+            source = self._of_files([images] if isinstance(images, File) else images, errors)
+        else:
+            source = _of_pixels(images) if isinstance(images, Tensor | np.ndarray) else as_images(images)
         with _ONE_AT_A_TIME:
-            if isinstance(images, File | Sequence):
-                found = self._of_files([images] if isinstance(images, File) else images, errors)
-            elif isinstance(images, Tensor | np.ndarray):
-                found = self._of_pixels(images)
-            else:
-                found = detect(self._runtime(), self.detector, as_images(images))
+            found = detect(self._runtime(), self.detector, source)
         rows, names = range(len(found.side)), side_names(self.detector.fitted.method.name)
         found = found.with_unread(torch.tensor([row in errors for row in rows])) if errors else found
         verdicts, reasons = [names[side] for side in found.side.tolist()], [errors.get(row, "") for row in rows]
@@ -86,15 +92,7 @@ class Guard(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_runtimes": {}}
 
-    def _of_pixels(self, images: Tensor | Array) -> Verdicts:
-        if len(images.shape) != 4:
-            raise InputError(f"Expected images of shape (N, C, H, W), got {tuple(images.shape)}.")
-        pixels = torch.from_numpy(Pixels(as_array(images))[:])
-        check_shape(self.detector, pixels)
-        runtime = self._runtime()
-        return judge(runtime, self.detector, as_float(pixels.to(runtime.device)), torch.arange(len(pixels)))
-
-    def _of_files(self, files: Sequence[Any], errors: dict[int, str]) -> Verdicts:
+    def _of_files(self, files: Sequence[Any], errors: dict[int, str]) -> Images:
         if not files or not all(isinstance(file, File) for file in files):
             raise InputError("Expected a tensor, or one or more paths, files' bytes or PIL images.")
         channels, height, width = self.detector.shape
@@ -107,8 +105,7 @@ class Guard(nn.Module):
             names,
             pixel_range=self.pixel_range,
         )
-        images = unread_images(source, framing, errors if self.on_error == "skip" else None)
-        return detect(self._runtime(), self.detector, images)
+        return unread_images(source, framing, errors if self.on_error == "skip" else None)
 
     def _runtime(self) -> Runtime:
         device = self.get_buffer("_place").device
@@ -118,6 +115,14 @@ class Guard(nn.Module):
             sample, reading = Images.of(probe_images(self.detector.shape)), self.detector.reading_of(self.model)
             self._runtimes[device] = Runtime(self.model, sample, RuntimeOptions(str(device)), reading)
         return self._runtimes[device]
+
+
+def _of_pixels(images: Tensor | Array) -> Images:
+    """Wrap pixels without hashing them, since a verdict needs no keys."""
+    if len(images.shape) != 4:
+        raise InputError(f"Expected images of shape (N, C, H, W), got {tuple(images.shape)}.")
+    rows = torch.arange(len(images))
+    return Images(Pixels(as_array(images)).__getitem__, rows, torch.full_like(rows, NO_LABEL), rows)
 
 
 def _refuse_other_weights(guard: Guard, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:

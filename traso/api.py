@@ -1,52 +1,38 @@
 """The steps, on any `nn.Module` that takes raw pixels in [0, 1]. The module is left as it is."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-from traso.attacks.methods import plan_attacks
-from traso.attacks.verify import generate
 from traso.callbacks import Progress, no_progress
 from traso.data.images import Images
 from traso.data.loaders import Source, as_images
-from traso.errors import InputError, check_choice
-from traso.evaluation import run
-from traso.evaluation.pairing_check import check_pairing
+from traso.errors import InputError
 from traso.evaluation.result import Evaluation
+from traso.evaluation.run import AdversarialSet
 from traso.models.building import with_stated
 from traso.models.classifier import Classifier, ModelCard
 from traso.models.copying import copy_model
-from traso.models.outputs import Reading
-from traso.runtime import Runtime, RuntimeOptions
-from traso.runtime.collecting import Collected
+from traso.runtime import RuntimeOptions
 from traso.runtime.isolation import isolated
-from traso.search.optimize import search_once
 from traso.search.rules import SearchSize, single_search_rules
-from traso.search.strategy import FoundStrategy, Search
+from traso.search.strategy import Search
 from traso.sizes import parse_number
-from traso.threats.table import choose_budgets
+from traso.steps import attack as attacking
+from traso.steps import evaluate as evaluating
+from traso.steps import optimize_strategy as searching
+from traso.steps import train as training
+from traso.steps.attack import AttackResult
+from traso.steps.context import Context
+from traso.steps.request import AttackRequest, Budgets
 from traso.threats.threat import Threat
-from traso.training.checkpoints import Checkpoints
-from traso.training.conclusion import conclude
-from traso.training.methods import make_recipe
-from traso.training.recipe import Recipe
-from traso.training.rift import start_training
-from traso.training.validation import split_validation, validation_sample
 
-Names = str | Sequence[str]
+Attacks = Any  # a name, a function or a class; a list of them; or names with commas between
 Sizes = float | str | Sequence[float | str] | None
-
-
-@dataclass(frozen=True)
-class Trained:
-    model: nn.Module  # a copy of the one given, with the chosen checkpoint's weights
-    history: list[dict[str, float]]
-    checkpoints: Checkpoints
-    searches: list[Search]
-    metrics: dict[str, float]  # of `model` on the validation images; its robust accuracy is the ensemble's
+Norm = str | Threat | None
+Results = AttackResult | Sequence[AttackResult]
 
 
 @isolated()
@@ -63,11 +49,18 @@ def classifier(
     output: int | str | None = None,
     trust_labels: bool = False,
 ) -> Classifier:
-    """A copy of a network that expects normalised images, as a model that takes raw ones.
+    """Wrap a copy of a network that expects normalised images, as a model that takes raw ones.
 
-    What is given here is obeyed. What is not, a step checks against its labelled images. `output` is the name or place
-    of the scores among what the network returns, and `trust_labels` says that no other order of classes is to be tried.
-    A model that this function or `load_model` made keeps all that is not given anew.
+    What is given here is obeyed. What is not, a step checks against its labelled images.
+
+    Args:
+        network: Any module. One that this function or `load_model` made keeps all that is not given anew.
+        mean, std: Of pixels in [0, 1]: one value, or one for each channel.
+        resize, input_size, interpolation: How files are brought to size: the shorter side, and then the crop.
+        classes: The names of the outputs.
+        bgr: Whether the network takes its channels in OpenCV's order.
+        output: The name or place of the scores, among what the network returns.
+        trust_labels: Try no other order of the classes.
     """
     card = network.card if isinstance(network, Classifier) else ModelCard(type(network).__name__)
     if resize and not (input_size or card.input_size):
@@ -86,23 +79,30 @@ def attack(
     model: nn.Module,
     images: Source,
     labels: Tensor | None = None,
-    method: str = "pgd",
+    method: Any = "pgd",
     *,
     eps: float | str | None = None,
-    norm: str | None = None,
+    norm: Norm = None,
     target: int | str | None = None,
     quantize: bool = False,
     seed: int = 0,
     options: RuntimeOptions | None = None,
     progress: Progress = no_progress,
     **settings: Any,
-) -> dict[str, Tensor]:
-    """The arrays of an adversarial set, on the CPU: `images`, `predictions`, `success`, `distance` and more."""
-    (planned,) = plan_attacks([method], [one_budget(model, eps, norm, quantize=quantize)], settings, target)
-    data = as_images(images, labels)
-    return dict(
-        Collected(len(data), generate(paired(model, data, options), data, planned, seed=seed, progress=progress))
-    )
+) -> AttackResult:
+    """Make adversarial examples. Returns arrays on the CPU: `images`, `predictions`, `success`, `distance` and more.
+
+    Args:
+        model, images, eps, norm, quantize, seed, options, progress: As for `evaluate`.
+        labels: Without them, the attack is on the model's own answers.
+        method, **settings: One attack, and its settings.
+        target: A class to reach, by index or name, or "random".
+    """
+    budgets = as_budgets(eps, norm, quantize)
+    request = AttackRequest([method], Budgets(norm=budgets.one(model)), settings, target=target)
+    streams = attacking.attack(model, as_images(images, labels), request, Context(seed, options, progress))
+    (result,) = map(AttackResult, streams)
+    return result
 
 
 @isolated()
@@ -110,20 +110,37 @@ def evaluate(
     model: nn.Module,
     images: Source,
     labels: Tensor | None = None,
-    attacks: Names = "ensemble",
+    attacks: Attacks = None,
     *,
     eps: Sizes = None,
-    norm: str | None = None,
+    norm: Norm = None,
+    suite: str | None = None,
+    adversarial: Results = (),
     quantize: bool = False,
     seed: int = 0,
     options: RuntimeOptions | None = None,
     progress: Progress = no_progress,
     **settings: Any,
 ) -> Evaluation:
-    """Clean and robust accuracy, with the verdict on each image."""
-    budgets = budgets_for(model, eps, norm, quantize=quantize)
-    planned, data = plan_attacks(listed(attacks), budgets, settings), labelled(images, labels)
-    return run.evaluate(paired(model, data, options), data, planned, budgets, seed=seed, progress=progress)
+    """Measure clean and robust accuracy, and keep the verdict on each image.
+
+    Args:
+        model: Takes raw pixels in [0, 1]. Images that it is known to have been trained on are left out.
+        images, labels: NCHW pixels and their class indices, or a Dataset or DataLoader of both.
+        attacks, **settings: By default the ensemble, unless there is a suite. A setting goes to those that take it.
+        eps: One budget or several. By default the adversarial sets', else the model's, else L∞ 8/255.
+        norm: A norm's name, or a `Threat`.
+        suite: "paper-training" or "paper-detection".
+        adversarial: Results of `attack` on these images.
+        quantize: Keep examples to what an 8-bit file can carry.
+        seed: Decides every random choice.
+        options: The device, precision, batch size and compilation.
+        progress: Called with a job's name, the work done and the total.
+    """
+    data, budgets = as_images(images, labels), as_budgets(eps, norm, quantize)
+    sets = as_sets(adversarial, model, data)
+    request = evaluating.EvaluationRequest(listed(attacks), budgets, settings, suite, sets=sets)
+    return evaluating.evaluate(model, data, request, Context(seed, options, progress))
 
 
 @isolated()
@@ -134,7 +151,7 @@ def train(
     *,
     method: str = "traso",
     eps: float | str | None = None,
-    norm: str | None = None,
+    norm: Norm = None,
     validation: Source | tuple[Tensor, Tensor] | None = None,
     fine_tune: bool = False,
     checkpoint: str = "sum",
@@ -143,37 +160,24 @@ def train(
     options: RuntimeOptions | None = None,
     progress: Progress = no_progress,
     **settings: Any,
-) -> Trained:
-    """Harden a copy of the model. `settings` are fields of a `Recipe`, such as `epochs` and `lr`."""
-    for key in settings:
-        check_choice(key, Recipe.__dataclass_fields__.keys() - {"budget"}, "setting")
-    data = labelled(images, labels)
-    settings.setdefault("batch_size", options and options.batch_size)
-    if isinstance(settings.get("strategy"), Search):
-        settings["strategy"] = settings["strategy"].best
-    if isinstance(found := settings.get("strategy"), FoundStrategy):
-        budget = one_budget(model, found.budget.eps if eps is None else eps, norm or found.budget.norm)
-        settings["strategy"] = found.scaled_to(budget)
-    else:
-        budget = one_budget(model, eps, norm)
-    recipe = make_recipe(method, preset, fine_tuning=fine_tune, budget=budget, **settings)
-    check_choice(checkpoint, recipe.checkpoints, "checkpoint")
-    if validation is None:
-        data, held = split_validation(data)
-    else:
-        held = labelled(*validation) if isinstance(validation, tuple) else labelled(validation, None)
-        held = validation_sample(held, data)
-    if fine_tune:
-        paired(model, data, options)
-    training = start_training(model, data, held, recipe, options=options, seed=seed, progress=progress)
-    for _ in training:
-        pass
-    trained = conclude(training, checkpoint, model, held, budget, options, progress)
-    if isinstance(trained, Classifier):
-        trained.card = replace(trained.card, budget=budget)
-    scores = training.checkpoints[checkpoint].scores
-    searches = [search.found_for(budget) for search in training.searches]
-    return Trained(trained, training.history, training.checkpoints, searches, scores)
+) -> training.Trained:
+    """Harden a copy of the model.
+
+    Args:
+        model, images, labels, eps, norm, seed, options, progress: As for `evaluate`, but every image is used.
+        method, preset: The training method, and "paper" or "common" for its settings.
+        validation: The images that choose the checkpoint. By default a part of `images`.
+        fine_tune: Check the model against the images first, and train at a tenth of the rate.
+        checkpoint: The weights to return: "sum", "adv", "final" or "early".
+        **settings: Of the recipe, such as `epochs`, `lr`, `loss` and `strategy`.
+    """
+    held = None
+    if validation is not None:
+        held = as_images(*validation) if isinstance(validation, tuple) else as_images(validation)
+    return training.train(
+        model, as_images(images, labels), as_budgets(eps, norm), settings, Context(seed, options, progress),
+        method=method, preset=preset, checkpoint=checkpoint, fine_tune=fine_tune, validation=held,
+    )  # fmt: skip
 
 
 @isolated()
@@ -183,7 +187,7 @@ def optimize_strategy(
     labels: Tensor | None = None,
     *,
     eps: float | str | None = None,
-    norm: str | None = None,
+    norm: Norm = None,
     population: int = SearchSize.population,
     generations: int = SearchSize.generations,
     probe_size: int = SearchSize.probe_size,
@@ -194,39 +198,33 @@ def optimize_strategy(
     options: RuntimeOptions | None = None,
     progress: Progress = no_progress,
 ) -> Search:
-    """Search, on training images, for the PGD attack that would train this model best."""
+    """Search, on training images, for the PGD attack that would train this model best.
+
+    Args:
+        model, images, labels, eps, norm, seed, options, progress: As for `train`.
+        population, generations, engine: The genetic algorithm's size, and its library: "pymoo" or "geatpy".
+        probe_size, lr: The images that score a strategy, and the rate of the trial step on them.
+        preset: "paper" runs every generation, and takes the fittest.
+    """
     size, rules = SearchSize(population, generations, probe_size), single_search_rules(preset).told((), None, engine)
-    probe, budget = labelled(images, labels).sample(probe_size, seed), one_budget(model, eps, norm)
-    search = search_once(paired(model, probe, options), probe, budget, lr, rules, size, seed, progress)
-    return search.found_for(budget)
+    data, budget = as_images(images, labels), as_budgets(eps, norm).one(model)
+    return searching.optimize_strategy(model, data, budget, size, rules, lr, Context(seed, options, progress))
 
 
-def paired(model: nn.Module, images: Images, options: RuntimeOptions | None, reading: Reading | None = None) -> Runtime:
-    """The model's runtime, once it is known to go with the images."""
-    runtime = Runtime(model, images, options, reading)
-    check_pairing(runtime, model, images)
-    return runtime
+def listed(items: Any) -> list[Any] | None:
+    """Make a list of one item, of several, or of names with commas between. None stays None."""
+    if isinstance(items, str):
+        return [name.strip() for name in items.split(",")]
+    return None if items is None else list(items) if isinstance(items, Iterable) else [items]
 
 
-def labelled(images: Source, labels: Tensor | None) -> Images:
-    if not (data := as_images(images, labels)).are_labelled:
-        raise InputError("This step needs labels: give them after the images, or in the loader's batches.")
-    return data
-
-
-def listed(names: Names) -> list[str]:
-    return [name.strip() for name in names.split(",")] if isinstance(names, str) else list(names)
-
-
-def one_budget(model: nn.Module, eps: Sizes, norm: str | None, *, quantize: bool = False) -> Threat:
-    if len(budgets := budgets_for(model, eps, norm, quantize=quantize)) > 1:
-        raise InputError("This step takes one eps. Call it once for each.")
-    return budgets[0]
-
-
-def budgets_for(model: nn.Module, eps: Sizes, norm: str | None, *, quantize: bool = False) -> list[Threat]:
-    """The ones given, else the one that the model was trained for, else L∞ 8/255."""
+def as_budgets(eps: Sizes, norm: Norm, quantize: bool = False) -> Budgets:
     given = [] if eps is None else np.ravel(np.array(eps, dtype=object)).tolist()
-    sizes = [parse_number(size) if isinstance(size, str) else float(size) for size in given]
-    trained_for = model.card.budget if isinstance(model, Classifier) else None
-    return choose_budgets(sizes, norm, [trained_for] if trained_for else [], quantize=quantize)
+    return Budgets([parse_number(size) if isinstance(size, str) else float(size) for size in given], norm, quantize)
+
+
+def as_sets(results: Results, model: nn.Module, clean: Images) -> list[AdversarialSet]:
+    results = [results] if isinstance(results, dict) else results
+    if not all(isinstance(result, AttackResult) for result in results):
+        raise InputError("`adversarial` takes what traso.attack returned, or a list of such results.")
+    return [result.as_set(model, clean) for result in results]

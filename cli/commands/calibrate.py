@@ -50,27 +50,56 @@ def calibrate(
         list[str] | None,
         Option(metavar="NAMES", help="For fused: some of fgsm, pgd, cw and deepfool.", rich_help_panel=_METHOD),
     ] = None,
+    eps: options.OneEps = None,
+    norm: options.Norm = None,
 ) -> Outcome:
     """Make a detector whose false-positive rate is guaranteed.
 
     Example: traso calibrate --model model.h5 --data cifar10 --fpr 0.05 --method fused
     """
-    from traso.cli.framework.calibration_run import Request, calibration_for
+    from traso.cli.framework.stored_scores import StoredScores, given_detector
+    from traso.data.files import read_listing
+    from traso.data.folders import list_unlabelled
     from traso.detect.calibration.calibrator import CRITERIA
-    from traso.store.kinds.detector import write_detector
+    from traso.detect.calibration.step import calibrate, recalibrate
+    from traso.detect.detectors.methods import DetectionMethod
+    from traso.steps.request import Budgets
+    from traso.store import trust
+    from traso.store.kinds.detector import read_calibration, read_detector, write_detector
 
     if check_choice(criterion, CRITERIA, "criterion") == "score" and fpr is not None:
         raise InputError("--criterion score finds its own false-positive rate. Leave --fpr out.")
+    inputs, fpr, production = step.inputs, 0.05 if fpr is None else fpr, None
     given = {"transform": transform, "layers": options.words(layers), "fit_attacks": options.words(fit_attacks)}
     settings = {key: value for key, value in given.items() if value}
     settings |= {} if max_passes is None else {"max_passes": max_passes}  # type: ignore[dict-item]
-    request = Request(method, settings, 0.05 if fpr is None else fpr, criterion, calibration_images)
-    calibration, recorded = calibration_for(step, request)
-    detector = calibration.detector(request.fpr, criterion)
+    if calibration_images:
+        production = read_listing(list_unlabelled(calibration_images), step.progress, skip=step.asked.skips_broken)
+    # A budget in traso.toml is meant for every step, and is no reason to make a given detector anew.
+    new_budget = any(step.asked.values[key] is not None for key in {"eps", "norm"} - step.asked.from_file)
+    if earlier := given_detector(step, changes=bool(method or settings or new_budget)):
+        calibration, recorded = read_calibration(earlier), {key: earlier.settings.get(key) for key in ("seed", "limit")}
+        if criterion == "score" and not calibration.fitted.fit_scores:
+            raise InputError(f"{earlier.name} holds no scores of attacks. Name its --method in place of the detector.")
+        if production:
+            calibration = recalibrate(inputs.model, read_detector(earlier), production, fpr, step)
+    else:
+        named, model = DetectionMethod.named(method or "dual"), inputs.model
+        if named.source:
+            trust.remember(named.source)
+        dataset, sets = (None, []) if production and not inputs.has_dataset else (inputs.dataset, inputs.sets())
+        budget = Budgets([] if eps is None else [eps], norm).one(model)
+        recall = StoredScores(step, named, criterion, repr(budget))
+        calibration = calibrate(
+            model, dataset, named, settings, step,
+            budget=budget, fpr=fpr, criterion=criterion, sets=sets, production=production, recall=recall,
+        )  # fmt: skip
+        recorded = {"asked": recall.asked}
+    detector = calibration.detector(fpr, criterion)
     step.name_run(str(detector.fitted))
     with step.output("detector") as writer:
         write_detector(writer, calibration, detector.thresholds)
-        writer.settings |= {"fpr": request.fpr if criterion == "fpr" else None, "criterion": criterion} | recorded
+        writer.settings |= {"fpr": fpr if criterion == "fpr" else None, "criterion": criterion} | recorded
         writer.results["calibration_fpr"] = float(detector.thresholds.flags(calibration.scores).double().mean())
     return Outcome(writer.results, _tables(detector, writer.results["calibration_fpr"]))
 
@@ -79,7 +108,8 @@ def _tables(detector: "Detector", flagged: float) -> list[Table]:
     thresholds, scorer = detector.thresholds, detector.fitted.scorer
     lower = f"{thresholds.lower:.3g} " if thresholds.lower_count else "up "
     rows: list[list[object]] = [["method", detector.fitted], ["benign scores", f"{lower}to {thresholds.upper:.3g}"]]
-    rows += [["layers", ", ".join(detector.fitted.layers)]] * bool(detector.fitted.layers)
+    if detector.fitted.layers:
+        rows.append(["layers", ", ".join(detector.fitted.layers)])
     rows += [["calibration images", f"{len(thresholds.reference)}, of which {flagged:.2%} lie outside"]]
     rows += [["false-positive rate", f"at most {thresholds.fpr_bound:.2%}, with 95% confidence"]]
     tables = [Table("Detector", ["", ""], rows)]

@@ -46,7 +46,8 @@ def demo(
     started, root = time.perf_counter(), context.find_root().command
     out = out or home_path(store) / "demo.html"
     check_unedited(out, home_path(store), "report")
-    common = ["--store", str(store), "--seed", str(seed), "--json"] + ["--no-track"] * no_track + ["--quiet"] * quiet
+    common = ["--store", str(store), "--seed", str(seed), "--json", "--no-track" if no_track else "--track"]
+    common += ["--quiet"] if quiet else []
 
     def step(*arguments: str) -> dict[str, Any]:
         if not quiet:

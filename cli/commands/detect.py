@@ -69,6 +69,7 @@ def detect(
     import torch
 
     from traso.detect import detection
+    from traso.evaluation.gates import Gates
     from traso.rates import Rate
     from traso.store.kinds.detections import write_detections
 
@@ -76,14 +77,15 @@ def detect(
         check_unedited(csv_file, step.store.root, "file of verdicts")
     if pixel_range and not images and "pixel_range" not in step.asked.from_file:
         raise InputError("--pixel-range goes with --images. A dataset keeps the one that import-data was given.")
-    options.check_fractions(max_flagged_rate=max_flagged_rate)
+    gates = Gates(max_flagged_rate=max_flagged_rate)
     detector = step.inputs.detector(required=True)
     assert detector is not None
     subjects = _subjects(step, images, detector.shape, options.pixel_range(pixel_range))
     step.name_run(f"{', '.join(subjects)} with {detector.fitted.method.name}")
     for subject in subjects.values():
         detection.check_shape(detector, subject.images)
-    runtime, verdicts = step.runtime(next(iter(subjects.values())).images, labelled=False), {}
+    model, verdicts = step.inputs.model, {}
+    runtime = step.runtime(model, next(iter(subjects.values())).images, detector.reading_of(model))
     for label, subject in subjects.items():
         found = detection.detect(runtime, detector, subject.images, step.progress)
         found = replace(found, source_index=subject.indices())
@@ -96,7 +98,7 @@ def detect(
         write_detections(writer, verdicts, names, errors)
     sides = detection.side_names(detector.fitted.method.name)
     if csv_file:
-        rows = _csv_rows(verdicts, names, step.inputs.model.card.classes, sides)
+        rows = _csv_rows(verdicts, names, model.card.classes, sides)
         if step.asked.skips_broken or unread:
             rows = ([*row, error] for row, error in zip(rows, ["error", *errors], strict=True))
         with step.file(csv_file) as draft:
@@ -104,16 +106,10 @@ def detect(
             note_written(draft, step.store.root)
             # It may have been edited while the images were judged.
             check_unedited(csv_file, step.store.root, "file of verdicts")
-    shown = [1, -1, *[detection.UNREAD] * bool(unread)]
-    counts = [
-        [label, Rate.of(found.flagged), *(int((found.side == side).sum()) for side in shown)]
-        for label, found in verdicts.items()
-    ]
-    unmet = [
-        f"of {label}, {Rate.of(found.flagged)} are flagged, above {max_flagged_rate:.2%}."
-        for label, found in verdicts.items()
-        if max_flagged_rate is not None and found.flagged.double().mean() > max_flagged_rate
-    ]
+    shown = [1, -1, detection.UNREAD] if unread else [1, -1]
+    flagged = {label: Rate.of(found.flagged) for label, found in verdicts.items()}
+    counts = [[label, flagged[label], *(int((own.side == s).sum()) for s in shown)] for label, own in verdicts.items()]
+    unmet = list(gates.unmet_by_verdicts(flagged))
     header = ["images", "flagged", *(sides[side] for side in shown)]
     return Outcome(writer.results, [Table(f"Verdicts of {detector.fitted}", header, counts)], unmet)
 

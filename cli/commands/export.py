@@ -61,7 +61,7 @@ def export(
     is_folder = form in _FOLDERS.values()
     replaceable = out.is_dir() and not any(out.iterdir()) if is_folder else out.is_file() and overwrite
     if out.exists() and not replaceable:
-        fix = "Use another name" + ", or add --overwrite" * (out.is_file() and not is_folder)
+        fix = "Use another name, or add --overwrite" if out.is_file() and not is_folder else "Use another name"
         raise InputError(f"{out} exists, so it is left alone. {fix}.")
     check_writable(out)
     write = {"model": exporting.export_weights, "adversarial": exporting.export_set, "detector": exporting.export_guard}

@@ -58,7 +58,7 @@ def import_data(
         write_dataset(writer, dataset, step.progress)
     metrics = {"n": sum(writer.results.values()), **writer.results, "classes": len(dataset.classes)}
     rows: list[list[object]] = [[f"{name} images", len(split)] for name, split in dataset.splits.items()]
-    shown = ", ".join([*dataset.classes[:5], *["…"] * (len(dataset.classes) > 5)])
+    shown = ", ".join([*dataset.classes[:5], "…"] if len(dataset.classes) > 5 else dataset.classes)
     rows += [["shape", "×".join(map(str, dataset.shape or ["mixed"]))]]
     rows += [["classes", f"{len(dataset.classes)}: {shown}" if dataset.classes else "none; the images have no labels"]]
     if skipped := sum(len(split.skipped) for split in dataset.splits.values()):

@@ -34,18 +34,15 @@ def optimize_strategy(
 
     Example: traso optimize-strategy --model model.h5 --data cifar10 --generations 5
     """
-    from traso.search.optimize import search_once
     from traso.search.rules import SearchSize, single_search_rules
+    from traso.steps.optimize_strategy import optimize_strategy
+    from traso.steps.request import Budgets
     from traso.store.kinds.strategy import write_strategy
-    from traso.training.validation import training_images
 
     rules = single_search_rules(preset).told(options.numbers(fitness_weights), eps_floor, engine)
     size = SearchSize(population, generations, probe_size)
-    (budget,) = step.inputs.budgets([] if eps is None else [eps], norm)
-    images = training_images(step.inputs.model, step.inputs.dataset)[0].sample(step.limit, step.seed)
-    probe = images.sample(probe_size, step.seed)
-    step.name_run(str(budget))
-    search = search_once(step.runtime(probe), probe, budget, lr, rules, size, step.seed, step.progress)
+    budget = Budgets([] if eps is None else [eps], norm).one(step.inputs.model)
+    search = optimize_strategy(step.inputs.model, step.inputs.dataset, budget, size, rules, lr, step)
     if not step.team.is_main_process:
         return None
     with step.output("strategy") as writer:

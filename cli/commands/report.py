@@ -69,6 +69,6 @@ def _chosen(step: "Step", references: list[str]) -> list["Artifact"]:
     found = (step.store.of_experiment(experiment) if experiment else step.store.newest_first())[::-1]
     step.store.check_all_read("the figures could be too high without it")
     if not found:
-        where = f"of the experiment {experiment!r} " * bool(experiment)
+        where = f"of the experiment {experiment!r} " if experiment else ""
         raise InputError(f"There are no artifacts {where}in {step.store.root}. Name some, or a --store.")
     return found

@@ -47,9 +47,7 @@ def sweep(
         raise InputError(f"--plot takes the name of a file that ends in {', '.join(_FORMATS)}.")
     if plot:
         check_writable(plot)
-    images, sets = step.inputs.test_images().sample(step.limit, step.seed), step.inputs.sets()
-    step.name_run(f"{len(transforms)} transformations")
-    found = sweeping.sweep(step.runtime(images), transforms, images, sets, examples, step.seed, step.progress)
+    found = sweeping.sweep(step.inputs.model, step.inputs.dataset, transforms, step.inputs.sets(), examples, step)
     families = list(found[transforms[0]].families)
     with step.output("sweep") as writer:
         write_sweep(writer, found)

@@ -2,15 +2,14 @@
 
 import logging
 import time
-from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Option
 
 from traso.cli.framework import options
 from traso.cli.framework.frame import Outcome, step_command
 from traso.cli.output.terminal import Table, percent
-from traso.errors import InputError, check_choice
+from traso.errors import InputError
 
 if TYPE_CHECKING:
     from traso.cli.framework.step import Step
@@ -21,6 +20,12 @@ log = logging.getLogger(__name__)
 _MODEL, _PARTS, _RECIPE, _SEARCH = "Model", "Method", "Recipe", options.SEARCH
 _METHODS = "traso, standard, pgd-at, pgd-at-linear, trades, mart, fat, gairat, mail, rift or n-fgsm."
 _SIZED = "By default sized to the run."
+# The options that go to the step as they are.
+_SETTINGS = (
+    "attack_eps", "steps", "step_size", "loss", "attack_schedule", "weight_averaging", "awp", "label_smoothing",
+    "warm_up", "balance", "epochs", "lr", "schedule", "weight_decay", "augment", "flips", "search_every", "population",
+    "generations", "probe_size", "tolerance", "early_stop", "engine", "eps_floor",
+)  # fmt: skip
 
 
 def _option(help_text: str, panel: str, *names: str) -> Any:
@@ -108,104 +113,51 @@ def train(
 
     Example: traso train --data cifar10 --arch resnet18 --method traso --eps 8/255
     """
-    import torch
-
-    from traso.cli.framework.training_run import see_through, until
-    from traso.runtime.examination import Examination
-    from traso.search.strategy import Strategy
-    from traso.store.kinds.budgets import decode_budget
-    from traso.store.kinds.model import encode_recipe, stored_size, write_model, write_training
+    from traso.cli.framework.resuming import ResumableEpochs
+    from traso.models.classifier import seen_keys
+    from traso.steps.request import Budgets
+    from traso.steps.train import train
+    from traso.store.kinds.model import encode_recipe, write_model, write_training
     from traso.store.kinds.strategy import read_strategy, write_strategy
-    from traso.threats.table import STANDARD, choose_budgets
-    from traso.training.conclusion import conclude
-    from traso.training.methods import make_recipe
-    from traso.training.rift import start_training
-    from traso.training.validation import training_images
     from traso.usercode import names_file, read_reference
 
-    deadline = time.monotonic() + options.seconds(max_time)
-    progress, inputs = until(deadline, step.progress, step.team), step.inputs
-    model, fine_tuning = _starting_model(step, arch, input_size, new_head)
-    strategies = inputs.resolver.given("strategy") if method not in ("standard", "rift") else []
-    known = [decode_budget(strategy.settings["budget"]) for strategy in strategies] or [model.card.budget or STANDARD]
-    (budget,) = choose_budgets([] if eps is None else [eps], norm, known)
-    strategy = read_strategy(inputs.use(strategies[-1]), budget) if strategies else None
-    if (attack_eps, step_size, steps) != (None, None, None):
-        strategy = (strategy or Strategy.standard(budget)).told(attack_eps, step_size, steps)
-        if method == "traso" and attack_schedule is None:
-            log.info(
-                "The attack is given, so there is no search. To start one from it, add --attack-schedule adaptive."
-            )
-            attack_schedule = "fixed"
-    recipe = make_recipe(
-        method, preset, fine_tuning=fine_tuning, budget=budget, loss=loss, attack_schedule=attack_schedule,
-        strategy=strategy, label_smoothing=label_smoothing, weight_averaging=weight_averaging, awp=awp,
-        warm_up=warm_up, balance=balance,
-        epochs=epochs, batch_size=step.options.batch_size, lr=lr, schedule=schedule, weight_decay=weight_decay,
-        augment=augment, flips=False if flips is None and not inputs.dataset.flips else flips,
-        search_every=search_every, population=population, generations=generations, probe_size=probe_size,
-        tolerance=tolerance, early_stop=early_stop,
+    deadline, inputs = time.monotonic() + options.seconds(max_time), step.inputs
+    model, fine_tune = _starting_model(step, arch, input_size)
+    dataset, strategies = inputs.dataset, inputs.resolver.given("strategy")
+    # These two methods have no use for the strategy that a pipe may hold.
+    strategy = read_strategy(inputs.use(strategies[-1])) if strategies and method not in ("standard", "rift") else None
+    settings = {name: step.asked.values[name] for name in _SETTINGS}
+    settings |= {"strategy": strategy, "fitness_weights": options.numbers(fitness_weights) or None}
+    sources = [read_reference(arch)[0].fingerprint] if arch and names_file(arch) else []
+    run_epochs = ResumableEpochs(step, sources, fine_tuning=fine_tune)
+    trained = train(
+        model, dataset, Budgets([] if eps is None else [eps], norm), settings, step, method=method, preset=preset,
+        checkpoint=checkpoint, fine_tune=fine_tune, new_head=new_head, deadline=deadline, run_epochs=run_epochs,
     )  # fmt: skip
-    recipe = replace(recipe, rules=recipe.rules.told(options.numbers(fitness_weights), eps_floor, engine))
-    check_choice(checkpoint, recipe.checkpoints, "checkpoint")
-    of_search = (search_every, population, generations, probe_size, tolerance, fitness_weights, eps_floor)
-    if recipe.attack_schedule != "adaptive" and any(value is not None for value in of_search):
-        log.warning("This run has no search, so its options do nothing. --attack-schedule adaptive adds one.")
-    if not recipe.epochs and model.card.classes != inputs.model.card.classes:
-        raise InputError(
-            "RiFT needs a model that is trained on these classes. Fine-tune it with another --method first."
-        )
-    images, validation = training_images(model, inputs.dataset)
-    if fine_tuning and model is inputs.model:
-        # Refused now, if the pairing is wrong: the weights would learn it.
-        step.runtime(images)
-    seen = [images.keys, validation.keys, *([inputs.model_artifact.keys("seen_keys")] if fine_tuning else [])]
-    if "train" not in inputs.dataset.splits:
-        log.info("The data has no split, so a fifth is held out, and later steps test this model on it.")
-
-    settings = encode_recipe(recipe)
-    of_source = [read_reference(arch)[0].fingerprint] if arch and names_file(arch) else []
-    snapshot = step.snapshot(repr(model.card), settings, *model.card.neighbours.values(), *of_source)
-    saved = step.team.broadcast(snapshot.load() if step.team.is_main_process else {})
-    if resume:
-        step.begin(saved.get("run_id"))
-    step.name_run(f"{method} at {budget}, seed {step.seed}" + ("" if fine_tuning else f", {model.card.architecture}"))
-    # A snapshot has the weights, their average, the momentum and the checkpoints, and is written beside the last.
-    step.reserve(4 * stored_size(model), meanwhile=14 * stored_size(model))
-    images = images.sample(step.limit, step.seed)
-    training = start_training(
-        model, images, validation, recipe, options=step.options, seed=step.seed, progress=progress
-    )
-    finished = see_through(step, training, recipe.all_epochs, snapshot, saved)
-    finished = finished and not any(step.team.gather(time.monotonic() > deadline))
-    trained = conclude(training, checkpoint, model, validation, budget, step.options, step.progress, in_time=finished)
     if not step.team.is_main_process:
         return None
 
-    best = training.checkpoints[checkpoint]
-    if best.scores["val/balanced_clean_accuracy"] <= 0.02 + 1 / len(validation.labels.unique()):
-        log.warning("The trained model is no better than chance. Try a lower --lr or --eps, or more --epochs.")
+    best, budget, card = trained.checkpoints[checkpoint], trained.recipe.budget, cast("Classifier", trained.model).card
     with step.output("model") as writer:
-        card, examination = replace(model.card, budget=budget), Examination.of(trained, validation)
-        write_model(writer, card, best.weights, examination, torch.cat(seen).unique())
-        write_training(writer, training, checkpoint)
-        writer.settings["recipe"] = settings
-    if training.searches:
+        write_model(writer, card, best.weights, trained.examination, seen_keys(trained.model))
+        write_training(writer, trained, checkpoint)
+        writer.settings["recipe"] = encode_recipe(trained.recipe)
+    if trained.searches:
         with step.output("strategy", label="strategy") as writer:
-            write_strategy(writer, training.searches, budget)
-    if finished and not resume:
-        snapshot.discard()
-    metrics: dict[str, float] = {"epochs": len(training.history), "finished": finished, "diverged": training.diverged}
-    metrics |= {"checkpoint_epoch": best.epoch, **best.scores}
-    return Outcome(metrics, [_checkpoint_table(training.checkpoints, checkpoint, str(budget), finished)])
+            write_strategy(writer, trained.searches, budget)
+    if trained.finished and not resume:
+        run_epochs.snapshot.discard()
+    # The chosen checkpoint's figures come after the curve, so that they are the run's latest.
+    step.last_epoch = len(trained.history) + 1
+    metrics = {"epochs": len(trained.history), "finished": trained.finished, "diverged": trained.diverged}
+    table = _checkpoint_table(trained.checkpoints, checkpoint, str(budget), trained.finished)
+    return Outcome({**metrics, "checkpoint_epoch": best.epoch, **best.scores}, [table])
 
 
-def _starting_model(
-    step: "Step", arch: str | None, input_size: str | None, new_head: bool | None
-) -> tuple["Classifier", bool]:
-    """The model, and whether it is one to fine-tune."""
+def _starting_model(step: "Step", arch: str | None, input_size: str | None) -> tuple["Classifier", bool]:
+    """Load or build the model, and say whether it is one to fine-tune."""
     from traso.store import trust
-    from traso.training.fresh import default_architecture, fresh_model, model_to_fine_tune
+    from traso.training.fresh import default_architecture, fresh_model
 
     inputs = step.inputs
     if arch and inputs.resolver.is_named("model"):
@@ -214,7 +166,7 @@ def _starting_model(
         if input_size:
             raise InputError("A model keeps its input size when it is fine-tuned. Set it with import-model.")
         log.info("Fine-tuning %s. For a new model, give --arch.", inputs.model_artifact.name)
-        return model_to_fine_tune(inputs.model, inputs.dataset, step.seed, new_head=new_head), True
+        return inputs.model, True
     spec = arch or default_architecture(inputs.dataset)
     model, source = fresh_model(spec, inputs.dataset, options.shape(input_size), step.seed)
     if source:

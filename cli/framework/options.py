@@ -41,12 +41,6 @@ def numbers(values: list[str] | str | None) -> list[float]:
     return [parse_number(word) for word in words(values)]
 
 
-def check_fractions(**values: float | None) -> None:
-    for name, value in values.items():
-        if value is not None and not 0 <= value <= 1:
-            raise InputError(f"--{name.replace('_', '-')} is a fraction from 0 to 1, such as 0.45; got {value:g}.")
-
-
 def shape(text: str | None) -> tuple[int, int, int] | None:
     if text is None:
         return None

@@ -2,27 +2,35 @@
 
 import platform
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from traso import __version__
 from traso.callbacks import Journal, Progress
 from traso.cli.framework.inputs import Inputs
 from traso.cli.framework.invocation import Invocation
+from traso.cli.framework.model_import import import_command
 from traso.cli.framework.run_record import log_outputs
 from traso.cli.framework.startup import importing
 from traso.cli.output.naming import labelled_path, model_name
 from traso.data.images import Images
 from traso.disk import check_space, check_writable
 from traso.errors import InputError
+from traso.models.outputs import Reading
 from traso.runtime import Runtime, RuntimeOptions
+from traso.runtime.examination import Examination
 from traso.runtime.team import Team
+from traso.steps.context import Context
 from traso.store.hdf5.artifact import Artifact
 from traso.store.hdf5.writer import Writer
+from traso.store.kinds.examinations import keep_examination
 from traso.store.tracking.tracker import Tracker
 from traso.store.versions import installed_versions
 from traso.store.workspace.catalog import Store, check_destination, note_use
@@ -31,27 +39,30 @@ from traso.store.workspace.scratch import Workspace
 from traso.store.workspace.snapshots import Snapshot
 
 
-class Step:
+class Step(Context):
+    """The context in which a command runs its step: tracked, resumable, and in a store."""
+
+    options: RuntimeOptions
+
     def __init__(self, asked: Invocation, piped: dict[str, list[Path]], progress: Progress, team: Team) -> None:
-        self.asked, self.progress, self.team, values = asked, progress, team, asked.values
-        self.seed: int = values["seed"]
-        self.limit: int | None = values.get("limit")
-        how = [values.get(key, "auto") for key in ("device", "precision")]
-        self.options = RuntimeOptions(how[0], how[1], values.get("batch_size"), values.get("compiled"), team)
+        self.asked, self.team, values = asked, team, asked.values
+        device, precision = (values.get(key, "auto") for key in ("device", "precision"))
+        options = RuntimeOptions(device, precision, values.get("batch_size"), values.get("compiled"), team)
+        super().__init__(values["seed"], options, progress, values.get("limit"))
         self.store = Store(values["store"])
         self.workspace = Workspace(self.store.root)
-        self.tracker, self.inputs = Tracker(self.store.root, self.workspace.draft), Inputs(self, values, piped)
-        self.inputs.resolver.experiment = asked.experiment
+        self.tracker = Tracker(self.store.root, self.workspace.draft)
+        self.inputs = Inputs(asked, piped, self.store, progress, self.writing)
         self.outputs: list[Artifact] = []
         self.files: list[Path] = []  # what it wrote besides
         self.inherited: dict[str, list[str]] = {}  # lineage of the outputs that is known only by its digests
         self.last_epoch = 0  # the MLflow step of the final metrics
         self._out: Path | None = values["out"] if asked.writes else None
-        self._title, self._started = asked.command, _now()
+        self._title, self._started, self._journals = asked.command, _now(), ExitStack()
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """One MLflow run, which ends with the status that the step really had."""
+        """Run the step as one MLflow run, which ends with the status that the step really had."""
         if self._out:
             check_destination(self._out, str(self.asked.writes))
             check_writable(self._out)
@@ -60,7 +71,8 @@ class Step:
             status: Status = "FAILED"
             try:
                 self._open()
-                yield
+                with self._journals:
+                    yield
                 log_outputs(self.tracker, self.outputs, self.store)
                 status = "FINISHED"
             except KeyboardInterrupt:
@@ -98,16 +110,24 @@ class Step:
         how = [self.seed, self.limit, self.options.precision]
         return self.workspace.snapshot([self.asked.command, self._agreed_inputs(), *how, *job])
 
-    def runtime(self, images: Images, *, labelled: bool = True) -> Runtime:
+    def runtime(self, model: nn.Module, images: Images, reading: Reading | None = None, classes: int = 0) -> Runtime:
+        """Make the input model ready. If it could not be examined without data, it is now, and the store keeps that."""
         self.reserve(0)
-        runtime = self.inputs.runtime(images, self.options, labelled=labelled)
+        if reading is None and (card := self.inputs.model.card).reading is None:
+            examination = Examination.of(model, images, classes)
+            keep_examination(self.store.root, self.inputs.model_artifact, examination, self.workspace.draft())
+            self.inputs.model.card = replace(card, reading=examination.reading)
         self._agreed_inputs()
-        return runtime
+        return super().runtime(model, images, reading)
 
-    def journal(self, runtime: Runtime, *job: object) -> AbstractContextManager[Journal]:
-        """Lets the same command, on the same inputs, go on from where it was killed."""
+    def journal(self, runtime: Runtime, *job: object) -> Journal:
+        """Let the same command, on the same inputs, go on from where it was killed. It is kept until all is saved."""
         how = [repr(self.options), str(runtime.device), runtime.block_size, self.versions]
-        return self.workspace.journal([self.asked.command, self._agreed_inputs(), self.seed, how, *job])
+        key = [self.asked.command, self._agreed_inputs(), self.seed, how, *job]
+        return self._journals.enter_context(self.workspace.journal(key))
+
+    def spell(self, facts: Mapping[str, Any]) -> str:
+        return import_command(self.inputs.model_artifact, facts)
 
     @cached_property
     def versions(self) -> dict[str, str]:
@@ -132,7 +152,7 @@ class Step:
 
     @contextmanager
     def output(self, kind: str, *, label: str = "") -> Iterator[Writer]:
-        """One of the step's results, made from all its inputs. `label` tells several apart in `--out`'s name."""
+        """Write one of the step's results, made from all its inputs. `label` tells several apart in `--out`'s name."""
         # First, so that the store never holds a result without what it was made from.
         for source in self.inputs.used:
             if source.spec.adopted:

@@ -116,7 +116,7 @@ def _write_pngs(step: "Step", folder: Path, stored: AdversarialSet, before: Arra
     if len(clean) < len(stored.images) or clean.shape != stored.images.shape:
         raise InputError(f"{stored.name} is not of this model's test images. Attack them again.")
     runtime, budget, after = (
-        step.runtime(clean, labelled=False),
+        step.runtime(step.inputs.model, clean),
         replace(stored.budget, quantize=True),
         Collected(len(clean)),
     )

@@ -46,6 +46,8 @@ def percent(fraction: float | None) -> str | None:
 
 
 def say(message: str) -> None:
+    """Print a message on stderr. An argument in backticks, such as `max_passes`, is shown as its option."""
+    message = re.sub(r"`([a-z_]+)`", lambda found: "--" + found[1].replace("_", "-"), message)
     # A log file may be on the disk that is full.
     with suppress(OSError):
         stderr.print(plain(message), soft_wrap=True)

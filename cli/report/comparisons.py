@@ -5,8 +5,6 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-import torch
-
 from traso.cli.output.naming import told_apart
 from traso.cli.report import tables
 from traso.cli.report.collection import Collection
@@ -68,7 +66,7 @@ def _table(kind: str, scope: Scope, sample: str, entries: Sequence[_Entry], foun
         # A seed on which no attack succeeded has no share of successes that were caught.
         counted = {name: [value for value in own if getattr(value, "total", 1)] for name, own in figures.items()}
         doubts = list(dict.fromkeys(doubt for entry in alike for doubt in entry.doubts))
-        marks = tables.WEAK * any(entry.is_weak for entry in alike) + tables.UNRELIABLE * bool(doubts)
+        marks = (tables.WEAK if any(entry.is_weak for entry in alike) else "") + (tables.UNRELIABLE if doubts else "")
         name = (found.family if alike[1:] else found.member)(alike[0].model)
         detector = found.detectors_name([entry.detector for entry in alike if entry.detector])
         cells = {name: Cell(own) for name, own in counted.items() if own}
@@ -79,7 +77,7 @@ def _table(kind: str, scope: Scope, sample: str, entries: Sequence[_Entry], foun
 
 
 def _accuracies(measured: Sequence[Measurement], everything: Sequence[Measurement]) -> list[_Entry]:
-    """A model that was evaluated more than once has the lowest of each figure."""
+    """Collect each model's accuracies. One that was evaluated more than once has the lowest of each."""
     headings, entries = _headings(attack for each in measured for attack in each.attacks.values()), []
     for model, own in _grouped(measured, lambda each: each.model).items():
         result, scope = own[-1].whole, own[-1].scope
@@ -90,14 +88,14 @@ def _accuracies(measured: Sequence[Measurement], everything: Sequence[Measuremen
             # An example within this budget counts, whichever evaluation of these images found it.
             others = [each for each in everything if (each.model, each.scope.images) == (model, scope.images)]
             usable = [each.whole for each in others if each in own or each.whole.budget.quantize >= budget.quantize]
-            robust = torch.stack([each.robust(budget) for each in usable]).all(0)
+            robust = result.with_columns([c for each in usable for c in each.columns.values()]).robust(budget)
             figures[tables.WORST], balanced[tables.BALANCED_WORST] = Rate.of(robust), result.balanced(robust)
         entries.append(_judged(_Entry(model, figures | (balanced if are_unequal(result.labels) else {})), own))
     return entries
 
 
 def _detections(measured: Sequence[Measurement], found: Collection) -> list[_Entry]:
-    """All the evaluations of one detector count as one."""
+    """Collect each detector's figures. All its evaluations count as one."""
     headings = _headings(attack for each in measured for attack in each.attacks.values())
     entries: dict[tuple[str, str], _Entry] = {}
     for detector in found.of_kind("detector"):
@@ -106,7 +104,7 @@ def _detections(measured: Sequence[Measurement], found: Collection) -> list[_Ent
         if not own or not (report := in_report(own[0].whole.keys, detector.keys("calibration/keys"))).any():
             continue
         columns = [(headings[attack], column) for each in own for attack, column in each.columns]
-        together = replace(own[0].whole, columns={str(n): column for n, (_, column) in enumerate(columns)})
+        together = own[0].whole.with_columns([column for _, column in columns])
         done = performance(together, thresholds := read_thresholds(detector), report)
         figures: dict[str, Rate | float] = {tables.FALSE_ALARMS: done.fpr, tables.PROMISED: thresholds.fpr_bound}
         figures[tables.ACCEPTED] = done.accepted
@@ -116,7 +114,8 @@ def _detections(measured: Sequence[Measurement], found: Collection) -> list[_Ent
             figures[tables.KNOWING], fooled = max(samples, key=lambda rates: (rates[0].total, rates[0].count))
             figures |= {tables.OF_SAMPLE: fooled} if columns else {}
         entry = _judged(_Entry(own[0].model, figures, detector), own)
-        entry.doubts += [_HIDDEN] * any(each.hid_from_adaptive for each in own)
+        if any(each.hid_from_adaptive for each in own):
+            entry.doubts.append(_HIDDEN)
         # The same detector calibrated again is no further seed of the model.
         key = entry.model, found.detector_family(detector)
         entries[key] = max(entry, entries.get(key, entry), key=lambda e: (not e.is_weak, tables.KNOWING in e.figures))
@@ -124,7 +123,7 @@ def _detections(measured: Sequence[Measurement], found: Collection) -> list[_Ent
 
 
 def _judged(entry: _Entry, measured: Sequence[Measurement]) -> _Entry:
-    """A thorough attack that went well settles the doubts of a simple one."""
+    """Mark an entry as weak or in doubt. A thorough attack that went well settles the doubts of a simple one."""
     thorough = [each for each in measured if each.is_thorough]
     doubts = min((each.doubts for each in thorough or measured), key=len)
     return replace(entry, is_weak=bool(measured[0].budget) and not thorough, doubts=doubts)

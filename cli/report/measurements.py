@@ -63,12 +63,12 @@ class Measurement:
 
     @property
     def doubts(self) -> list[str]:
-        """About the model's own figures."""
+        """The reasons to doubt the model's own figures."""
         # The report works these two out anew, from all the evaluations of a model.
         findings = [own for key, own in self.whole.findings.items() if key not in ("not_attacked", "without_ensemble")]
         found = [own.text for own in findings if own.unreliable]
         attacked = any(column.budget.bounded and _TRANSFER not in name for (name, _), column in self.columns)
-        return found + [FINDINGS["not_attacked"].text] * (bool(self.budget) and not attacked)
+        return [*found, FINDINGS["not_attacked"].text] if self.budget and not attacked else found
 
     @property
     def hid_from_adaptive(self) -> bool:
@@ -108,7 +108,7 @@ def _of_evaluation(artifact: Artifact, found: Collection) -> Iterator[Measuremen
 
 
 def _attacks(artifact: Artifact, result: Evaluation, found: Collection) -> dict[str, AttackKey]:
-    """The attacks that it ran come first, and then its sets."""
+    """Name the attack behind each column. Those that it ran come first, and then its sets."""
     sets = {stored.digest: stored for stored in found.of_kind("adversarial")}
     described = [attack_of(attack) for attack in artifact.settings["attacks"]]
     attacks = dict(zip(result.columns, described, strict=False))
@@ -117,7 +117,7 @@ def _attacks(artifact: Artifact, result: Evaluation, found: Collection) -> dict[
         stored, name = sets.get(digest), label.partition("/")[0].removeprefix("transfer-")
         name, facts = attack_of(stored.settings["attack"]) if stored else (name, "{}")
         source = found.member(stored.inputs["model"][0]) if stored else "another model"
-        attacks[label] = (name + (_TRANSFER + source) * label.startswith("transfer-"), facts)
+        attacks[label] = (name + _TRANSFER + source if label.startswith("transfer-") else name, facts)
     return {label: attacks.get(label, (label, "{}")) for label in result.columns}
 
 

@@ -67,11 +67,11 @@ def _card(table: Comparison, row: Row, guards: Sequence[tuple[Comparison, Row]])
     where, guard = max(reversed(guards), key=fullness) if guards else (table, None)
     about = [guard.detector] if guard else []
     count = len({own.detector for _, own in guards})
-    about += [f"one of {count} here"] * (count > 1)
+    about += [f"one of {count} here"] if count > 1 else []
     about += [guard.model] if guard and guard.models != row.models else []
-    about += [_scope(where)] * (where.scope != table.scope)
+    about += [_scope(where)] if where.scope != table.scope else []
     answers = [_how_robust(table, row), _how_sure(row), _with_detector(guard, "; ".join(about)), _knowing(guard)]
-    return Card(row.model, _scope(table) + f", {row.seeds} seeds" * (row.seeds > 1), answers)
+    return Card(row.model, f"{_scope(table)}, {row.seeds} seeds" if row.seeds > 1 else _scope(table), answers)
 
 
 def _scope(table: Comparison) -> str:
@@ -101,8 +101,9 @@ def _how_sure(row: Row) -> Answer:
         )
     if names.WEAK in row.marks:
         return Answer("How sure?", figure, f"{text} Only simple attacks were run, which can flatter a model.", True)
-    bound = " Attacks give an upper bound: a stronger one could lower it." * (names.WORST in row.cells)
-    return Answer("How sure?", figure, text + bound)
+    if names.WORST in row.cells:
+        text += " Attacks give an upper bound: a stronger one could lower it."
+    return Answer("How sure?", figure, text)
 
 
 def _with_detector(guard: Row | None, which: str) -> Answer:
@@ -115,7 +116,8 @@ def _with_detector(guard: Row | None, which: str) -> Answer:
     if names.SLIPPED not in cells:
         return Answer(question, "Not measured", f"No attack met the detector ({which}). {cost}")
     text = f"of right answers are made wrong and go unflagged, without and with the detector ({which}). {cost}"
-    text += " Only simple attacks met it." * (names.WEAK in guard.marks)
+    if names.WEAK in guard.marks:
+        text += " Only simple attacks met it."
     figure = f"{_percent(cells[names.FOOLED])} → {_percent(cells[names.SLIPPED])}"
     return Answer(question, figure, text, bool(guard.marks))
 

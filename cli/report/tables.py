@@ -98,7 +98,7 @@ class Comparison:
     @property
     def caption(self) -> str:
         marks = [f"{mark} {text}" for mark, text in MARKS.items() if any(mark in row.marks for row in self.rows)]
-        seeds = ["± is the standard deviation over seeds."] * any(row.seeds > 1 for row in self.rows)
+        seeds = ["± is the standard deviation over seeds."] if any(row.seeds > 1 for row in self.rows) else []
         return " ".join([CAPTIONS[self.kind], *seeds, *marks])
 
     def grid(self) -> list[list[str]]:

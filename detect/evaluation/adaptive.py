@@ -16,6 +16,7 @@ from traso.attacks.pgd_loop import AttackState, StepRule, pgd_loop
 from traso.attacks.task import Task
 from traso.detect.detector import Detector
 from traso.detect.detectors.view import View, measure
+from traso.detect.evaluation.performance import undetected
 from traso.errors import InputError
 from traso.runtime.agreement import input_gradient
 from traso.runtime.devices import true_float32
@@ -79,8 +80,8 @@ class _Search:
         if len(places):
             task, images = self._task[places], self._task[places].project_and_round(images)
             logits = self._runtime.logits(images)
-            flagged = self._detector.thresholds.flags(self._detector.scores(self._runtime, images, logits))
-            through = task.is_adversarial(logits) & ~flagged.to(images.device)
+            scores = self._detector.scores(self._runtime, images, logits)
+            through = undetected(task.is_adversarial(logits), scores, self._detector.thresholds)
             self.best[places[through]], self.evaded[places[through]] = images[through], True
 
     def run(self, stage: Stage, places: Tensor, steps: int) -> None:

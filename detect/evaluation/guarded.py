@@ -1,12 +1,13 @@
 """A model and its detector under attack, also by an attacker who knows the detector."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from traso.attacks.findings import explain
 from traso.attacks.methods import Attack
@@ -14,17 +15,22 @@ from traso.attacks.verify import Arrays, Block, take_findings
 from traso.callbacks import Journal, Progress, no_journal, no_progress
 from traso.data.images import Images
 from traso.data.splits import split_size_for
-from traso.detect.detection import check_shape
+from traso.detect.detection import check_shape, detect
 from traso.detect.detector import Detector
 from traso.detect.evaluation.adaptive import adaptive_method
-from traso.detect.evaluation.performance import Performance, in_report, performance
+from traso.detect.evaluation.performance import Performance, in_report, performance, undetected
 from traso.errors import InputError
 from traso.evaluation.result import Evaluation
-from traso.evaluation.run import AdversarialSet, evaluate
+from traso.evaluation.run import evaluate
 from traso.rates import Rate
 from traso.runtime import Runtime
+from traso.steps.attack import SetStream, attack
+from traso.steps.context import Context, Data, paired_runtime
+from traso.steps.evaluate import EvaluationRequest, log_findings, plan_evaluation
+from traso.steps.request import AttackRequest, fingerprint
 from traso.threats.threat import Threat
 
+log = logging.getLogger(__name__)
 # Multiply-adds of one forward pass over the default sample, which has from 20 to 100 images.
 _WORK = {"cpu": 1e10, "cuda": 1e12, "mps": 1e11}
 _FEWEST, _MOST = 20, 100
@@ -59,25 +65,51 @@ class GuardedEvaluation:
         return found
 
 
+def attack_guarded(
+    model: nn.Module, detector: Detector, data: Data, request: AttackRequest, context: Context
+) -> Iterator[SetStream]:
+    """Run the attack step with one more attack to choose from: the one that knows the detector."""
+    request = replace(request, more={"adaptive": adaptive_method(detector)})
+    for stream in attack(model, data, request, context, detector.reading_of(model)):
+        check_shape(detector, stream.images)
+        yield stream
+
+
+def undetected_rate(runtime: Runtime, detector: Detector, examples: Images, success: Tensor, attempted: Tensor) -> Rate:
+    """Measure how much of a finished set gets through, on the report part."""
+    through = undetected(success, detect(runtime, detector, examples).distance, detector.thresholds)
+    return Rate.of(through[attempted & in_report(examples.keys, detector.seen_keys)])
+
+
 def evaluate_guarded(
-    runtime: Runtime,
+    model: nn.Module,
     detector: Detector,
-    images: Images,
-    attacks: Sequence[Attack],
-    budgets: Sequence[Threat],
-    sets: Sequence[AdversarialSet] = (),
+    data: Data,
+    request: EvaluationRequest,
+    context: Context,
     adaptive_limit: int | None = None,
-    **how: Any,
 ) -> GuardedEvaluation:
-    """`how` is the seed, the progress and the journal."""
+    """Run the evaluation step with the detector's figures, and attack both on `adaptive_limit` report images."""
+    request = replace(request, more={"adaptive": adaptive_method(detector)})
+    images, attacks, budgets = plan_evaluation(model, data, request, context)
+    wants_none = request.attacks == ["none"] and request.gates.max_undetected_rate is None
+    if adaptive_limit is None and (request.names_adaptive or wants_none):
+        adaptive_limit = 0
+    context.name_run(f"{budgets[-1]} with {detector.fitted.method.name}")
     check_shape(detector, images)
+    runtime = paired_runtime(model, data, images, context, detector.reading_of(model))
     if not (report := in_report(images.keys, detector.seen_keys)).any():
         raise InputError(
             f"A detector's figures come from the report part, and none of these {len(images)} images is in it. "
             f"Give about {split_size_for(_FEWEST, 'report')} or more that it was not calibrated on."
         )
-    result = evaluate(runtime, images, attacks, budgets, sets, scorer=partial(detector.scores, runtime), **how)
+    journal = context.journal(runtime, fingerprint(attacks), repr(budgets), images.index.tolist(), adaptive_limit)
+    how: dict[str, Any] = {"seed": context.seed, "progress": context.progress, "journal": journal}
+    result = evaluate(runtime, images, attacks, budgets, request.sets, scorer=partial(detector.scores, runtime), **how)
     adaptive = evaluate_adaptive(runtime, detector, images, result, adaptive_limit, **how)
+    log_findings(result)
+    if adaptive and not adaptive.reliable:
+        log.warning("The adaptive attack is unreliable: the ensemble, from which it starts, left doubt.")
     return GuardedEvaluation(result, performance(result, detector.thresholds, report), adaptive)
 
 
@@ -92,7 +124,10 @@ def evaluate_adaptive(
     progress: Progress = no_progress,
     journal: Journal = no_journal,
 ) -> Adaptive | None:
-    """`ordinary` is the evaluation of `images`. The attacker also has its examples, so it never does worse."""
+    """Attack the model and the detector together, on a sample of the report part.
+
+    `ordinary` is the evaluation of `images`. The attacker also has its examples, so it never does worse.
+    """
     if count is None:
         count = int(min(max(_WORK[runtime.device.type] / max(1, runtime.cost.multiply_adds), _FEWEST), _MOST))
     budget = ordinary.budget
@@ -102,16 +137,15 @@ def evaluate_adaptive(
     slipped = torch.zeros_like(ordinary.correct)
     for column in ordinary.columns.values():
         assert column.scores is not None
-        slipped |= ordinary.broken_within(column, budget) & ~detector.thresholds.flags(column.scores)
+        slipped |= undetected(ordinary.broken_within(column, budget), column.scores, detector.thresholds)
     slipped = slipped[torch.isin(images.index, sample.index)]
-    attack = Attack("adaptive", adaptive_method(detector), budget)
+    knowing = Attack("adaptive", adaptive_method(detector), budget)
 
     def gets_through(source: Images) -> Arrays:
-        found = Block.of(runtime, source).attack(attack, seed, stop_early=True)
-        flagged = detector.thresholds.flags(detector.scores(runtime, found["images"], found["logits"]))
-        findings = explain(take_findings(found), len(source)).values()
-        in_doubt = any(finding.unreliable for finding in findings)
-        return {"slipped": found["success"].cpu() & ~flagged, "in_doubt": torch.tensor([in_doubt])}
+        found = Block.of(runtime, source).attack(knowing, seed, stop_early=True)
+        scores = detector.scores(runtime, found["images"], found["logits"])
+        doubt = torch.tensor([any(own.unreliable for own in explain(take_findings(found), len(source)).values())])
+        return {"slipped": undetected(found["success"].cpu(), scores, detector.thresholds), "in_doubt": doubt}
 
     def remembered(source: Images) -> Arrays:
         return journal(f"knowing the detector {int(source.index[0])}", partial(gets_through, source))

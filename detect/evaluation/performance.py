@@ -50,17 +50,23 @@ def in_report(keys: Tensor, calibrated_on: Tensor) -> Tensor:
     return in_part(keys, "report") & ~torch.isin(keys, calibrated_on)
 
 
+def undetected(wrong: Tensor, scores: Tensor, thresholds: Thresholds) -> Tensor:
+    """Mark the examples that get through: those that are wrong and unflagged."""
+    return wrong & ~thresholds.flags(scores).to(wrong.device)
+
+
 def performance(result: Evaluation, thresholds: Thresholds, report: Tensor) -> Performance:
-    """From an evaluation whose scorer was the detector's, on the rows that `report` marks."""
+    """Work out a detector's figures, from an evaluation that it scored, on the rows that `report` marks."""
     assert result.scores is not None
     clean, attempts = result.scores[report], report & result.correct
     slipped, fooled, attacks = torch.zeros_like(report), torch.zeros_like(report), {}
     for label, column in result.columns.items():
         assert column.scores is not None
-        successes, flagged = result.broken_by(column) & report, thresholds.flags(column.scores)
-        slipped, fooled = slipped | (successes & ~flagged), fooled | successes
-        auc = AUROC.of(*map(thresholds.suspicion, (clean, column.scores[successes]))) if successes.any() else None
-        attacks[label] = AttackPerformance(Rate.of(flagged[successes]), auc, Rate.of((successes & ~flagged)[attempts]))
+        successes = result.broken_by(column) & report
+        scores, through = column.scores[successes], undetected(successes, column.scores, thresholds)
+        slipped, fooled = slipped | through, fooled | successes
+        auc = AUROC.of(thresholds.suspicion(clean), thresholds.suspicion(scores)) if len(scores) else None
+        attacks[label] = AttackPerformance(Rate.of(thresholds.flags(scores)), auc, Rate.of(through[attempts]))
     alarms = thresholds.flags(clean)
     return Performance(
         Rate.of(alarms),

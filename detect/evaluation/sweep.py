@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from traso.attacks.suites import paper_detection
-from traso.callbacks import Progress
-from traso.data.images import Images
 from traso.data.splits import detector_part
 from traso.detect.calibration.fitting import Fitting
 from traso.detect.calibration.thresholds import Thresholds, ordered
@@ -18,8 +16,8 @@ from traso.detect.evaluation.curves import AUROC, roc_curve
 from traso.detect.transforms.table import KINDS, Transform
 from traso.errors import InputError, look_up
 from traso.evaluation.run import AdversarialSet
-from traso.runtime import Runtime
 from traso.sizes import parse_number
+from traso.steps.context import Context, Data, held_out_images, paired_runtime
 from traso.threats.table import STANDARD
 
 RULES = ("dual", "single", "two-sided")
@@ -30,14 +28,14 @@ _PAPER_STRENGTHS = ("translate:1..7", "bit-depth:1..7", "scale:1.1..2.3..0.2")
 
 @dataclass(frozen=True)
 class Distances:
-    """Under one transformation."""
+    """The distances of clean and adversarial images under one transformation."""
 
     reference: Tensor  # of clean images of the fit part, which fix the lower threshold
     clean: Tensor  # the rest are of the report part
     families: dict[str, Tensor]
 
     def suspicion(self, distances: Tensor, rule: str) -> Tensor:
-        """`dual` is the paper's curve: the lower threshold is fixed, and the upper one is swept."""
+        """Rank distances by a rule. `dual` is the paper's: the lower threshold is fixed, and the upper one swept."""
         thresholds = Thresholds.of(self.reference, max(1, round(_LOWER_TAIL * len(self.reference))), 1)
         if rule == "two-sided":
             return thresholds.suspicion(distances).double()
@@ -55,7 +53,7 @@ class Distances:
 
 
 def parse_sweep(specs: Sequence[str]) -> list[Transform]:
-    """A strength may be a range, FIRST..LAST or FIRST..LAST..STEP. By default, all that the paper tries."""
+    """Parse transformations whose strength may be a range, FIRST..LAST[..STEP]. By default, all the paper's."""
     variants = [f"{name}:{variant}".rstrip(":") for name, kind in KINDS.items() for variant in kind.variants]
     transforms = []
     for spec in specs or (*variants, *_PAPER_STRENGTHS):
@@ -74,15 +72,18 @@ def parse_sweep(specs: Sequence[str]) -> list[Transform]:
 
 
 def sweep(
-    runtime: Runtime,
+    model: nn.Module,
+    data: Data,
     transforms: Sequence[Transform],
-    clean: Images,
     sets: Sequence[AdversarialSet],
     examples: int,
-    seed: int,
-    progress: Progress,
+    context: Context,
 ) -> dict[Transform, Distances]:
-    """Against the sets, or else the paper's attacks on so many `examples` each."""
+    """Score each transformation against the sets, or else against the paper's attacks on so many `examples` each."""
+    seed, progress = context.seed, context.progress
+    clean = held_out_images(model, data).sample(context.limit, seed)
+    context.name_run(f"{len(transforms)} transformations")
+    runtime = paired_runtime(model, data, clean, context)
     fit = Fitting(runtime, partial(detector_part, clean, "fit"), seed=seed)
     report = Fitting(runtime, partial(detector_part, clean, "report"), sets, seed=seed, progress=progress)
     families = report.given if sets else report.by_family(paper_detection([STANDARD]), examples)

@@ -1,10 +1,9 @@
 """The `evaluation` artifact: every verdict behind the figures, and no images."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from traso.attacks.findings import FINDINGS, Finding
-from traso.attacks.methods import Attack
 from traso.data.dataset import MAX_CLASSES
 from traso.detect.evaluation.guarded import Adaptive
 from traso.evaluation.result import Column, Evaluation
@@ -47,11 +46,7 @@ def _layout(settings: Mapping[str, Any], arrays: Arrays) -> Layouts:
 
 
 def write_evaluation(
-    writer: Writer,
-    result: Evaluation,
-    attacks: Sequence[Attack],
-    metrics: Mapping[str, float | None],
-    adaptive: Adaptive | None,
+    writer: Writer, result: Evaluation, metrics: Mapping[str, float | None], adaptive: Adaptive | None
 ) -> None:
     clean = {"source_index": result.source_index, "source_key": result.keys, "labels": result.labels}
     writer.put_all("", clean | {"predictions": result.predictions})
@@ -67,7 +62,7 @@ def write_evaluation(
     if adaptive:
         writer.put_all("adaptive/", {"source_index": adaptive.source_index, "undetected": adaptive.slipped})
     writer.settings["columns"] = [{"label": k, "budget": encode_budget(c.budget)} for k, c in result.columns.items()]
-    writer.settings["attacks"] = [attack.describe() for attack in attacks]
+    writer.settings["attacks"] = result.attacks
     writer.settings["budgets"] = [encode_budget(budget) for budget in result.budgets]
     writer.results |= {**metrics, "findings": {key: finding.text for key, finding in result.findings.items()}}
 

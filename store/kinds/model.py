@@ -13,9 +13,10 @@ from traso.data.dataset import MAX_CLASSES
 from traso.data.pixels import Array
 from traso.errors import InputError, check_choice
 from traso.models.building import build
-from traso.models.classifier import Classifier, ModelCard
+from traso.models.classifier import Classifier, ModelCard, keep_seen_keys
 from traso.models.weights import State, load_weights
 from traso.runtime.examination import Examination
+from traso.steps.train import Trained
 from traso.store import trust
 from traso.store.hdf5.artifact import Artifact
 from traso.store.hdf5.layouts import Arrays, Layouts, each, require, under
@@ -24,9 +25,7 @@ from traso.store.hdf5.schema import Count, Digest, Number, Results, Schema, Shap
 from traso.store.hdf5.writer import Writer
 from traso.store.kinds.budgets import StoredBudget, decode_budget, encode_budget
 from traso.store.kinds.examinations import encode_examination, examination_in
-from traso.training.loop import Training
 from traso.training.recipe import Recipe
-from traso.training.rift import Rift
 
 # Written only where they are set, so that a model without them has the digest that it always had.
 _RARE = ("head", "neighbours", "pad", "output", "bgr", "exif", "resize_all", "class_order", "stated", "reading")
@@ -117,7 +116,7 @@ def write_model(
         writer.put("seen_keys", seen_keys)
 
 
-def write_training(writer: Writer, training: Training | Rift, chosen: str) -> None:
+def write_training(writer: Writer, training: Trained, chosen: str) -> None:
     checkpoints, history = training.checkpoints, training.history
     writer.settings["checkpoint"] = chosen
     writer.results["checkpoints"] = {name: {"epoch": c.epoch, **c.scores} for name, c in checkpoints.items()}
@@ -168,6 +167,7 @@ def read_model(artifact: Artifact, recall: trust.Recall = trust.recall, store: P
             continue
         model = Classifier(network, replace(card, reading=examination.reading if examination else None))
         if examination is None or examination.holds_for(model):
+            keep_seen_keys(model, artifact.keys("seen_keys"))
             return model
         depends_on = f"A file or a setting that {needed[1]} reads" if needed else "The library that builds it"
         fix = f", or add --trust and the {needed[1]} of an unchanged copy" if needed else ""

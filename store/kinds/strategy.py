@@ -1,13 +1,12 @@
 """The `strategy` artifact: every generation of every search."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from traso.data.pixels import Array
-from traso.search.strategy import FoundStrategy, Search, Strategy
+from traso.search.strategy import FoundStrategy, Search
 from traso.store.hdf5.artifact import Artifact
 from traso.store.hdf5.layouts import Arrays, Layouts, each, require, under
 from traso.store.hdf5.registry import Kind
@@ -36,8 +35,8 @@ def write_strategy(writer: Writer, searches: Sequence[Search], budget: Threat) -
     for number, search in enumerate(searches):
         writer.put_all(f"searches/{number}/", {"population": search.population, "fitness": search.fitness})
     records = [
-        {"epoch": s.epoch, "lr": s.lr, **asdict(s.best), "fitness": s.best_fitness, "evaluations": s.evaluations}
-        | {"noise": s.noise}
+        {"epoch": s.epoch, "lr": s.lr, "eps": s.best.eps, "step_size": s.best.step_size, "steps": s.best.steps}
+        | {"fitness": s.best_fitness, "evaluations": s.evaluations, "noise": s.noise}
         for s in searches
     ]
     writer.put_all("records/", {key: np.array([record[key] for record in records]) for key in records[0]})
@@ -45,11 +44,10 @@ def write_strategy(writer: Writer, searches: Sequence[Search], budget: Threat) -
     writer.results |= {key: value for key, value in records[-1].items() if key not in ("epoch", "lr")}
 
 
-def read_strategy(artifact: Artifact, budget: Threat) -> Strategy:
-    """Read the last search's strategy. For another budget than its own, it is scaled in proportion."""
+def read_strategy(artifact: Artifact) -> FoundStrategy:
+    """Read the result of the last search."""
     eps, step_size, steps = (artifact.arrays[f"records/{key}"][-1] for key in ("eps", "step_size", "steps"))
-    found = FoundStrategy(float(eps), float(step_size), round(float(steps)), decode_budget(artifact.settings["budget"]))
-    return found.scaled_to(budget, artifact.name)
+    return FoundStrategy(float(eps), float(step_size), round(float(steps)), decode_budget(artifact.settings["budget"]))
 
 
 def read_searches(artifact: Artifact) -> list[tuple[dict[str, float], Array]]:

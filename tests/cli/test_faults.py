@@ -109,7 +109,7 @@ def test_a_disk_that_fills_up_midway(cli, arrays):
 
 def test_too_little_room_is_found_before_the_work(cli, chain, monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda folder: SimpleNamespace(free=5_500_000))
-    monkeypatch.setattr("traso.attacks.verify.generate", pytest.fail)
+    monkeypatch.setattr("traso.steps.attack.generate", pytest.fail)
     result = cli("attack", "--model", chain["train"].output, "--eps", "0.1,0.2,0.3", track=True)
     assert (result.status, "this needs about" in result.stderr, query(cli.store, STATUSES)) == (1, True, [("FAILED",)])
 

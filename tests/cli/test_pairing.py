@@ -13,8 +13,10 @@ from torch.nn import functional as F
 
 import traso
 from traso import InputError
+from traso.data.images import Images
 from traso.data.labels import match_classes
 from traso.seeds import seeded
+from traso.steps.context import Context, paired_runtime
 
 NET = """from torch import nn
 def build():
@@ -155,13 +157,13 @@ def test_every_step_checks(step, cli, network, data):
     assert cli(*step, "--data", "data", after=imported(cli, network, *STATED)).refused("--class-order text")
 
 
-def test_a_right_pairing_costs_few_passes_and_its_adversarial_examples_are_no_wrong_one(network, data, monkeypatch):
+def test_a_right_pairing_costs_few_passes_and_its_adversarial_examples_are_no_wrong_one(network, data):
     model = traso.classifier(network, mean=MEAN, std=STD)
     examples = traso.attack(model, *data, "deepfool")["images"]
     bare = nn.Sequential(model)
     assert traso.evaluate(bare, examples, data[1], []).clean_accuracy.value < 0.1
-    monkeypatch.setattr("traso.evaluation.run.evaluate", lambda runtime, *rest, **how: runtime.passes["forward"])
-    assert traso.evaluate(bare, *data) < 300
+    images = Images.of(*data)
+    assert paired_runtime(bare, images, images, Context()).passes["forward"] < 300
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -80,21 +80,6 @@ def test_training_gives_a_harder_copy_of_the_same_class(digits_model, data):
         traso.train(model, loader, epoch=1)
 
 
-def test_each_step_gives_what_its_command_gives(cli, chain, data, digits):
-    path = chain["train"].output
-    model, guard = traso.load_model(path), traso.calibrate(traso.load_model(path), *data, transform="flip")
-    calibrated = cli("calibrate", "--transform", "flip", after=chain["train"])
-    assert guard.detector.thresholds.upper == calibrated.metrics["upper"]
-    command = cli("evaluate", "--attack", "fgsm", "--adaptive-limit", 3, after=calibrated).metrics
-    assert traso.evaluate_guard(guard, *data, "fgsm", adaptive_limit=3).metrics() | {"seconds": 0} == command | {
-        "seconds": 0
-    }
-    swept = cli("sweep", "--transform", "flip", "--examples", 5, after=chain["train"]).metrics
-    assert traso.sweep(model, *data, "flip", examples=5)["flip:horizontal"].mean_auc() == swept["auc/flip:horizontal"]
-    search = traso.optimize_strategy(model, *data, population=4, generations=1, probe_size=16)
-    assert traso.train(model, *data, epochs=1, strategy=search).history[0]["strategy/eps"] == search.best.eps
-
-
 def test_a_found_strategy_keeps_its_budget_or_is_scaled_to_another(digits_model, digits_test):
     data = digits_test[:200].read(), digits_test.labels[:200]
     best = traso.optimize_strategy(digits_model, *data, eps=0.5, norm="l2", population=2, probe_size=8).best

@@ -34,7 +34,8 @@ def model():
     with seeded(0):
         network = nn.Sequential(nn.Flatten(), nn.Linear(36, 64), nn.ReLU(), nn.Linear(64, 2))
     how = {"method": "standard", "epochs": 8, "batch_size": 16, "augment": False, "eps": 0.3, "options": CPU}
-    return traso.train(network, PIXELS, LABELS, **how).model
+    # On their mirror images, so that the steps do not leave PIXELS out as training images.
+    return traso.train(network, PIXELS.flip(3), LABELS, **how).model
 
 
 @contextmanager
@@ -252,6 +253,7 @@ import json, logging, multiprocessing, os, torch, traso
 def state():
     start_method, logs = multiprocessing.get_start_method(allow_none=True), (logging.root.level, logging.root.handlers)
     return [os.environ.get("LD_LIBRARY_PATH"), start_method, repr(logs), torch.get_num_threads()]
+torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.Flatten(), torch.nn.Linear(4, 2))
 pixels, before = torch.rand(120, 3, 3, 3, generator=torch.manual_seed(0)), state()
 with torch.inference_mode(), torch.device("meta"):

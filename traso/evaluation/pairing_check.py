@@ -25,7 +25,7 @@ _LEAST_GAIN, _LEAST_MENDED, _LEAST_KAPPA = 0.03, 0.15, 0.25
 _AT_ONCE = 8
 
 
-def _as_call(facts: Mapping[str, Any]) -> str:
+def as_call(facts: Mapping[str, Any]) -> str:
     return f"traso.classifier(model, {', '.join(f'{key}={value!r}' for key, value in facts.items())})"
 
 
@@ -34,7 +34,7 @@ def check_pairing(
     model: nn.Module,
     images: Images,
     source: tuple[Dataset, str] | None = None,
-    spell: Spelling = _as_call,
+    spell: Spelling = as_call,
 ) -> None:
     """Refuse a pairing if a usual alternative to something that the user did not state is clearly more accurate.
 

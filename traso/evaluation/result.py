@@ -1,6 +1,8 @@
 """An evaluation's verdicts, and its figures."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +32,7 @@ class Evaluation:
     columns: dict[str, Column]
     budgets: list[Threat]  # smallest first; the last gives the headline
     findings: dict[str, Finding]
+    attacks: Sequence[dict[str, Any]] = ()  # the name and settings of each that ran
 
     def __repr__(self) -> str:
         if not self.columns:
@@ -51,7 +54,7 @@ class Evaluation:
 
     @property
     def robust_accuracy(self) -> Rate | None:
-        """None if nothing was attacked."""
+        """The accuracy under the worst attack on each image. None if nothing was attacked."""
         return Rate.of(self.robust(self.budget)) if self.columns else None
 
     @property
@@ -82,6 +85,10 @@ class Evaluation:
         for column in self.columns.values():
             broken |= self.broken_within(column, budget)
         return self.correct & ~broken
+
+    def with_columns(self, columns: Sequence[Column]) -> "Evaluation":
+        """Put in place of its columns those of any evaluations of this model on these images, labelled by number."""
+        return replace(self, columns={str(number): column for number, column in enumerate(columns)})
 
     def balanced(self, hits: Tensor) -> float:
         return balanced_rate(hits, self.labels)

@@ -11,7 +11,6 @@ from traso.attacks.methods import Attack, column_names
 from traso.attacks.verify import Arrays, Block, expected_gradients, take_findings
 from traso.callbacks import Journal, Progress, no_journal, no_progress
 from traso.data.images import Images
-from traso.errors import InputError
 from traso.evaluation.reliability import assess
 from traso.evaluation.result import Column, Evaluation
 from traso.runtime import Runtime
@@ -34,15 +33,6 @@ class AdversarialSet:
     transfer: bool = False  # made on another model
 
 
-def shared_images(images: Images, sets: Sequence[AdversarialSet]) -> Images:
-    """The images that every set has an example for."""
-    for stored in sets:
-        images = images.at_rows(stored.images.index)
-    if not len(images):
-        raise InputError("The adversarial sets have no test image in common. Make them with one --limit and --seed.")
-    return images
-
-
 def evaluate(
     runtime: Runtime,
     images: Images,
@@ -55,7 +45,10 @@ def evaluate(
     progress: Progress = no_progress,
     journal: Journal = no_journal,
 ) -> Evaluation:
-    """An image is left alone once it is broken, unless a `scorer` needs the finished example."""
+    """Judge every image under every attack and set.
+
+    An image is left alone once it is broken, unless a `scorer` needs the finished example.
+    """
     if budgets[0].quantize:
         sets = [replace(stored, budget=replace(stored.budget, quantize=True)) for stored in sets]
     sources: list[Attack | AdversarialSet] = [*attacks, *sets]
@@ -108,4 +101,5 @@ def evaluate(
     predictions, scores = parts[None]["predictions"], parts[None].get("scores")
     result = Evaluation(images.index, images.keys, images.labels, predictions, scores, columns, list(budgets), {})
     attacked_at = [source.budget for source in sources if isinstance(source, Attack) or not source.transfer]
-    return replace(result, findings=assess(runtime, images, result, attacks, attacked_at, findings))
+    found = assess(runtime, images, result, attacks, attacked_at, findings)
+    return replace(result, findings=found, attacks=[attack.describe() for attack in attacks])

@@ -15,6 +15,7 @@ from traso.models.outputs import Reading
 from traso.threats.threat import Threat
 
 MAX_SIDE = 8192
+_SEEN_KEYS = "traso_seen_keys"
 
 
 @dataclass(frozen=True)
@@ -111,3 +112,15 @@ class Classifier(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.network(((images.flip(1) if self.card.bgr else images) - self.mean) / self.std)
+
+
+def seen_keys(model: nn.Module) -> Tensor:
+    """Return the keys of the images that the model, or a part of it, is known to have been trained on."""
+    parts = model.modules() if isinstance(model, nn.Module) else ()
+    found = [torch.from_numpy(vars(part)[_SEEN_KEYS]) for part in parts if _SEEN_KEYS in vars(part)]
+    return torch.cat([torch.zeros(0, dtype=torch.long), *found])
+
+
+def keep_seen_keys(model: nn.Module, keys: Tensor) -> None:
+    """Record them on the network, outside its state, so that they stay with its copies and wrappers."""
+    vars(model.network if isinstance(model, Classifier) else model)[_SEEN_KEYS] = keys.numpy()

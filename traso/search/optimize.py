@@ -8,12 +8,9 @@ from typing import Protocol
 import numpy as np
 
 from traso.callbacks import Progress, no_progress
-from traso.data.images import Images
 from traso.data.pixels import Array
 from traso.errors import InputError
-from traso.runtime import Runtime
 from traso.runtime.team import Team
-from traso.search.fitness import Fitness
 from traso.search.genetic import Space, find_engine, first_population
 from traso.search.rules import Rules, SearchSize
 from traso.search.strategy import Search, Strategy
@@ -33,23 +30,6 @@ class FitnessFunction(Protocol):
     def __call__(self, strategy: Strategy) -> float: ...
 
     def noise(self, strategy: Strategy) -> float: ...
-
-
-def search_once(
-    runtime: Runtime,
-    probe: Images,
-    budget: Threat,
-    lr: float,
-    rules: Rules,
-    size: SearchSize,
-    seed: int,
-    progress: Progress,
-) -> Search:
-    """For a model as it is, outside a training run."""
-    if not lr > 0:
-        raise InputError(f"--lr must be above 0, got {lr:g}.")
-    fitness = Fitness(runtime, runtime.trainable(), probe, budget, lr, rules, seed)
-    return optimize_strategy(fitness, size, seed=seed, progress=progress)
 
 
 def optimize_strategy(

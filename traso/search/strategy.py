@@ -49,11 +49,11 @@ class FoundStrategy(Strategy):
 
     budget: Threat
 
-    def scaled_to(self, budget: Threat, name: str = "The strategy") -> Strategy:
+    def scaled_to(self, budget: Threat) -> Strategy:
         """Scale it in proportion to another budget in the same norm."""
         own = self.budget
         if own.norm != budget.norm or not 0 < own.eps < math.inf:
-            raise InputError(f"{name} was found for {own}, and this run is for {budget}. Leave one of them out.")
+            raise InputError(f"The strategy was found for {own}, and this run is for {budget}. Leave one of them out.")
         scale = budget.eps / own.eps
         return Strategy(min(self.eps * scale, float(PAPER.space(budget)[1][0])), self.step_size * scale, self.steps)
 

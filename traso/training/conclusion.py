@@ -1,4 +1,4 @@
-"""The figure that a run ends with. PGD-10 is enough to choose a checkpoint, but it can flatter one."""
+"""Scores a run's chosen checkpoint with the ensemble. PGD-10 is enough to choose one, but can flatter it."""
 
 import logging
 
@@ -26,7 +26,6 @@ def conclude(
     budget: Threat,
     options: RuntimeOptions | None = None,
     progress: Progress = no_progress,
-    *,
     in_time: bool = True,
 ) -> nn.Module:
     """Run the ensemble on a checkpoint, and return a copy of `model` with its weights.

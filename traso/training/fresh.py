@@ -27,7 +27,7 @@ def default_architecture(dataset: Dataset) -> str:
 def fresh_model(
     spec: str, dataset: Dataset, size: tuple[int, int, int] | None, seed: int
 ) -> tuple[Classifier, SourceFile | None]:
-    """Random weights, the data's classes, and its mean and standard deviation."""
+    """Build a model with random weights, the data's classes, and its mean and standard deviation."""
     _check_classes(dataset)
     known, source = describe(spec)
     # A photograph of many megapixels is no input size; the architecture's own is.
@@ -54,7 +54,7 @@ def fresh_model(
 
 
 def model_to_fine_tune(model: Classifier, dataset: Dataset, seed: int, *, new_head: bool | None = None) -> Classifier:
-    """By default it gets a new head where the data's classes are not among its own."""
+    """Return the model, or a copy with a new head: by default, where the data's classes are not among its own."""
     _check_classes(dataset)
     sample = two_images(model.card, dataset)
     outputs = count_outputs(model, sample, len(dataset.classes))

@@ -1,9 +1,10 @@
 """The images that choose checkpoints, and a model's score on them."""
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from traso.attacks.methods import plan_attacks
 from traso.attacks.verify import Block
@@ -24,24 +25,24 @@ _UNEQUAL = 1.5
 _COLLAPSE = 0.15
 
 
-def training_images(model: Classifier, dataset: Dataset) -> tuple[Images, Images]:
-    """Training and validation images. Data with no split also gives up a part for testing."""
-    if not dataset.classes:
+def training_images(model: nn.Module, data: Dataset | Images, held: Images | None = None) -> tuple[Images, Images]:
+    """Return the training and the validation images, which are `held` if given.
+
+    Otherwise the cut is stratified, and the same for every seed. A data set with no split also gives up a test part.
+    """
+    if isinstance(data, Images):
+        images = data
+    elif "train" not in data.splits:
+        images = images_for(cast(Classifier, model), data)
+    else:
+        images = images_for(cast(Classifier, model), data, "train")
+        held = images_for(cast(Classifier, model), data, "validation") if "validation" in data.splits else held
+    if not images.are_labelled or (held and not held.are_labelled):
         raise InputError("This step needs labelled images: class folders, a CSV file, or arrays with labels.")
-    images = images_for(model, dataset, "train" if "train" in dataset.splits else "test")
-    if "train" not in dataset.splits:
-        return split_validation(hold_out(images, _TEST_SHARE)[0])
-    if "validation" in dataset.splits:
-        return images, validation_sample(images_for(model, dataset, "validation"), images)
-    return split_validation(images)
-
-
-def validation_sample(images: Images, training: Images) -> Images:
-    return unseen(images, training.keys, "validation").sample(_MOST, seed=0)
-
-
-def split_validation(images: Images) -> tuple[Images, Images]:
-    """The cut is stratified, and the same for every seed."""
+    if isinstance(data, Dataset) and "train" not in data.splits:
+        images = hold_out(images, _TEST_SHARE)[0]
+    if held is not None:
+        return images, unseen(held, images.keys, "validation").sample(_MOST, seed=0)
     training, validation = hold_out(images, min(_SHARE, _MOST / len(images)))
     if len(training) < 2 or not len(validation):
         raise InputError(f"Cannot train on {len(images)} images: each class needs two at least, one for validation.")
@@ -54,7 +55,7 @@ def are_unequal(labels: Tensor) -> bool:
 
 
 def validate(runtime: Runtime, images: Images, budget: Threat) -> dict[str, float]:
-    """Clean and PGD-10 accuracy, plain and balanced."""
+    """Measure clean and PGD-10 accuracy, plain and balanced."""
     (attack,) = plan_attacks(["pgd-10"], [budget])
 
     def right_and_robust(source: Images) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,87 @@
+"""The step that makes a detector."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from traso.data.dataset import Dataset
+from traso.data.images import Images
+from traso.data.splits import detector_part
+from traso.detect.calibration import calibrator
+from traso.detect.calibration.calibrator import Calibration, checked_tail_count, distinct
+from traso.detect.calibration.fitting import Fitting
+from traso.detect.detector import Detector
+from traso.detect.detectors.methods import DetectionMethod
+from traso.detect.detectors.scorer import is_two_sided
+from traso.errors import InputError
+from traso.evaluation.run import AdversarialSet
+from traso.models.classifier import Classifier
+from traso.models.pairing import framed_images
+from traso.steps.context import Context, Data, held_out_images, paired_runtime
+from traso.threats.threat import Threat
+
+log = logging.getLogger(__name__)
+# Finds the scores of an earlier run, by the method's settings and the calibration images.
+Recall = Callable[[Mapping[str, Any], Images], Calibration | None]
+_PAPER_TRANSFORM = "translate:1"
+
+
+def calibrate(
+    model: nn.Module,
+    data: Data | None,
+    method: DetectionMethod,
+    settings: Mapping[str, Any],
+    context: Context,
+    *,
+    budget: Threat,
+    fpr: float,
+    criterion: str,
+    sets: Sequence[AdversarialSet] = (),
+    production: Dataset | None = None,
+    recall: Recall = lambda settings, images: None,
+) -> Calibration:
+    """Fit the method on the fit part, and score the calibration part, or else all the `production` images."""
+    if data is None and method.name in ("dual", "single") and "transform" not in settings:
+        log.warning("With no `data` to choose a transformation on, the paper's is used: %s.", _PAPER_TRANSFORM)
+        settings = {**settings, "transform": _PAPER_TRANSFORM}
+    two_sided, outside = is_two_sided(method.new(settings)), production is not None
+    images = None if data is None else held_out_images(model, data).sample(context.limit, context.seed)
+
+    def part(name: str) -> Images:
+        if images is None:
+            raise InputError("This detector must first learn from other images. Give some as `data`.")
+        return detector_part(images, name)
+
+    shape = images.shape if images else None
+    held = _production_images(model, production, shape) if production else distinct(part("calibration"))
+    if criterion == "fpr":
+        checked_tail_count(len(held), fpr, two_sided, outside)
+    if earlier := recall(settings, held):
+        return earlier
+    runtime = paired_runtime(model, data, images, context) if data and images else context.runtime(model, held)
+    fitting = Fitting(runtime, lambda: _without(part("fit"), held.keys), sets, budget, context.seed, context.progress)
+    fitted = calibrator.fit(method, fitting, settings, criterion)
+    return calibrator.calibrate(runtime, fitted, held, from_outside=outside, progress=context.progress)
+
+
+def recalibrate(model: nn.Module, detector: Detector, production: Dataset, fpr: float, context: Context) -> Calibration:
+    """Score new calibration images with a method that is fitted already."""
+    held = _without(_production_images(model, production, detector.shape), detector.fitted.keys)
+    checked_tail_count(len(held), fpr, is_two_sided(detector.fitted.scorer), all_given=True)
+    runtime = context.runtime(model, held, detector.reading_of(model))
+    return calibrator.calibrate(runtime, detector.fitted, held, from_outside=True, progress=context.progress)
+
+
+def _production_images(model: nn.Module, files: Dataset, shape: Sequence[int] | None) -> Images:
+    """Bring files to the shape, if one is known, even for a model of no fixed size."""
+    card = cast(Classifier, model).card
+    images = framed_images(card.told(input_size=tuple(shape)) if shape else card, files)
+    # A model is surer of the images that it was trained on, which would void the guarantee.
+    return distinct(held_out_images(model, images))
+
+
+def _without(images: Images, keys: torch.Tensor) -> Images:
+    return images[~torch.isin(images.keys, keys)]

@@ -1,0 +1,55 @@
+"""Limits that a step's figures must keep to."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from traso.errors import InputError
+from traso.evaluation.result import Evaluation
+from traso.rates import Rate
+
+
+@dataclass(frozen=True)
+class Gates:
+    min_clean_accuracy: float | None = None
+    min_robust_accuracy: float | None = None
+    max_undetected_rate: float | None = None
+    max_flagged_rate: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None and not 0 <= value <= 1:
+                raise InputError(f"`{name}` is a fraction from 0 to 1, such as 0.45; got {value:g}.")
+
+    @property
+    def need_reliable_attack(self) -> bool:
+        return self.min_robust_accuracy is not None or self.max_undetected_rate is not None
+
+    def unmet_by_evaluation(self, result: Evaluation, metrics: Mapping[str, float | None]) -> Iterator[str]:
+        """Yield the reason for each gate that is not met. A figure that cannot be believed meets none."""
+        for kind, least in (("clean", self.min_clean_accuracy), ("robust", self.min_robust_accuracy)):
+            if least is None:
+                continue
+            rate = Rate.of(result.robust(result.budget) if kind == "robust" else result.correct)
+            if "one_answer" in result.findings:
+                yield f"the {kind} accuracy means nothing: the model gives one answer for every image."
+            elif "near_chance" in result.findings:
+                yield f"the {kind} accuracy means nothing: the model is right about as often as chance."
+            elif rate.count / rate.total < least:
+                yield f"the {kind} accuracy is {rate}, below {least:.2%}."
+            elif kind == "robust" and not result.reliable:
+                yield "the robust accuracy is unreliable."
+        if self.max_undetected_rate is None:
+            return
+        rates = [value for key, value in metrics.items() if key.startswith("undetected_rate") and value is not None]
+        if not rates:
+            yield "no attack ran on a report image that the model gets right, so there is no undetected rate."
+        elif max(rates) > self.max_undetected_rate:
+            yield f"the undetected rate is {max(rates):.2%}, above {self.max_undetected_rate:.2%}."
+        elif not metrics["reliable"]:
+            yield "the attacks, and so the undetected rate, are unreliable."
+
+    def unmet_by_verdicts(self, flagged: Mapping[str, Rate]) -> Iterator[str]:
+        """Yield the reason for each set of images of which too many are flagged."""
+        for label, rate in flagged.items():
+            if self.max_flagged_rate is not None and (rate.value or 0) > self.max_flagged_rate:
+                yield f"of {label}, {rate} are flagged, above {self.max_flagged_rate:.2%}."

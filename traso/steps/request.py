@@ -1,0 +1,77 @@
+"""The attacks and budgets that a step was asked for."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from traso.attacks.method import AttackMethod
+from traso.attacks.methods import Attack, plan_attacks
+from traso.attacks.suites import SUITES
+from traso.errors import InputError, check_choice, look_up
+from traso.models.classifier import Classifier
+from traso.threats.table import choose_budgets, in_order
+from traso.threats.threat import Threat
+
+
+@dataclass(frozen=True)
+class Budgets:
+    """What the user said of the threat model."""
+
+    eps: Sequence[float] = ()
+    norm: str | Threat | None = None
+    quantize: bool = False
+
+    def resolve(self, model: nn.Module, known: Sequence[Threat] = ()) -> list[Threat]:
+        """Fill in the rest: from the `known` budgets of other inputs, else the model's own, else L∞ 8/255."""
+        if isinstance(self.norm, Threat):
+            return choose_budgets(self.eps, None, [self.norm], quantize=self.quantize or self.norm.quantize)
+        trained_for = [model.card.budget] if isinstance(model, Classifier) and model.card.budget else []
+        known = [budget for budget in known if budget.bounded] or trained_for
+        return choose_budgets(self.eps, self.norm, known, quantize=self.quantize)
+
+    def one(self, model: nn.Module, known: Sequence[Threat] = ()) -> Threat:
+        if len(budgets := self.resolve(model, known)) > 1:
+            raise InputError("This step takes one `eps`. Run it once for each.")
+        return budgets[0]
+
+
+@dataclass(frozen=True)
+class AttackRequest:
+    attacks: Sequence[Any] | None = None  # None: the step's default, unless there is a suite
+    budgets: Budgets = field(default_factory=Budgets)
+    settings: Mapping[str, Any] = field(default_factory=dict)  # of the attacks named; a suite has its own
+    suite: str | None = None
+    target: int | str | None = None  # a class's index or name, or "random"
+    more: Mapping[str, AttackMethod] = field(default_factory=dict)  # besides those of the table
+
+    @property
+    def names_adaptive(self) -> bool:
+        """Whether it asks for the attack that knows the detector."""
+        return any(isinstance(one, str) and one.lower().partition("-")[0] == "adaptive" for one in self.attacks or ())
+
+    def plan(self, model: nn.Module, default: str, known: Sequence[Threat] = ()) -> tuple[list[Attack], list[Threat]]:
+        """Return the attacks to run, and the budgets to report at."""
+        if self.names_adaptive and "adaptive" not in self.more:
+            raise InputError("The adaptive attack needs the detector that it is to get past. Give it a `detector`.")
+        budgets = self.budgets.resolve(model, known)
+        attacks = look_up(self.suite, SUITES, "suite")(budgets) if self.suite else []
+        named = [default] if self.attacks is None and not self.suite else [a for a in self.attacks or () if a != "none"]
+        attacks += plan_attacks(named, budgets, self.settings, self._target(model), self.more)
+        if self.suite and not self.budgets.eps:
+            budgets = sorted({one.budget for one in attacks if one.budget.bounded}, key=in_order)
+        return attacks, budgets
+
+    def _target(self, model: nn.Module) -> int | str | None:
+        target, names = self.target, model.card.classes if isinstance(model, Classifier) else ()
+        if not isinstance(target, str) or target == "random":
+            return target
+        if target in names or not (target.isdecimal() and len(target) < 10):
+            return names.index(check_choice(target, names, "target class"))
+        return int(target)
+
+
+def fingerprint(attacks: Sequence[Attack]) -> list[Any]:
+    """Describe attacks in plain values, for a journal."""
+    return [[attack.describe(), repr(attack.budget)] for attack in attacks]
