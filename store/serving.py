@@ -20,7 +20,7 @@ from traso.detect.guard import Guard
 from traso.errors import InputError
 from traso.models.examination import Examination
 from traso.models.outputs import Logits
-from traso.models.probe import probe_images
+from traso.models.probe import Probe, probe_images
 from traso.store.bundling import least_bundle
 from traso.store.hdf5.artifact import Artifact
 from traso.store.kinds import detector as stored_detector
@@ -45,10 +45,8 @@ def save_for_serving(folder: Path, model: Artifact, detector: Artifact, scratch:
     """It holds traso's code, and those of the user's files that it needs, whose names are returned."""
     guard = Guard(stored_model.read_model(model), stored_detector.read_detector(detector))
     probe, names = probe_images(guard.detector.shape), []
-    expected, examination = (
-        guard(probe).distance,
-        Examination.of_examined(Logits(guard.model, guard.detector.reading_of(guard.model)), probe.shape[1:]),
-    )
+    expected, reading = guard(probe).distance, guard.detector.reading_of(guard.model)
+    examination = Examination(reading, Probe.of(Logits(guard.model, reading).eval(), probe.shape[1:]))
 
     def model_answers(source: SourceFile) -> bool:
         return examination.holds_for(stored_model.read_model(model, lambda *_: iter([source])))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from traso.errors import InputError, check_choice
+from traso.errors import InputError, check_choice, look_up
 from traso.models.pooling import pool_to_cells
 from traso.runtime import Runtime
 
@@ -72,9 +72,7 @@ def run_with_features(runtime: Runtime, images: Tensor, layers: Sequence[str]) -
 
     with ExitStack() as hooks:
         for name in layers:
-            hooks.enter_context(
-                modules[check_choice(name, modules, "layer")].register_forward_hook(partial(keep, name))
-            )
+            hooks.enter_context(look_up(name, modules, "layer").register_forward_hook(partial(keep, name)))
         # The model may get its images one at a time, or a lone one twice.
         return twin(images), [torch.cat(found[name])[: len(images)] for name in layers]
 

@@ -1,27 +1,31 @@
 """The `model` artifact: weights and preprocessing, and for a trained model its other checkpoints and its history."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
+from traso.data.dataset import MAX_CLASSES
 from traso.data.pixels import Array
 from traso.errors import InputError, check_choice
 from traso.models.building import build
-from traso.models.classifier import Classifier, ModelCard
+from traso.models.classifier import Classifier, ModelCard, keep_seen_keys
 from traso.models.examination import Examination
 from traso.models.weights import State, load_weights
+from traso.steps.train import Trained
 from traso.store import trust
 from traso.store.hdf5.artifact import Artifact
+from traso.store.hdf5.layouts import Arrays, Layouts, each, require, under
+from traso.store.hdf5.registry import Kind
+from traso.store.hdf5.schema import Count, Digest, Number, Results, Schema, Shape
 from traso.store.hdf5.writer import Writer
-from traso.store.kinds.budgets import decode_budget, encode_budget
+from traso.store.kinds.budgets import StoredBudget, decode_budget, encode_budget
 from traso.store.kinds.examinations import encode_examination, examination_in
-from traso.training.loop import Training
-from traso.training.losses import find_objective
 from traso.training.recipe import Recipe
-from traso.training.rift import Rift
 
 # Written only where they are set, so that a model without them has the digest that it always had.
 _RARE = (
@@ -39,6 +43,72 @@ _RARE = (
 )
 
 
+class _Card(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", defer_build=True)
+    architecture: str
+    arguments: dict[str, Annotated[int, Field(ge=0, le=MAX_CLASSES)]]
+    source: Digest | None
+    mean: list[Number]
+    std: list[Number]
+    input_size: Shape | None
+    resize: Count | None
+    interpolation: str
+    squash: bool = False
+    classes: Annotated[list[str], Field(max_length=MAX_CLASSES)]
+    budget: StoredBudget | None
+    head: str | None = None
+    neighbours: dict[str, Digest] = {}
+    pad: bool = False
+    output: str | None = None
+    bgr: bool | None = None
+    exif: bool | None = None
+    resize_all: bool | None = None
+    class_order: str | None = None
+    stated: list[str] = []
+
+
+class _Recipe(Schema):
+    method: str
+
+
+class _Settings(Schema):
+    model: _Card
+    recipe: _Recipe = _Recipe.model_construct()
+    checkpoint: str = ""
+
+
+class _Checkpoint(Results):
+    epoch: Count
+
+
+class _Results(Results):
+    checkpoints: dict[str, _Checkpoint] = {}
+
+
+def _layout(settings: Mapping[str, Any], arrays: Arrays) -> Layouts:
+    yield "seen_keys", "?int _"
+    if "recipe" in settings:
+        needed = ("epoch", "train/loss", "val/clean_accuracy", "val/robust_accuracy")
+        yield from each("number epochs", *(f"history/{name}" for name in needed), *under(arrays, "history"))
+    for name in under(arrays, "features"):
+        yield "features/labels", "int n"
+        if name != "features/labels":
+            require(name.removeprefix("features/").isdecimal(), name)
+            yield name, "number n _"
+
+
+def _metrics(artifact: Artifact, alone: bool) -> dict[str, Any]:
+    """The scores of the chosen checkpoint."""
+    if not (chosen := artifact.results.get("checkpoints", {}).get(artifact.settings.get("checkpoint"))):
+        return artifact.numbers
+    scores = {"checkpoint_epoch" if key == "epoch" else key: value for key, value in chosen.items()}
+    return scores | {"epochs": len(read_history(artifact).get("epoch", ()))}
+
+
+def is_trained(artifact: Artifact) -> bool:
+    return "recipe" in artifact.settings
+
+
 def stored_size(model: Classifier) -> int:
     return sum(4 * weight.numel() for weight in model.state_dict().values())
 
@@ -46,7 +116,7 @@ def stored_size(model: Classifier) -> int:
 def write_model(
     writer: Writer, card: ModelCard, weights: State, examination: Examination | None, seen_keys: Tensor | None = None
 ) -> None:
-    """`seen_keys` are those of the images that it was trained and validated on."""
+    """Write a model. `seen_keys` are those of the images that it was trained and validated on."""
     facts, usual = asdict(replace(card, reading=None, is_unexamined=False)), ModelCard(card.architecture)
     facts = {key: value for key, value in facts.items() if key not in _RARE or value != getattr(usual, key)}
     writer.settings["model"] = facts | {"budget": card.budget and encode_budget(card.budget)}
@@ -57,7 +127,7 @@ def write_model(
         writer.put("seen_keys", seen_keys)
 
 
-def write_training(writer: Writer, training: Training | Rift, chosen: str) -> None:
+def write_training(writer: Writer, training: Trained, chosen: str) -> None:
     checkpoints, history = training.checkpoints, training.history
     writer.settings["checkpoint"] = chosen
     writer.results["checkpoints"] = {name: {"epoch": c.epoch, **c.scores} for name, c in checkpoints.items()}
@@ -70,14 +140,12 @@ def write_training(writer: Writer, training: Training | Rift, chosen: str) -> No
 
 def read_history(artifact: Artifact) -> dict[str, Array]:
     """Each figure by epoch. Empty for a model that was imported."""
-    curves = artifact.group("history/") if "recipe" in artifact.settings else {}
+    curves = artifact.group("history/") if is_trained(artifact) else {}
     return {name: values.numpy() for name, values in curves.items()}
 
 
 def encode_recipe(recipe: Recipe) -> dict[str, Any]:
-    """A user's loss is known by its file's name and hash, and not by its path."""
-    loss = {"loss": Path(recipe.loss).name, "loss_source": find_objective(recipe.loss).source}
-    return asdict(recipe) | loss | {"budget": encode_budget(recipe.budget)}
+    return recipe.describe() | {"budget": encode_budget(recipe.budget)}
 
 
 def read_card(artifact: Artifact) -> ModelCard:
@@ -111,6 +179,7 @@ def read_model(artifact: Artifact, recall: trust.Recall = trust.recall, store: P
         model = Classifier(network, replace(card, reading=examination.reading if examination else None))
         model.card = replace(model.card, is_unexamined="examination" not in artifact.provenance)
         if examination is None or examination.holds_for(model):
+            keep_seen_keys(model, artifact.keys("seen_keys"))
             return model
         depends_on = f"A file or a setting that {needed[1]} reads" if needed else "The library that builds it"
         fix = f", or add --trust and the {needed[1]} of an unchanged copy" if needed else ""
@@ -134,3 +203,16 @@ def _storable(weights: State) -> State:
         key.removeprefix("network."): value.float() if value.is_floating_point() else value
         for key, value in weights.items()
     }
+
+
+KIND = Kind(
+    _layout,
+    _Settings,
+    _Results,
+    outdated_by=(),
+    adopted=True,
+    summary=("model.architecture", "recipe.method", "checkpoint", "seed"),
+    metrics=_metrics,
+    history=read_history,
+    has_figures=is_trained,
+)

@@ -47,7 +47,8 @@ def test_help_imports_nothing_heavy(arguments):
 
 
 def test_a_shell_pipe_on_an_empty_store(tmp_path):
-    steps = ("train --data digits --method standard --epochs 1", "attack - --method fgsm", "evaluate - --attack none")
+    train = "train --data digits --method standard --epochs 1 --eps 0.5"
+    steps = (train, "attack - --method fgsm", "evaluate - --attack none")
     command = " | ".join(f"'{sys.executable}' -m traso {step}" for step in steps)
     done = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True)
     assert json.loads(done.stdout)["metrics"]["n"] == 898
@@ -127,7 +128,9 @@ def test_mlflow_sends_no_telemetry(tmp_path):
     assert subprocess.run([sys.executable, "-c", code], env=environment, cwd=tmp_path).returncode == 0
 
 
-def test_the_demo_shows_that_hardening_and_detection_help(cli):
+def test_the_demo_shows_that_hardening_and_detection_help(cli, monkeypatch):
+    # These only add points to the report's curve, and the ensemble is quick where no image is robust.
+    monkeypatch.setattr("traso.cli.commands.demo._OTHER_SIZES", "0.5")
     result = cli("demo")
     metrics = result.metrics
     assert metrics["hardened/robust_accuracy"] > metrics["plain/robust_accuracy"] + 0.15
@@ -170,7 +173,7 @@ def test_killed_training_ends_as_an_unbroken_run_in_the_same_mlflow_run(cli, tmp
 def test_training_that_runs_out_of_time_gives_its_best_and_can_go_on(cli, monkeypatch):
     ticks = iter(range(10**6))
     with monkeypatch.context() as patch:
-        for module in ("traso.cli.framework.training_run", "traso.cli.commands.train"):
+        for module in ("traso.cli.framework.resuming", "traso.steps.train", "traso.cli.commands.train"):
             patch.setattr(f"{module}.time", SimpleNamespace(monotonic=lambda: next(ticks)))
         stopped = cli(*TRAIN, "--method", "pgd-at", "--max-time", "20s")
     assert (stopped.status, stopped.metrics["epochs"], stopped.metrics["finished"]) == (0, 2, False)

@@ -42,17 +42,13 @@ class Examination:
 
     @classmethod
     def of(cls, model: nn.Module, images: Images, classes: int = 0) -> "Examination":
-        return cls.of_examined(examine(model, images, classes=classes), images.shape)
-
-    @classmethod
-    def of_examined(cls, model: Logits, shape: Sequence[int]) -> "Examination":
-        with true_float32(_CPU):
-            return cls(model.reading, Probe.of(_plain_copy(model, _CPU), shape))
+        examined = examine(model, images, classes=classes)
+        return cls(examined.reading, Probe.of(examined, images.shape))
 
     def holds_for(self, model: nn.Module) -> bool:
         """Whether the model still gives the scores that it gave on the probe."""
         with suppress_failure():
-            return self.probe.matches(self.of_examined(Logits(model, self.reading), self.probe.shape).probe)
+            return self.probe.matches(Probe.of(Logits(_plain_copy(model, _CPU), self.reading).eval(), self.probe.shape))
         return False
 
 

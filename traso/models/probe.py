@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from traso.models.outputs import Logits, log_of
+from traso.torch_internals.settings import true_float32
 
 _IMAGES, _MOST_SCORES = 4, 16
 # As a share of a score and of a typical one. Other processors and library versions stay far below it.
@@ -32,10 +33,9 @@ class Probe:
     scores: tuple[tuple[float, ...], ...]  # a row for each probe image, with many classes mixed into a few
 
     @classmethod
-    def of(cls, model: Logits, shape: Sequence[int]) -> "Probe":
-        """Run a model that is on the CPU."""
-        with torch.no_grad():
-            scores = model.scores(probe_images(shape))
+    def of(cls, model: Logits, shape: Sequence[int], device: torch.device | str = "cpu") -> "Probe":
+        with torch.no_grad(), true_float32(torch.device(device)):
+            scores = model.scores(probe_images(shape).to(device)).cpu()
         scores = scores if model.reading.scale == "logits" else log_of(scores)
         # A model may rule a class out by a huge number.
         scores = scores.nan_to_num(0.0, 0.0, 0.0)

@@ -14,6 +14,7 @@ from traso.errors import blame_input
 from traso.models.classifier import Classifier
 from traso.models.examination import Examination, examine
 from traso.models.outputs import Reading
+from traso.models.probe import Probe
 from traso.runtime.agreement import Response
 from traso.runtime.cost import measure_cost
 from traso.runtime.devices import RuntimeOptions
@@ -80,7 +81,7 @@ class TorchModel(Model):
 
     @cached_property
     def examination(self) -> Examination:
-        return Examination.of_examined(self.plain, self.sample.shape[1:])
+        return Examination(self.reading, Probe.of(self.plain, self.sample.shape[1:], self.device))
 
     @cached_property
     def gradients(self) -> Gradients:

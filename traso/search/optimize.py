@@ -8,13 +8,9 @@ from typing import Protocol
 import numpy as np
 
 from traso.callbacks import Progress, no_progress
-from traso.data.images import Images
 from traso.data.pixels import Array
 from traso.errors import InputError
-from traso.runtime import Runtime
 from traso.runtime.team import Team
-from traso.runtime.training import TrainingRuntime
-from traso.search.fitness import Fitness
 from traso.search.genetic import Space, find_engine, first_population
 from traso.search.rules import Rules, SearchSize
 from traso.search.strategy import Search, Strategy
@@ -36,23 +32,6 @@ class FitnessFunction(Protocol):
     def noise(self, strategy: Strategy) -> float: ...
 
 
-def search_once(
-    runtime: Runtime,
-    probe: Images,
-    budget: Threat,
-    lr: float,
-    rules: Rules,
-    size: SearchSize,
-    seed: int,
-    progress: Progress,
-) -> Search:
-    """For a model as it is, outside a training run."""
-    if not lr > 0:
-        raise InputError(f"--lr must be above 0, got {lr:g}.")
-    fitness = Fitness(runtime, TrainingRuntime(runtime).trainable(), probe, budget, lr, rules, seed)
-    return optimize_strategy(fitness, size, seed=seed, progress=progress)
-
-
 def optimize_strategy(
     fitness: FitnessFunction,
     size: SearchSize,
@@ -62,7 +41,7 @@ def optimize_strategy(
     seed: int = 0,
     progress: Progress = no_progress,
 ) -> Search:
-    """The best of an `earlier` search are among the first candidates. A team shares the candidates out."""
+    """Run the genetic search, starting from the best of an `earlier` one. A team shares the candidates out."""
     if fitness.budget.eps == 0:
         raise InputError("A search needs a budget above 0, such as --eps 8/255.")
     rules, seed = fitness.rules, derive_seed(seed, "search", epoch)
@@ -91,7 +70,7 @@ def optimize_strategy(
 
 
 class _Scores:
-    """No strategy is scored twice."""
+    """Scores strategies, and none of them twice."""
 
     def __init__(self, fitness: FitnessFunction, most: int, progress: Progress) -> None:
         self.known: dict[Strategy, float] = {}
@@ -115,7 +94,7 @@ class _Scores:
 
 
 def _cheapest_tie(scores: _Scores, space: Space, noise: float) -> Strategy:
-    """Of the strategies that tie with the fittest and can reach their ε, the one with the fewest steps."""
+    """The strategy with the fewest steps, of those that tie with the fittest and can reach their ε."""
 
     def ties() -> list[Strategy]:
         least = max(scores.known.values()) - noise

@@ -51,7 +51,7 @@ class Training:
             if not recipe.flips:
                 log.info("Mirrored, these images look less like their classes, so training does not mirror them.")
         unequal = are_unequal(images.labels)
-        self.checkpoints = Checkpoints(balanced=unequal, keep_clean=recipe.loss == "clean")
+        self.checkpoints = Checkpoints(balanced=unequal, keep_clean=not recipe.loss.make)
         self.history: list[dict[str, float]] = []
         self.searches: list[Search] = []
         self.diverged = False
@@ -65,7 +65,7 @@ class Training:
         self._learner = Learner(self._runtime, recipe, recipe.epochs * len(self._batches), adjustment)
 
     def __iter__(self) -> Iterator[dict[str, float]]:
-        recipe, attacks = self._recipe, self._learner.objective.make is not None
+        recipe, attacks = self._recipe, self._recipe.loss.make is not None
         self._prepare(attacks)
         for epoch in range(len(self.history), recipe.epochs):
             searched = self.searches and self.searches[-1].epoch == epoch
@@ -106,19 +106,18 @@ class Training:
         self._learner.load_state_dict(state["learner"])
         self.checkpoints.load_state_dict(state["checkpoints"])
         self.history, self.features = state["history"], state.get("features", {})
-        self.searches = [
-            Search(**saved | {key: np.array(saved[key]) for key in ("population", "fitness")} | best)
-            for saved in state["searches"]
-            for best in [{"best": Strategy(**saved["best"])}]
-        ]
+        self.searches = []
+        for saved in state["searches"]:
+            arrays = {key: np.array(saved[key]) for key in ("population", "fitness")}
+            self.searches.append(Search(**saved | arrays | {"best": Strategy(**saved["best"])}))
 
     def _prepare(self, attacks: bool) -> None:
-        """By the length of the whole run, so that a resumed one computes in the same way."""
+        """Size the runtime by the whole run, so that a resumed one computes in the same way."""
         recipe = self._recipe
         if len(self.history) < recipe.epochs:
             steps = recipe.rules.steps[0] if self._search_epochs else self._strategy().steps
             images = recipe.epochs * len(self._batches) * self._batches.own_size
-            self._runtime.expect(attacks * images * (1 if recipe.loss == "n-fgsm" else steps), self._batches.own_size)
+            self._runtime.expect(attacks * images * (steps if recipe.loss.uses_pgd else 1), self._batches.own_size)
 
     def _diverge(self, epoch: int) -> None:
         best = max((figures["val/clean_accuracy"] for figures in self.history), default=0)
@@ -132,7 +131,7 @@ class Training:
         return self.searches[-1].best if self.searches else given
 
     def _setbacks(self) -> list[int]:
-        """Collapses that the search must answer with more steps. The paper's does not."""
+        """The epochs of the collapses that the search must answer with more steps. The paper's does not."""
         answers = self._recipe.attack_schedule == "adaptive" and self._recipe.rules.looks_back
         return collapses(self.history) if answers else []
 
