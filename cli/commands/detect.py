@@ -42,7 +42,7 @@ class _Subject:
         return [*(self.broken.get(row, "") for row in self.images.index.tolist()), *self.skipped.values()]
 
     def indices(self) -> "Tensor":
-        """Each image's row in a dataset of these files: unreadable ones are not counted, and get -1."""
+        """Return each image's row in a dataset of these files. Unreadable ones are not counted, and get -1."""
         import torch
 
         rows, broken = self.images.index, torch.tensor(sorted(self.broken), dtype=torch.long)
@@ -117,7 +117,7 @@ def detect(
 def _subjects(
     step: "Step", path: Path | None, shape: Sequence[int], pixel_range: "PixelRange | None"
 ) -> dict[str, _Subject]:
-    """All that an option names; else the adversarial sets in the pipe; else the test images."""
+    """Choose the images: all that an option names; else the adversarial sets in the pipe; else the test images."""
     from traso.attacks.methods import column_names
     from traso.data.files import read_listing
     from traso.data.folders import list_unlabelled

@@ -27,7 +27,7 @@ _SAME_SECTION = {"calibrate-thresholds": "calibrate"}
 
 
 def read_defaults(commands: Mapping[str, Any], command: str) -> dict[str, Any]:
-    """For that command, by its parameters' names. The whole file is checked."""
+    """Read a command's defaults, by its parameters' names. The whole file is checked."""
     if not FILE.is_file():
         return {}
     from traso.texts import read_text

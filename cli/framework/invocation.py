@@ -51,7 +51,7 @@ class Invocation:
         return self.values.get("on_error") == "skip"
 
     def after(self, piped: Record) -> "Invocation":
-        """A pipe keeps its experiment and tags, and what is in it goes before a default."""
+        """Apply the step before: a pipe keeps its experiment and tags, and what is in it goes before a default."""
         values = dict(self.values)
         if "data" in self.from_file and "dataset" in piped.artifacts:
             values["data"] = None

@@ -32,7 +32,7 @@ def number_option(help_text: str, panel: str | None = None) -> Any:
 
 
 def words(values: list[str] | str | None) -> list[str]:
-    """The items of an option that can be repeated, or given once with commas."""
+    """Split an option that can be repeated, or given once with commas, into its items."""
     found = ",".join([values] if isinstance(values, str) else values or []).split(",")
     return [word.strip() for word in found if word.strip()]
 
@@ -80,7 +80,7 @@ def seconds(text: str | None) -> float:
 
 
 def attack_settings(pairs: list[str] | None, **named: Any) -> dict[str, Any]:
-    """`--param KEY=VALUE`, together with the settings that have an option of their own."""
+    """Parse `--param KEY=VALUE`, and add the settings that have an option of their own."""
     settings = {key: value for key, value in named.items() if value is not None}
     for pair in pairs or []:
         key, equals, text = (part.strip() for part in pair.partition("="))

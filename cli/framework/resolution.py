@@ -39,7 +39,7 @@ class Resolver:
         return bool(self._named.get(kind))
 
     def given(self, kind: str) -> list[Artifact]:
-        """From the option or the pipe. An optional input is never more than this."""
+        """Return the artifacts from the option or the pipe. An optional input is never more than this."""
         if kind not in self._known:
             found = [self._find(kind, reference) for reference in self._named[kind]]
             found = found or [artifact for artifact in self.piped if artifact.kind == kind]
@@ -47,15 +47,15 @@ class Resolver:
         return self._known[kind]
 
     def name(self, artifact: Artifact) -> None:
-        """As if its option had named it."""
+        """Take an artifact as if its option had named it."""
         self._named, self._known[artifact.kind] = {**self._named, artifact.kind: [artifact.name]}, [artifact]
 
     def ignore(self, kind: str) -> None:
-        """What is in the pipe is of no use to this step, and says nothing about its other inputs."""
+        """Disregard the pipe's artifacts of a kind, also as lineage of the other inputs."""
         self._known[kind] = []
 
     def inherited(self, kind: str) -> Artifact | None:
-        """The given one, else the one that the other inputs were made from."""
+        """Return the given artifact, else the one that the other inputs were made from."""
         if self.given(kind):
             return self.given(kind)[-1]
         for witness in _WITNESSES:
@@ -89,7 +89,7 @@ class Resolver:
         return found
 
     def _candidates(self, kind: str) -> Iterator[Artifact]:
-        """The experiment's own, and then what belongs to none. Only data is taken from another."""
+        """Yield the experiment's own artifacts, then those of none. Only data is taken from another."""
         if self.experiment:
             yield from self._store.of_experiment(self.experiment, kind)
         for artifact in self._store.newest_first(kind):

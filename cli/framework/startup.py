@@ -8,14 +8,14 @@ _own_process = False
 
 
 def claim_process() -> None:
-    """This process ends with its command, so nothing that it holds needs ever to be freed."""
+    """Note that this process ends with its command, so that nothing that it holds needs ever to be freed."""
     global _own_process
     _own_process = True
 
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """torch and MLflow make a million lasting objects, which the collector would look through again and again."""
+    """Pause the garbage collector, which would look again and again through torch's and MLflow's lasting objects."""
     if not _own_process:
         yield
         return

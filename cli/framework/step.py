@@ -180,7 +180,7 @@ class Step(Context):
         self.files.append(path.absolute())
 
     def artifact_paths(self) -> dict[str, list[Path]]:
-        """All that came in and went out, less what a new model or dataset has made obsolete."""
+        """List all that came in and went out, less what a new model or dataset has made obsolete."""
         by_kind: dict[str, dict[str, Path]] = {}
         made = {artifact.kind for artifact in self.outputs}
         came_in = [a for a in (*self.inputs.piped, *self.inputs.used) if made.isdisjoint(a.spec.outdated_by)]

@@ -97,7 +97,7 @@ def export_set(step: "Step", out: Path, form: str) -> Outcome:
 
 
 def _write_npz(step: "Step", path: Path, images: Images, verdicts: Arrays) -> Arrays:
-    """np.savez would need all the images in memory."""
+    """Stream a set into a .npz file. np.savez would need all the images in memory."""
     np.savez(file := path.open("wb"), **{key.replace("targets", "aims"): own for key, own in verdicts.items()})  # type: ignore[arg-type]
     file.close()
     with zipfile.ZipFile(path, "a") as archive, archive.open("images.npy", "w", force_zip64=True) as member:
@@ -109,7 +109,7 @@ def _write_npz(step: "Step", path: Path, images: Images, verdicts: Arrays) -> Ar
 
 
 def _write_pngs(step: "Step", folder: Path, stored: AdversarialSet, before: Arrays) -> Arrays:
-    """Rounded inside the budget, and judged again as the files hold them."""
+    """Write a set as PNG files, rounded inside the budget, and judge it again as they hold it."""
     if stored.images.shape[0] not in (1, 3):
         raise InputError(f"A PNG file holds one channel or three, and these have {stored.images.shape[0]}. Use .npz.")
     clean = images_for(step.inputs.model, step.inputs.dataset).at_rows(stored.images.index)

@@ -20,7 +20,7 @@ _LOG_FILE_SECONDS = 15
 
 class _Stderr(Console):
     def on_broken_pipe(self) -> None:
-        """No one reads the messages any more, which is no reason to lose the work."""
+        """Discard further messages. That no one reads them is no reason to lose the work."""
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
@@ -36,7 +36,7 @@ class Table:
 
 
 def plain(value: object) -> Text:
-    """A user's text stays text: no markup is read from it, and no control character reaches the terminal."""
+    """Make text of a value, from which no markup is read and no control character reaches the terminal."""
     text = "–" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
     return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text))
 
@@ -129,7 +129,7 @@ class _Bars:
             self.display.remove_task(self._tasks.pop(job).id)
 
     def _write_lines(self) -> None:
-        """By the clock, since one block of work can take minutes."""
+        """Write a line of progress by the clock, since one block of work can take minutes."""
         while not self._stopped.wait(_LOG_FILE_SECONDS):
             for job, task in list(self._tasks.items())[-1:]:
                 share, elapsed = task.percentage / 100, task.elapsed or 0

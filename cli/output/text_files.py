@@ -14,7 +14,7 @@ _WRITTEN = "written.txt"
 
 
 def check_unedited(path: Path, store: Path, what: str) -> None:
-    """Only a file that is still as it was written may be replaced, since people add their own notes to one."""
+    """Refuse to replace a file that was edited after it was written, since people add their own notes to one."""
     check_writable(path)
     if not path.exists() or (path.is_file() and not path.stat().st_size):
         return

@@ -38,11 +38,11 @@ class Collection:
         return self._by_digest.get((kind, artifact.inputs.get(kind, [""])[0]))
 
     def family(self, digest: str) -> str:
-        """The same for models that differ only by their seed."""
+        """Name a model, alike for those that differ only by their seed."""
         return self._families.get(digest, name_of("model", digest))
 
     def member(self, digest: str) -> str:
-        """Tells those apart as well."""
+        """Name a model, so that its seeds are told apart as well."""
         alike = [other for other, family in self._families.items() if family == self.family(digest)]
         seed = self._by_digest["model", digest].settings.get("seed") if len(alike) > 1 else None
         return self.family(digest) + (f", seed {seed}" if seed is not None else "")
@@ -52,7 +52,7 @@ class Collection:
         return detector_name(found) if found else name_of("detector", digest)
 
     def detector_family(self, detector: Artifact) -> str:
-        """The same for detectors that were asked for in the same way, whatever each then chose."""
+        """Name a detector, alike for those that were asked for in the same way, whatever each then chose."""
         return self._detector_families[detector.digest]
 
     def detectors_name(self, alike: Sequence[Artifact]) -> str:
@@ -92,7 +92,7 @@ class Collection:
         return {digest: names[key] for digest, key in keys.items()}
 
     def _facts(self, model: Artifact) -> dict[str, Any]:
-        """All that decided it, but for the seed."""
+        """Collect all that decided a model, but for the seed."""
         if "recipe" not in model.settings:
             options = model.provenance.get("options", {})
             weights = options.get("checkpoint") or options.get("weights", "").replace("\\", "/").rpartition("/")[2]

@@ -53,7 +53,7 @@ def compare(found: Collection) -> list[Comparison]:
 
 def _table(kind: str, scope: Scope, sample: str, entries: Sequence[_Entry], found: Collection) -> Comparison:
     def alike_by(entry: _Entry) -> Hashable:
-        """Seeds are put together only where they met the same attacks."""
+        """Make the key by which seeds are put together: only where they met the same attacks."""
         return (
             found.family(entry.model),
             entry.detector and found.detector_family(entry.detector),
@@ -151,7 +151,7 @@ def _unevaluated_sets(found: Collection) -> dict[Scope, list[_Entry]]:
 
 
 def _headings(attacks: Iterable[AttackKey]) -> Mapping[AttackKey, str]:
-    """Attacks of one name and other settings get columns of their own."""
+    """Name the columns. Attacks of one name and other settings get one each."""
     return told_apart({(name, facts): (name, json.loads(facts)) for name, facts in attacks})
 
 

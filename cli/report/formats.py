@@ -72,7 +72,7 @@ def _latex(tables: Sequence[Comparison]) -> str:
 
 
 def _csv_rows(tables: Sequence[Comparison]) -> Iterator[list[object]]:
-    """One figure a row, as a fraction."""
+    """Make a row for each figure, as a fraction."""
     for table in tables:
         where = [table.kind, str(table.scope.budget or ""), table.scope.count, table.scope.images[:6]]
         for row in table.rows:

@@ -40,7 +40,7 @@ class Gallery:
 
 
 def gallery_of(stored: Artifact, found: Collection) -> Gallery | None:
-    """A seeded sample of its successes, and of its failures to make up the number."""
+    """Pick a seeded sample of a set's successes, and of its failures to make up the number."""
     model, dataset = (found.input_of(stored, kind) for kind in ("model", "dataset"))
     if model is None or dataset is None:
         return None
@@ -69,7 +69,7 @@ def gallery_of(stored: Artifact, found: Collection) -> Gallery | None:
 
 
 def _verdicts(stored: Artifact, found: Collection) -> tuple[str | None, dict[int, str]]:
-    """The newest detector that has met this set, and what it said of each source row."""
+    """Find the newest detector that has met this set, and what it said of each source row."""
     for artifact in reversed([a for a in found.artifacts if a.kind in ("detections", "evaluation")]):
         sets, detector = artifact.inputs.get("adversarial", []), found.input_of(artifact, "detector")
         if stored.digest not in sets or not detector or artifact.inputs.get("model") != stored.inputs["model"]:

@@ -61,7 +61,7 @@ class Page:
         return _START + template.render(self.parts)
 
     def for_server(self) -> "Page":
-        """Without the user's images, and without the commands, which hold their paths."""
+        """Return the page without the user's images, and without the commands, which hold their paths."""
         return Page(self.parts | {"galleries": [], "commands": []})
 
 
@@ -90,7 +90,7 @@ def compose(
 def _figure_jobs(
     found: Collection, tables: Sequence[Comparison]
 ) -> Iterator[tuple[str, str, str, Callable[[], Figure | None]]]:
-    """Each figure's section, heading and caption, and how to draw it."""
+    """List each figure's section, heading and caption, and how to draw it."""
     figures = cache(lambda number: figures_of(found.artifacts[number], found.store))
 
     def job(
@@ -152,7 +152,7 @@ def _across_models(tables: Sequence[Comparison]) -> Iterator[tuple[str, str, str
 
 
 def _one_of_each(artifacts: Sequence[Artifact], key: Callable[[Artifact], object]) -> list[Artifact]:
-    """The last of each, such as one seed of a recipe."""
+    """Keep the last of each family, such as one seed of a recipe."""
     return list({key(artifact): artifact for artifact in artifacts}.values())[-_MOST:]
 
 

@@ -16,7 +16,7 @@ _STEPS_AT_THE_END = ("detect", "evaluate", "sweep")
 
 
 def commands_for(artifacts: Sequence[Artifact]) -> list[str]:
-    """Each result goes to a file, since another processor's rounding would give it another digest."""
+    """List the commands that make the artifacts again. Results go to files, since digests differ by processor."""
     files: dict[str, str] = {}
     steps: dict[str, Path] = {}
     lines = []

@@ -26,7 +26,7 @@ class Card:
 
 
 def summarise(tables: Sequence[Comparison]) -> tuple[list[Card], int]:
-    """The most robust models first, each where it was best measured. Also the number left out."""
+    """Make cards for the most robust models, each where it was best measured, and count those left out."""
 
     def fullness(pair: tuple[Comparison, Row]) -> tuple[object, ...]:
         (table, row), budget = pair, pair[0].scope.budget
@@ -55,7 +55,7 @@ def _guards(tables: Sequence[Comparison], row: Row) -> list[tuple[Comparison, Ro
 
 def _card(table: Comparison, row: Row, guards: Sequence[tuple[Comparison, Row]]) -> Card:
     def fullness(pair: tuple[Comparison, Row]) -> tuple[object, ...]:
-        """Never its result: nothing is chosen on the images that it is reported on."""
+        """Rank a detector by how fully it was measured. Never by its result, which is the one reported."""
         return (
             names.KNOWING in pair[1].cells,
             pair[0].scope == table.scope,

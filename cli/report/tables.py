@@ -102,7 +102,7 @@ class Comparison:
         return " ".join([CAPTIONS[self.kind], *seeds, *marks])
 
     def grid(self) -> list[list[str]]:
-        """The header, and then the rows."""
+        """Return the header, and then the rows."""
         grid = [["Model", "Detector", "Seeds", *self.columns]]
         for row in self.rows:
             cells = [str(row.cells.get(column, "–")) for column in self.columns]

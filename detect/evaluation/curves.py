@@ -16,7 +16,7 @@ class AUROC:
 
     @classmethod
     def of(cls, clean: Tensor, adversarial: Tensor) -> "AUROC":
-        """The chance that an example scores above a clean image. A tie counts half."""
+        """Estimate the chance that an example scores above a clean image. A tie counts half."""
         places = [_share_below(clean, adversarial), _share_below(adversarial, clean)]
         variance = sum(float(shares.var(correction=0)) / max(1, len(shares) - 1) for shares in places)
         return cls(float(places[0].mean()), variance**0.5)
@@ -27,7 +27,7 @@ class AUROC:
 
 
 def roc_curve(clean: Tensor, adversarial: Tensor) -> Tensor:
-    """Rows of false-positive and true-positive rates, as the threshold falls through every score."""
+    """Return rows of false-positive and true-positive rates, as the threshold falls through every score."""
     # scikit-learn's would add a second of imports to every tracked step that draws one.
     cuts = torch.cat([clean, adversarial]).unique().flip(0)
     rates = [1 - torch.searchsorted(own.sort().values, cuts).double() / len(own) for own in (clean, adversarial)]

@@ -46,7 +46,7 @@ class Performance:
 
 
 def in_report(keys: Tensor, calibrated_on: Tensor) -> Tensor:
-    """The report part, less any copies of the images from elsewhere that the detector was calibrated on."""
+    """Mark the report part, less any copies of the images from elsewhere that the detector was calibrated on."""
     return in_part(keys, "report") & ~torch.isin(keys, calibrated_on)
 
 

@@ -80,7 +80,7 @@ class Evaluation:
         return self.broken_by(column) & (column.distances[budget.norm] <= budget.eps + SLACK)
 
     def robust(self, budget: Threat) -> Tensor:
-        """The images that are right, and that no example within the budget makes wrong, whichever attack made it."""
+        """Mark the images that are right, and that no example within the budget makes wrong, whatever its attack."""
         broken = torch.zeros_like(self.correct)
         for column in self.columns.values():
             broken |= self.broken_within(column, budget)

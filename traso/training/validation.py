@@ -75,7 +75,7 @@ def accuracies(name: str, hits: Tensor, labels: Tensor) -> dict[str, float]:
 
 
 def collapses(history: Sequence[Mapping[str, float]]) -> list[int]:
-    """The epochs in which PGD-10 accuracy fell to under half of its best since the last collapse, and by 15 points."""
+    """List the epochs in which PGD-10 accuracy fell by half and by 15 points from its best since the last one."""
     epochs, best = [], 0.0
     for figures in history:
         robust = figures["val/robust_accuracy"]
