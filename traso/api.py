@@ -98,8 +98,10 @@ def attack(
         method, **settings: One attack, and its settings.
         target: A class to reach, by index or name, or "random".
     """
-    budgets = as_budgets(eps, norm, quantize)
-    request = AttackRequest([method], Budgets(norm=budgets.one(model)), settings, target=target)
+    methods, budget = listed(method) or [], as_budgets(eps, norm, quantize).one(model)
+    if len(methods) != 1:
+        raise InputError("This function takes one `method`. Call it once for each.")
+    request = AttackRequest(methods, Budgets(norm=budget), settings, target=target)
     streams = attacking.attack(model, as_images(images, labels), request, Context(seed, options, progress))
     (result,) = map(AttackResult, streams)
     return result

@@ -80,7 +80,7 @@ def test_python_keeps_training_images_out_of_a_test(chain, digits, digits_model,
 
 def test_a_set_in_python_knows_its_model_its_images_and_its_budget(chain, digits_model, digits_test):
     data = digits_test[:40].read(), digits_test.labels[:40]
-    examples = traso.attack(digits_model, *data, "fgsm", norm=L2(0.3))
+    examples = traso.attack(digits_model, *data, ["fgsm"], norm=L2(0.3))
     result = traso.evaluate(traso.load_model(chain["train"].output), *data, [], adversarial=[examples])
     assert (list(result.columns), result.budget) == (["transfer-fgsm"], L2(0.3))
     with pytest.raises(traso.InputError, match="other images"):
