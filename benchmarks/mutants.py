@@ -26,20 +26,20 @@ MUTANTS = {
         _TRAINING,
         ("batch.cross_entropy(batch.model(batch.examples))", "batch.cross_entropy(batch.model(batch.images))"),
         ("label_smoothing=self.label_smoothing", "label_smoothing=0.0"),
-        ("+ 6 * kl", "+ 5 * kl"),
-        ("6 * kl_divergence(clean.log_softmax(1)", "6 * kl_divergence(clean.detach().log_softmax(1)"),
-        ("5 * doubt *", "5 *"),
+        ("beta: float = 6.0", "beta: float = 5.0"),
+        ("beta * kl_divergence(clean.log_softmax(1)", "beta * kl_divergence(clean.detach().log_softmax(1)"),
+        ("lam * doubt *", "lam *"),
         ("- (1.0001 - rival).log()", "+ (1.0001 - rival).log()"),
         ("(1 - 2 * batch.survival)", "(2 * batch.survival - 1)"),
         ("weights / weights.mean()", "weights"),
-        ("batch.labels) - 0.5)", "batch.labels) + 0.5)"),
-        ("batch.done >= 75 / 120", "batch.done < 75 / 120"),
+        ("batch.labels) - bias)", "batch.labels) + bias)"),
+        ("batch.done >= burn_in, weights, 1", "batch.done < burn_in, weights, 1"),
     ),
     "traso/training/examples.py": (
         _TRAINING,
         ("(log_p - logits.log_softmax(1))", "(logits.log_softmax(1) - log_p)"),
         ("patience[state.rows] >= 0", "patience[state.rows] >= -99"),
-        ("widened(2).random_start()", "widened(1).random_start()"),
+        ("times(2).sample(", "times(1).sample("),
     ),
     "traso/attacks/losses.py": (
         _ATTACKS,
@@ -48,10 +48,10 @@ MUTANTS = {
         ("return rival - pick(logits, labels)", "return rival"),
         ("top[:, 2:].mean(1)", "top[:, 1:].mean(1)"),
     ),
-    "traso/attacks/norms.py": (
+    "traso/threats/balls.py": (
         f"{_ATTACKS} tests/traso/test_attack_contract.py",
-        ("change.clamp(-eps, eps)", "change.clamp(-eps, 1.01 * eps)"),
-        ("change.clamp(-eps, eps)", "change.clamp(-0.9 * eps, 0.9 * eps)"),
+        ("change.clamp(-self.eps, self.eps)", "change.clamp(-self.eps, 1.01 * self.eps)"),
+        ("change.clamp(-self.eps, self.eps)", "change.clamp(-0.9 * self.eps, 0.9 * self.eps)"),
         ("eps * (1 - 3e-6) / size", "eps * 1.001 / size"),
         (".add_(clean).clamp_(0, 1)", ".add_(clean)"),
         (".round().clamp(low, high)", ".round()"),
@@ -92,7 +92,7 @@ MUTANTS = {
     "traso/attacks/random_search.py": (
         _ENSEMBLE,
         ("better = value >= values[rows]", "better = value > -torch.inf"),
-        ("task.images + eps * NORMS", "task.images + 0.8 * eps * NORMS"),
+        ("task.step(task.images, change, eps)", "task.step(task.images, change, 0.8 * eps)"),
     ),
     "traso/attacks/efforts.py": (
         _ENSEMBLE,
@@ -118,7 +118,7 @@ MUTANTS = {
         ("unmoved=len(entrants.stuck)", "unmoved=0"),
         ("masked=masked", "masked=0"),
     ),
-    "traso/training/conclusion.py": (_MASKING, ('plan_attacks(["ensemble"]', 'plan_attacks(["pgd-10"]')),
+    "traso/attacks/methods.py": (_MASKING, ('["ensemble" if', '["pgd-10" if')),
     "detect/detectors/distance.py": (
         _DETECTION,
         ("for values in (logits, other)", "for values in (other, logits)"),
