@@ -65,7 +65,7 @@ class Run:
         test, attacks = images_for(model, dataset)[: self.test_images], plan_attacks(["pgd-20", "ensemble"], budgets)
         found = evaluate(Runtime(model, test, options), test, attacks, budgets, progress=progress).metrics()
         figures = (found[key] for key in ("clean_accuracy", "accuracy/pgd-20", "robust_accuracy", "reliable"))
-        return Result(seconds, *figures, [str(search.best) for search in training.searches])
+        return Result(seconds, *figures, [str(search.found_for(budgets[0]).best) for search in training.searches])
 
 
 def accuracies(results: Sequence[Result]) -> list[str]:

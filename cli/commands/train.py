@@ -69,6 +69,9 @@ def train(
     loss: Annotated[
         str | None, _option("ce, trades, mart, fat, gairat, mail, n-fgsm, clean or FILE.py:NAME.", _PARTS)
     ] = None,
+    param: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUE", help="A setting of the loss: beta=3.", rich_help_panel=_PARTS)
+    ] = None,
     attack_schedule: Annotated[str | None, _option("fixed, linear or adaptive.", _PARTS)] = None,
     weight_averaging: Annotated[
         bool | None, _option("Keep a moving average.", _PARTS, "--weight-averaging/--no-weight-averaging")
@@ -128,6 +131,7 @@ def train(
     strategy = read_strategy(inputs.use(strategies[-1])) if strategies and method not in ("standard", "rift") else None
     settings = {name: step.asked.values[name] for name in _SETTINGS}
     settings |= {"strategy": strategy, "fitness_weights": options.numbers(fitness_weights) or None}
+    settings["loss_settings"] = options.attack_settings(param)
     sources = [read_reference(arch)[0].fingerprint] if arch and names_file(arch) else []
     run_epochs = ResumableEpochs(step, sources, fine_tuning=fine_tune)
     trained = train(

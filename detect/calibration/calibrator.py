@@ -120,7 +120,6 @@ def calibrate(
 def _check_independence(runtime: Runtime, fitted: Fitted, images: Images, scores: Tensor) -> None:
     """Refuse a score that depends on its batch or on chance, since it has no guaranteed rate."""
     alone = torch.cat([fitted.scores(runtime, image.read(runtime.device)) for image in images[:_CHECKED].blocks(1)])
-    if not torch.allclose(
-        alone, scores[:_CHECKED], 1e-2, 1e-2 * float(scores.nan_to_num(0, 0, 0).std()), equal_nan=True
-    ):
+    spread = float(scores.nan_to_num(0, 0, 0).std())
+    if not torch.allclose(alone, scores[:_CHECKED], 1e-2, 1e-2 * spread, equal_nan=True):
         raise InputError(f"{fitted} gives an image another score alone than in a batch. Score each image by itself.")

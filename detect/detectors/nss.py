@@ -28,9 +28,8 @@ class SceneStatistics:
         rows = torch.arange(min(len(fitting.images), 1000))
         plan = [(Linf(eps), rows[start :: len(_BUDGETS)]) for start, eps in enumerate(_BUDGETS)]
         examples = Examples.join([fitting.attack("pgd", *how) for how in plan])
-        found = fitting.measure(
-            lambda view: scene_statistics(view.images), torch.cat([fitting.images[rows], examples.images])
-        )
+        images = torch.cat([fitting.images[rows], examples.images])
+        found = fitting.measure(lambda view: scene_statistics(view.images), images)
         features, targets = labelled(found[: len(rows)], found[len(rows) :])
         self.low, self.high = features.aminmax(dim=0)
         machine = SVC(C=_C, kernel="sigmoid", gamma=_GAMMA).fit(self._scaled(features).numpy(), targets.numpy())

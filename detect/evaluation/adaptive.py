@@ -161,9 +161,8 @@ class _Search:
         with torch.set_grad_enabled(wanted), true_float32(images.device):
             for rows in (slice(start, start + size) for start in range(0, len(images), size)):
                 batch = images[rows].detach().requires_grad_(wanted)
-                gradient[rows] = input_gradient(
-                    gain(View(self._runtime, batch, self._detector.fitted.layers), rows), batch
-                )
+                view = View(self._runtime, batch, self._detector.fitted.layers)
+                gradient[rows] = input_gradient(gain(view, rows), batch)
         return gradient
 
 

@@ -91,9 +91,8 @@ class Fitness:
         else:
             attacked = self._attack(self._standard, self._start(self._standard))
         logits = torch.stack([self._runtime.logits(images) for images in (attacked, self._task.images)], 2)
-        losses = F.cross_entropy(
-            logits.cpu().double(), self._task.labels.cpu()[:, None].expand(-1, 2), reduction="none"
-        )
+        labels = self._task.labels.cpu()[:, None].expand(-1, 2)
+        losses = F.cross_entropy(logits.cpu().double(), labels, reduction="none")
         return -losses @ losses.new_tensor(self.rules.weights)
 
     def _within(self, strategy: Strategy) -> Task:

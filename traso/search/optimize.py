@@ -3,37 +3,24 @@
 from collections.abc import Sequence
 from dataclasses import astuple
 from itertools import islice
-from typing import Protocol
 
 import numpy as np
 
 from traso.callbacks import Progress, no_progress
 from traso.data.pixels import Array
 from traso.errors import InputError
-from traso.runtime.team import Team
+from traso.search.fitness import Fitness
 from traso.search.genetic import Space, find_engine, first_population
-from traso.search.rules import Rules, SearchSize
+from traso.search.rules import SearchSize
 from traso.search.strategy import Search, Strategy
 from traso.seeds import derive_seed
-from traso.threats.threat import Threat
 
 # A search ends when so many generations together have gained less than the noise.
 _PATIENCE = {"start": 3, "probe": 1}
 
 
-class FitnessFunction(Protocol):
-    rules: Rules
-    budget: Threat
-    lr: float
-    team: Team
-
-    def __call__(self, strategy: Strategy) -> float: ...
-
-    def noise(self, strategy: Strategy) -> float: ...
-
-
 def optimize_strategy(
-    fitness: FitnessFunction,
+    fitness: Fitness,
     size: SearchSize,
     *,
     earlier: Search | None = None,
@@ -72,7 +59,7 @@ def optimize_strategy(
 class _Scores:
     """Scores strategies, and none of them twice."""
 
-    def __init__(self, fitness: FitnessFunction, most: int, progress: Progress) -> None:
+    def __init__(self, fitness: Fitness, most: int, progress: Progress) -> None:
         self.known: dict[Strategy, float] = {}
         self._fitness, self._most, self._progress = fitness, most, progress
 

@@ -39,9 +39,6 @@ class Strategy:
     def reaches_eps(self) -> bool:
         return self.steps * self.step_size >= self.eps - SLACK
 
-    def __str__(self) -> str:
-        return f"ε {self.eps * 255:.1f}/255, {self.steps} steps of {self.step_size * 255:.1f}/255"
-
 
 @dataclass(frozen=True)
 class FoundStrategy(Strategy):
@@ -56,6 +53,10 @@ class FoundStrategy(Strategy):
             raise InputError(f"The strategy was found for {own}, and this run is for {budget}. Leave one of them out.")
         scale = budget.eps / own.eps
         return Strategy(min(self.eps * scale, float(PAPER.space(budget)[1][0])), self.step_size * scale, self.steps)
+
+    def __str__(self) -> str:
+        eps, step_size = (self.budget.format(size, roughly=True) for size in (self.eps, self.step_size))
+        return f"ε {eps}, {self.steps} steps of {step_size}"
 
 
 @dataclass(frozen=True)

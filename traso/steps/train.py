@@ -25,7 +25,7 @@ from traso.training.checkpoints import Checkpoints
 from traso.training.conclusion import conclude
 from traso.training.fresh import model_to_fine_tune
 from traso.training.loop import Training
-from traso.training.methods import make_recipe
+from traso.training.methods import make_recipe, setting_names
 from traso.training.recipe import Recipe
 from traso.training.rift import Rift, start_training
 from traso.training.validation import training_images
@@ -122,8 +122,8 @@ def _recipe(
     model: nn.Module, budgets: Budgets, settings: Mapping[str, Any], method: str, preset: str | None, fine_tune: bool
 ) -> Recipe:
     """Settle the budget, the training attack and the search. A strategy is scaled to the run's budget."""
-    if "budget" in settings:
-        raise InputError("Give the budget as `eps` and `norm`.")
+    for key in settings:
+        check_choice(key, [*setting_names(method, settings.get("loss")), *_OF_ATTACK, *_OF_RULES], "setting")
     given = {key: value for key, value in settings.items() if value is not None}
     has_search_settings = not _OF_SEARCH.isdisjoint(given)
     attack, (weights, eps_floor, engine) = ([given.pop(key, None) for key in keys] for keys in (_OF_ATTACK, _OF_RULES))

@@ -106,8 +106,8 @@ class Linf(Ball):
         return (images * LEVELS).round().clamp(low, high).clamp(0, LEVELS) / LEVELS
 
     @classmethod
-    def format(cls, size: float) -> str:
-        return format_size(size)
+    def format(cls, size: float, *, roughly: bool = False) -> str:
+        return f"{size * LEVELS:.1f}/{LEVELS}" if roughly else format_size(size)
 
 
 class L2(Ball):

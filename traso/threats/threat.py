@@ -94,8 +94,8 @@ class Threat(ABC):
         return replace(self, eps=min(factor * self.eps, self.max_eps))
 
     @classmethod
-    def format(cls, size: float) -> str:
-        return f"{size:g}"
+    def format(cls, size: float, *, roughly: bool = False) -> str:
+        return f"{size:.3g}" if roughly else f"{size:g}"
 
     @property
     def key(self) -> str:

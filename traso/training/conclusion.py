@@ -4,7 +4,7 @@ import logging
 
 from torch import nn
 
-from traso.attacks.methods import plan_attacks
+from traso.attacks.methods import strongest_attack
 from traso.callbacks import Progress, no_progress
 from traso.data.images import Images
 from traso.evaluation.run import evaluate
@@ -28,7 +28,7 @@ def conclude(
     progress: Progress = no_progress,
     in_time: bool = True,
 ) -> nn.Module:
-    """Run the ensemble on a checkpoint, and return a copy of `model` with its weights.
+    """Run the strongest attack on a checkpoint, and return a copy of `model` with its weights.
 
     The result becomes `val/robust_accuracy` of that checkpoint and its epoch. PGD-10's stays as `val/pgd_accuracy`.
     """
@@ -43,7 +43,7 @@ def conclude(
         log.warning("No time was left for the ensemble, so the robust accuracy is PGD-10's. Repeat the command for it.")
         chosen.scores["val/reliable"] = False
         return trained
-    runtime, attacks = Runtime(trained, validation, options), plan_attacks(["ensemble"], [budget])
+    runtime, attacks = Runtime(trained, validation, options), [strongest_attack(budget)]
     result = evaluate(runtime, validation, attacks, [budget], progress=progress)
     for finding in result.doubts:
         log.warning("The robust accuracy on the validation images is unreliable. %s", finding.text)

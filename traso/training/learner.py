@@ -39,9 +39,7 @@ class Learner:
         self._optimizer = torch.optim.SGD(
             weights, recipe.lr, recipe.momentum, weight_decay=recipe.weight_decay, foreach=not on_gpu, fused=on_gpu
         )
-        self._shared_loss: Callable[[Batch], Tensor] = self._loss
-        if not alone:
-            self._shared_loss = DistributedDataParallel(_WholeLoss(self.model, self._loss))
+        self._shared_loss = self._loss if alone else DistributedDataParallel(_WholeLoss(self.model, self._loss))
         for weight in weights:
             # The fused step fails on a weight whose first gradient comes later than the others'.
             self._optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)

@@ -143,7 +143,8 @@ class Training:
         fitness = Fitness(self._runtime, self._learner.model, probe, recipe.budget, lr, rules, seed)
         earlier = self.searches[-1] if self.searches and rules.looks_back else None
         search = optimize_strategy(fitness, size, earlier=earlier, epoch=epoch, seed=seed, progress=self._progress)
-        log.info("Strategy from epoch %d: %s (fitness %.4f).", epoch + 1, search.best, search.best_fitness)
+        found = search.found_for(recipe.budget).best
+        log.info("Strategy from epoch %d: %s (fitness %.4f).", epoch + 1, found, search.best_fitness)
         settled = self.searches and abs(search.best_fitness - self.searches[-1].best_fitness) < recipe.tolerance
         if settled and not self.checkpoints.stopped_early:
             log.info("Early stopping fired after %d epochs: the best fitness has stopped moving.", epoch)

@@ -1,6 +1,7 @@
 """The table of training methods. A method is a loss, an attack schedule, and its own settings."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -47,6 +48,13 @@ METHODS = {
 }
 
 
+def setting_names(method: str, loss: str | Callable[..., Any] | None) -> list[str]:
+    """The names of all that a user may set in a run of this method and loss."""
+    objective = find_objective(look_up(method, METHODS, "training method").loss if loss is None else loss)
+    fields = [key for key in Recipe.__dataclass_fields__ if key not in ("method", "budget")]
+    return [*fields, "loss_settings", *settings_of(objective.function)]
+
+
 def make_recipe(method: str, preset: str | None = None, *, fine_tuning: bool = False, **given: Any) -> Recipe:
     """Fill in a recipe for a method. The preset "common" leaves out the method's own settings.
 
@@ -55,10 +63,8 @@ def make_recipe(method: str, preset: str | None = None, *, fine_tuning: bool = F
     """
     known = look_up(method, METHODS, "training method")
     given = {key: value for key, value in given.items() if value is not None}
-    loss, of_loss = find_objective(given.get("loss", known.loss)), dict(given.pop("loss_settings", {}))
-    for key in [key for key in given if key not in Recipe.__dataclass_fields__]:
-        check_choice(key, [*Recipe.__dataclass_fields__, *settings_of(loss.function)], "setting")
-        of_loss[key] = given.pop(key)
+    loss, of_loss = find_objective(given.get("loss", known.loss)), given.pop("loss_settings", {})
+    of_loss = of_loss | {key: given.pop(key) for key in list(given) if key not in Recipe.__dataclass_fields__}
     settings: dict[str, Any] = {"method": method, "attack_schedule": known.attack_schedule}
     if preset is None:
         settings |= known.own
