@@ -36,7 +36,7 @@ def draw_against_eps(lines: Mapping[str, Mapping[float, Estimate]], norm: str) -
         panel.fill_between(sizes, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
     sizes = sorted({eps for points in lines.values() for eps in points})
     panel.set_xticks(sizes, [THREATS[norm].format(eps) for eps in sizes])
-    panel.set(xlabel=f"ε in {'L∞' if norm == 'linf' else 'L2'}", ylabel="accuracy", ylim=(0, 1.02))
+    panel.set(xlabel=f"ε in {THREATS[norm].title}", ylabel="accuracy", ylim=(0, 1.02))
     as_percent(panel.yaxis)
     legend_beside(figure, panel)
     return figure

@@ -56,7 +56,7 @@ def parse_sweep(specs: Sequence[str]) -> list[Transform]:
     """Parse transformations whose strength may be a range, FIRST..LAST[..STEP]. By default, all the paper's."""
     variants = [f"{name}:{variant}".rstrip(":") for name, kind in KINDS.items() for variant in kind.variants]
     transforms = []
-    for spec in specs or (*variants, *_PAPER_STRENGTHS):
+    for spec in map(str, specs or (*variants, *_PAPER_STRENGTHS)):
         name, _, strengths = spec.rpartition(":")
         if ".." not in strengths:
             transforms.append(Transform.parse(spec))
