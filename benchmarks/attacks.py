@@ -22,7 +22,7 @@ from traso.attacks.task import Task
 from traso.data.images import Images
 from traso.models.builtin import ARCHITECTURES
 from traso.runtime import Runtime, RuntimeOptions
-from traso.threats.table import STANDARD
+from traso.threats import STANDARD
 
 CPU = RuntimeOptions("cpu")
 Peer = Callable[[Tensor, Tensor], Tensor]

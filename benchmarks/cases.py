@@ -13,8 +13,7 @@ from benchmarks.measuring import for_peer, run_command
 from traso.data.images import Images
 from traso.data.sources import read_dataset
 from traso.models.pairing import images_for
-from traso.threats.balls import Linf
-from traso.threats.threat import Threat
+from traso.threats import Linf, Threat
 
 
 def lenet(num_classes: int = 10) -> nn.Module:

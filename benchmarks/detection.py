@@ -37,9 +37,7 @@ from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.allocator import keeping_freed_memory
 from traso.store.hdf5.artifact import Artifact
 from traso.store.kinds.model import read_model
-from traso.threats.balls import Linf
-from traso.threats.table import STANDARD
-from traso.threats.threat import Threat
+from traso.threats import STANDARD, Linf, Threat
 
 FAMILIES = ("fgsm", "bim", "pgd", "cw", "deepfool")
 _FITTED_ON = ("fgsm", "pgd", "cw", "deepfool")

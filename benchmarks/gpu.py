@@ -18,7 +18,7 @@ from traso.attacks.task import Task
 from traso.data.images import Images
 from traso.models.outputs import predict
 from traso.runtime import Runtime, RuntimeOptions
-from traso.threats.table import STANDARD
+from traso.threats import STANDARD
 
 _CHECKED = 64
 

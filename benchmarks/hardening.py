@@ -16,7 +16,7 @@ from benchmarks.runs import Run, accuracies
 from traso.data.sources import read_dataset
 from traso.search.rules import PAPER, TRAINING
 from traso.search.strategy import Strategy
-from traso.threats.table import STANDARD
+from traso.threats import STANDARD
 from traso.training.methods import METHODS, make_recipe
 
 # In half an hour, for each CPU core.

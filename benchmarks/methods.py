@@ -14,7 +14,7 @@ from benchmarks.runs import Run, accuracies
 from traso.data.sources import read_dataset
 from traso.search.rules import PAPER, TRAINING
 from traso.search.strategy import Strategy
-from traso.threats.balls import Linf
+from traso.threats import Linf
 from traso.training.methods import METHODS, make_recipe
 from traso.training.recipe import Recipe
 

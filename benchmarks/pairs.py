@@ -9,9 +9,7 @@ from torch import Tensor, nn
 
 from benchmarks.measuring import load, run_command
 from benchmarks.subjects import SUBJECTS
-from traso.threats.balls import L2, Linf
-from traso.threats.table import STANDARD
-from traso.threats.threat import Threat
+from traso.threats import L2, STANDARD, Linf, Threat
 
 # A model and its first so many test images and labels.
 Loader = Callable[[int], tuple[nn.Module, Tensor, Tensor]]

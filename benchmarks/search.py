@@ -25,7 +25,7 @@ from traso.search.rules import PAPER, SINGLE, Rules, SearchSize
 from traso.search.strategy import Search, Strategy
 from traso.store.hdf5.artifact import Artifact
 from traso.store.kinds.model import read_model
-from traso.threats.table import STANDARD
+from traso.threats import STANDARD
 from traso.training.validation import training_images
 
 _PRINTED_EVALUATIONS, _SAMPLE, _LR = 1800, 8, 0.1

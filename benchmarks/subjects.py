@@ -13,8 +13,7 @@ from traso.data.images import Images
 from traso.data.sources import read_dataset
 from traso.models.classifier import Classifier
 from traso.models.pairing import images_for
-from traso.threats.balls import L2, Linf
-from traso.threats.threat import Threat
+from traso.threats import L2, Linf, Threat
 from traso.training.fresh import fresh_model
 from traso.training.loop import Training
 from traso.training.methods import make_recipe

@@ -11,7 +11,7 @@ from traso.cli.app import run
 from traso.data.sources import read_dataset
 from traso.models.pairing import images_for
 from traso.runtime import RuntimeOptions
-from traso.threats.balls import Linf
+from traso.threats import Linf
 from traso.training.fresh import fresh_model
 from traso.training.loop import Training
 from traso.training.methods import make_recipe

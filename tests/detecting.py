@@ -6,7 +6,7 @@ from traso.data.splits import detector_part
 from traso.detect.calibration.calibrator import calibrate, distinct, fit
 from traso.detect.calibration.fitting import Fitting
 from traso.detect.detectors.methods import DetectionMethod
-from traso.threats.balls import Linf
+from traso.threats import Linf
 
 
 def calibrated(runtime, images, method="dual", eps=0.1, **settings):

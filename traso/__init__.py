@@ -16,8 +16,7 @@ if TYPE_CHECKING:
     from traso.detect.guard import Guard
     from traso.runtime import RuntimeOptions
     from traso.store.api import load_guard, load_model
-    from traso.threats.balls import L2, Ball, Linf
-    from traso.threats.threat import Threat
+    from traso.threats import L2, Ball, Linf, Threat
     from traso.training.losses import Batch
 
 # In a clone without symbolic links, as on Windows, the links to cli, detect and store are text files.
@@ -25,20 +24,27 @@ if Path(__file__).with_name("cli").is_file():
     __path__.append(str(Path(__file__).parents[1]))
 
 __version__ = "0.4.0"
+# Each is imported on first use, so that `traso --help` does not wait for torch.
+_EXPORTS = {
+    "api": ("attack", "classifier", "evaluate", "optimize_strategy", "train"),
+    "attacks.task": ("Task",),
+    "detect.api": ("calibrate", "evaluate_guard", "sweep"),
+    "detect.detectors.scorer": ("Fitting", "Scorer", "View"),
+    "detect.guard": ("Guard",),
+    "runtime": ("RuntimeOptions",),
+    "store.api": ("load_guard", "load_model"),
+    "threats": ("L2", "Ball", "Linf", "Threat"),
+    "training.losses": ("Batch",),
+}
 __all__ = [
     "L2", "Ball", "Batch", "Fitting", "Guard", "InputError", "Linf", "RuntimeOptions", "Scorer", "Task", "Threat",
     "View", "attack", "calibrate", "classifier", "evaluate", "evaluate_guard", "load_guard", "load_model",
     "optimize_strategy", "sweep", "train",
 ]  # fmt: skip
-# Lightest first. Each is imported on first use, so that `traso --help` does not wait for torch.
-_MODULES = (
-    "threats.balls", "runtime", "attacks.task", "training.losses", "api", "detect.detectors.scorer", "detect.guard",
-    "detect.api", "store.api",
-)  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
-    for module in _MODULES if name in __all__ else ():
-        if name in (members := vars(import_module(f"traso.{module}"))):
-            return members[name]
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(import_module(f"traso.{module}"), name)
     raise AttributeError(f"module 'traso' has no attribute {name!r}")

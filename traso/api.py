@@ -24,15 +24,15 @@ from traso.steps import attack as attacking
 from traso.steps import evaluate as evaluating
 from traso.steps import optimize_strategy as searching
 from traso.steps import train as training
-from traso.steps.attack import AttackResult
+from traso.steps.attack import AdversarialExamples
 from traso.steps.context import Context
 from traso.steps.request import AttackRequest, Budgets
-from traso.threats.threat import Threat
+from traso.threats import Threat
 
 Attacks = Any  # a name, a function or a class; a list of them; or names with commas between
 Sizes = float | str | Sequence[float | str] | None
 Norm = str | Threat | None
-Results = AttackResult | Sequence[AttackResult]
+Results = AdversarialExamples | Sequence[AdversarialExamples]
 
 
 @isolated()
@@ -89,7 +89,7 @@ def attack(
     options: RuntimeOptions | None = None,
     progress: Progress = no_progress,
     **settings: Any,
-) -> AttackResult:
+) -> AdversarialExamples:
     """Make adversarial examples. Returns arrays on the CPU: `images`, `predictions`, `success`, `distance` and more.
 
     Args:
@@ -103,7 +103,7 @@ def attack(
         raise InputError("This function takes one `method`. Call it once for each.")
     request = AttackRequest(methods, Budgets(norm=budget), settings, target=target)
     streams = attacking.attack(model, as_images(images, labels), request, Context(seed, options, progress))
-    (result,) = map(AttackResult, streams)
+    (result,) = map(AdversarialExamples, streams)
     return result
 
 
@@ -227,6 +227,6 @@ def as_budgets(eps: Sizes, norm: Norm, quantize: bool = False) -> Budgets:
 
 def as_sets(results: Results, model: nn.Module, clean: Images) -> list[AdversarialSet]:
     results = [results] if isinstance(results, dict) else results
-    if not all(isinstance(result, AttackResult) for result in results):
+    if not all(isinstance(result, AdversarialExamples) for result in results):
         raise InputError("`adversarial` takes what traso.attack returned, or a list of such results.")
     return [result.as_set(model, clean) for result in results]

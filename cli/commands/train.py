@@ -187,4 +187,6 @@ def _checkpoint_table(checkpoints: "Checkpoints", chosen: str, budget: str, fini
         elif not kept.scores["val/reliable"]:
             robust = f"{robust}, unreliable"
         rows.append([f"{name} (passed on)" if name == chosen else name, kept.epoch, clean, pgd, robust])
-    return Table(f"Checkpoints, on validation images at {budget}", ["", "epoch", "clean", "PGD-10", "ensemble"], rows)
+    return Table(
+        f"Checkpoints, on validation images at {budget}", ["", "epoch", "clean", "PGD-10", "final attack"], rows
+    )

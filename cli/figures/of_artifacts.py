@@ -12,7 +12,7 @@ from traso.store.kinds.model import read_history
 from traso.store.kinds.strategy import read_searches
 from traso.store.kinds.sweep import read_sweep
 from traso.store.workspace.catalog import Store
-from traso.threats.table import STANDARD
+from traso.threats import STANDARD
 
 _OF_KL = ("dual", "single")
 _FEWEST_POINTS = 10

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from traso.cli.figures.style import CLEAN, COLOURS, as_percent, label, legend_beside, panels
 from traso.evaluation.result import Evaluation
 from traso.rates import rates_by_class
-from traso.threats.table import THREATS
+from traso.threats import THREATS
 
 _CLASSES_SHOWN = 20
 _MARKERS = "osD^v"

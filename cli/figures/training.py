@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from traso.cli.figures.style import COLOURS, GREY, as_percent, label, legend_beside, panels
 from traso.data.pixels import Array
-from traso.threats.table import THREATS
+from traso.threats import THREATS
 
 _SEARCHES_NAMED = 10
 

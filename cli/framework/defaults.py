@@ -9,20 +9,11 @@ from traso.errors import InputError, blame_input, check_choice
 
 FILE = Path("traso.toml")
 # These name the inputs or the result of one run, and a default would stand in the way of a pipe.
-_NEVER: tuple[str, ...] = (
-    "model",
-    "strategy",
-    "detector",
-    "adversarial",
-    "out",
-    "trust",
-    "delete",
-    "dry-run",
-    "overwrite",
-    "help",
-)
+_NEVER = {"model", "strategy", "detector", "adversarial", "out", "trust", "delete", "dry-run", "overwrite", "help"}
 # Nor may a file that came with someone's project send the user's images away.
-_NEVER += ("upload",)
+_NEVER.add("upload")
+# Options that mean something else to these commands: more images, a setting of the loss, or a single budget.
+_ONLY_IN_SECTION = {"detect": ["data"], "export": ["data"], "train": ["param"], "calibrate": ["eps", "norm"]}
 _SAME_SECTION = {"calibrate-thresholds": "calibrate"}
 
 
@@ -44,9 +35,8 @@ def read_defaults(commands: Mapping[str, Any], command: str) -> dict[str, Any]:
         section = check_choice(key, known, f"section of {FILE}:")
         entries = {_checked(inner, entry, known[section]): entry for inner, entry in value.items()}
         own |= entries if _SAME_SECTION.get(section, section) == _SAME_SECTION.get(command, command) else {}
-    if command in ("detect", "export"):
-        # There it would add a set of images, or stand against a set's own.
-        shared.pop("data", None)
+    for key in _ONLY_IN_SECTION.get(_SAME_SECTION.get(command, command), ()):
+        shared.pop(key, None)
     options = known[command]
     return {options[key].name: _as_given(options[key], key, v) for key, v in (shared | own).items() if key in options}
 

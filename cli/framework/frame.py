@@ -84,6 +84,7 @@ def step_command(
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         command.__doc__ = body.__doc__
+        terminal.options.update(command.__annotations__)
         return command
 
     return wrap

@@ -45,9 +45,15 @@ def percent(fraction: float | None) -> str | None:
     return None if fraction is None else f"{fraction:.2%}"
 
 
+# The parameters of all steps. Other words in backticks, such as those of a library's message, stay as they are.
+options: set[str] = set()
+
+
 def say(message: str) -> None:
     """Print a message on stderr. An argument in backticks, such as `max_passes`, is shown as its option."""
-    message = re.sub(r"`([a-z_]+)`", lambda found: "--" + found[1].replace("_", "-"), message)
+    message = re.sub(
+        r"`(\w+)`", lambda name: f"--{name[1].replace('_', '-')}" if name[1] in options else name[0], message
+    )
     # A log file may be on the disk that is full.
     with suppress(OSError):
         stderr.print(plain(message), soft_wrap=True)

@@ -15,7 +15,7 @@ from traso.rates import Rate
 from traso.store.hdf5.artifact import Artifact
 from traso.store.kinds.budgets import decode_budget
 from traso.store.kinds.detector import read_thresholds
-from traso.threats.table import in_order
+from traso.threats import in_order
 from traso.training.validation import are_unequal
 
 T = TypeVar("T")

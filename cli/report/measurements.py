@@ -18,7 +18,7 @@ from traso.rates import Rate
 from traso.store.hdf5.artifact import Artifact
 from traso.store.hdf5.digest import to_json
 from traso.store.kinds.evaluation import read_evaluation
-from traso.threats.threat import Threat
+from traso.threats import Threat
 
 AttackKey = tuple[str, str]  # its name, and its settings as JSON
 _TRANSFER = " from "

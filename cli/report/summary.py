@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from traso.cli.report import tables as names
 from traso.cli.report.tables import Cell, Comparison, Row
-from traso.threats.table import THREATS, in_order
+from traso.threats import THREATS, in_order
 
 _MOST_CARDS = 4
 

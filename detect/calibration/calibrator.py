@@ -55,7 +55,7 @@ class Calibration:
         if not max(thresholds.lower, float(thresholds.reference[0])) < thresholds.upper < math.inf:
             raise InputError(
                 f"With {self.fitted}, the scores of clean images are all alike or not finite. "
-                "Try another --transform or --method, and check the model."
+                "Try another `transform` or `method`, and check the model."
             )
         return Detector(self.fitted, thresholds, self.shape, self.seen_keys, self.examination)
 
@@ -74,7 +74,7 @@ def checked_tail_count(images: int, fpr: float, two_sided: bool, all_given: bool
         fix = "Give more" if all_given else in_all
         raise InputError(
             f"A false-positive rate of {fpr:g} needs {needed} calibration images, and there are {images}. "
-            f"{fix}, or raise --fpr."
+            f"{fix}, or raise `fpr`."
         )
     return count
 

@@ -22,15 +22,13 @@ from traso.errors import InputError
 from traso.evaluation.run import AdversarialSet
 from traso.runtime import Runtime
 from traso.seeds import generator
-from traso.threats.balls import Ball
-from traso.threats.table import STANDARD
-from traso.threats.threat import SLACK, Threat, round_to_bytes
+from traso.threats import SLACK, STANDARD, Ball, Threat, round_to_bytes
 
 log = logging.getLogger(__name__)
 # Fewer examples than this would choose by chance.
 ENOUGH = 20
 _STRONG = 4
-_REMEDY = "The method dual needs no attack if its transform is given, such as --transform translate:2."
+_REMEDY = "The method dual needs no attack if its transform is given, such as `transform` translate:2."
 # Pixel values of clean images. They are held in memory, with a few times as many adversarial ones.
 _VALUES, _FEWEST, _MOST = 1 << 24, 128, 2000
 
@@ -102,7 +100,7 @@ class Fitting:
             families |= {f"own {name}": self.attack(*how, rows) for name, how in plan.items()}
         families = {name: examples for name, examples in families.items() if len(examples)}
         if not families:
-            raise InputError("No attack succeeded on the fit part, so nothing can be chosen. Give only --transform.")
+            raise InputError("No attack succeeded on the fit part, so nothing can be chosen. Give only `transform`.")
         return families
 
     @cached_property
@@ -145,7 +143,7 @@ class Fitting:
     def layers(self, named: Sequence[str] = ()) -> list[str]:
         """The layers that were named, or else the outputs of the model's stages, in running order."""
         if not (layers := find_layers(self.runtime, self.images[:2], named)):
-            raise InputError("Found no hidden layer in this model. Name some with --layers, or use another --method.")
+            raise InputError("Found no hidden layer in this model. Name some with `layers`, or use another `method`.")
         return layers
 
     def measure(self, function: Callable[[View], Tensor], images: Tensor, layers: Sequence[str] = ()) -> Tensor:

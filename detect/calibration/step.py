@@ -21,7 +21,7 @@ from traso.evaluation.run import AdversarialSet
 from traso.models.classifier import Classifier
 from traso.models.pairing import framed_images
 from traso.steps.context import Context, Data, held_out_images, paired_runtime
-from traso.threats.threat import Threat
+from traso.threats import Threat
 
 log = logging.getLogger(__name__)
 # Finds the scores of an earlier run, by the method's settings and the calibration images.

@@ -50,7 +50,7 @@ def class_places(fitting: Fitting, method: str) -> Tensor:
     if not 2 <= len(classes) <= _MOST_CLASSES or counts.min() < 2:
         raise InputError(
             f"{method} learns each class again, so it needs 2 to {_MOST_CLASSES} classes with two images each in "
-            f"the fit part. There are {len(classes)}, and the smallest has {int(counts.min())}. Use another --method."
+            f"the fit part. There are {len(classes)}, and the smallest has {int(counts.min())}. Use another `method`."
         )
     return places
 

@@ -32,7 +32,7 @@ class Fused:
 
     def __init__(self, max_passes: int = 10, fit_attacks: Sequence[str] = ()) -> None:
         if max_passes < 1:
-            raise InputError("--max-passes must be 1 or more: the image itself takes one.")
+            raise InputError("`max_passes` must be 1 or more: the image itself takes one.")
         self.transforms = fused_signals.TRANSFORMS[: max_passes - 1]
         self.families = [check_choice(family, _PLANS, "attack to fit on") for family in fit_attacks]
 

@@ -35,7 +35,7 @@ def labelled(benign: Tensor, adversarial: Tensor) -> tuple[Tensor, Tensor]:
     if min(len(benign), len(adversarial)) < 3:
         raise InputError(
             f"Cannot learn from {len(benign)} clean images and {len(adversarial)} successful examples. "
-            "Give more test images, or use --method dual."
+            "Give more test images, or use `method` dual."
         )
     return torch.cat([benign, adversarial]), (torch.arange(len(benign) + len(adversarial)) >= len(benign)).long()
 

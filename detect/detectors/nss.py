@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from traso.detect.calibration.fitting import Examples, Fitting
 from traso.detect.detectors.learning import interpolate, labelled
 from traso.detect.detectors.view import View
-from traso.threats.balls import Linf
+from traso.threats import Linf
 
 _WINDOW = 7
 _LUMA = (0.299, 0.587, 0.114)

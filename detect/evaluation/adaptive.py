@@ -19,8 +19,7 @@ from traso.detect.detectors.view import View, measure
 from traso.detect.evaluation.performance import undetected
 from traso.errors import InputError
 from traso.runtime.agreement import input_gradient
-from traso.threats.balls import L2
-from traso.threats.threat import per_image
+from traso.threats import L2, per_image
 from traso.torch_internals.settings import true_float32
 
 _MOMENTUM = 0.6

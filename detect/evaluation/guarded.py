@@ -28,7 +28,7 @@ from traso.steps.attack import SetStream, attack
 from traso.steps.context import Context, Data, paired_runtime
 from traso.steps.evaluate import EvaluationRequest, log_findings, plan_evaluation
 from traso.steps.request import AttackRequest, fingerprint
-from traso.threats.threat import Threat
+from traso.threats import Threat
 
 log = logging.getLogger(__name__)
 # Multiply-adds of one forward pass over the default sample, which has from 20 to 100 images.

@@ -18,7 +18,7 @@ from traso.errors import InputError, look_up
 from traso.evaluation.run import AdversarialSet
 from traso.sizes import parse_number
 from traso.steps.context import Context, Data, held_out_images, paired_runtime
-from traso.threats.table import STANDARD
+from traso.threats import STANDARD
 
 RULES = ("dual", "single", "two-sided")
 _LOWER_TAIL = 0.025
@@ -56,6 +56,8 @@ def parse_sweep(specs: Sequence[str]) -> list[Transform]:
     """Parse transformations whose strength may be a range, FIRST..LAST[..STEP]. By default, all the paper's."""
     variants = [f"{name}:{variant}".rstrip(":") for name, kind in KINDS.items() for variant in kind.variants]
     transforms = []
+    if any(callable(spec) and not isinstance(spec, Transform) for spec in specs):
+        raise InputError("A sweep takes transformations by name, such as translate:1..7.")
     for spec in map(str, specs or (*variants, *_PAPER_STRENGTHS)):
         name, _, strengths = spec.rpartition(":")
         if ".." not in strengths:

@@ -8,8 +8,7 @@ from pydantic import AfterValidator, Field
 
 from traso.errors import check_choice
 from traso.store.hdf5.schema import Schema
-from traso.threats.table import THREATS
-from traso.threats.threat import Threat
+from traso.threats import THREATS, Threat
 
 
 class StoredBudget(Schema):

@@ -14,7 +14,7 @@ from traso.store.hdf5.schema import Schema
 from traso.store.hdf5.writer import Writer
 from traso.store.kinds.budgets import StoredBudget, decode_budget, encode_budget
 from traso.store.tracking.tracker import Metrics, Tracker
-from traso.threats.threat import Threat
+from traso.threats import Threat
 
 
 class _Settings(Schema):

@@ -10,7 +10,7 @@ from torch import nn
 import traso
 from traso.models.pairing import images_for
 from traso.store.hdf5.artifact import Artifact
-from traso.threats.balls import L2
+from traso.threats import L2
 
 
 def stored(result, number=0):

@@ -34,7 +34,7 @@ from traso.detect.evaluation.curves import AUROC
 from traso.models.builtin import ARCHITECTURES
 from traso.runtime import Runtime, RuntimeOptions
 from traso.seeds import generator, seeded
-from traso.threats.balls import Linf
+from traso.threats import Linf
 
 RANDOM = torch.randn(300, 6, dtype=torch.float64, generator=generator(0))
 LABELS = torch.arange(300) % 3

@@ -20,7 +20,7 @@ from traso.detect.transforms.table import Transform
 from traso.evaluation.result import Column, Evaluation
 from traso.rates import Rate
 from traso.runtime import Runtime, RuntimeOptions
-from traso.threats.table import STANDARD
+from traso.threats import STANDARD
 
 
 def exact_kl(logits, other):

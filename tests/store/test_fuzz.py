@@ -23,7 +23,7 @@ from traso.models.building import describe
 from traso.store.hdf5.artifact import JSON_ATTRIBUTES, Artifact
 from traso.store.hdf5.digest import ArrayHash, digest_of
 from traso.store.workspace.catalog import Store
-from traso.threats.table import STANDARD, choose_budgets
+from traso.threats import STANDARD, choose_budgets
 
 RELEASED = Path(__file__).parent / "format1"
 ROUNDS = int(os.environ.get("TRASO_FUZZ_ROUNDS", "12"))

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import traso
 from tests.pictures import save_digits
 from traso.models.builtin import small_cnn
-from traso.threats.balls import L2
+from traso.threats import L2
 
 
 @pytest.fixture(scope="module")
@@ -130,3 +130,15 @@ def test_a_guard_refuses_what_would_void_its_promise(guard, data):
             misuse()
     answers = traso.Guard(guard.model, guard.detector, on_error="skip")([b"no image", Image.new("L", (9, 9))])
     assert (answers.verdict[0], bool(answers.flagged[0]), answers.error[1]) == ("error", True, "")
+
+
+def test_examples_are_saved_as_plain_arrays_and_errors_name_the_argument(digits_model, data, tmp_path, cli, chain):
+    examples = traso.attack(digits_model, data[0][:4], data[1][:4], "fgsm")
+    torch.save(examples, tmp_path / "examples.pt")
+    assert torch.equal(torch.load(tmp_path / "examples.pt")["images"], examples["images"])
+    with pytest.raises(traso.InputError, match="`max_passes` must be"):
+        traso.calibrate(digits_model, *data, method="fused", max_passes=0)
+    assert cli("calibrate", "--method", "fused", "--max-passes", 0, after=chain["train"]).refused(
+        "--max-passes must be"
+    )
+    assert all(hasattr(traso, name) for name in traso.__all__)

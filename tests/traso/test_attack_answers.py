@@ -14,7 +14,7 @@ from traso.attacks.deepfool import deepfool
 from traso.attacks.pgd import fixed_step
 from traso.attacks.pgd_loop import pgd_loop
 from traso.models.copying import copy_model
-from traso.threats.balls import L2, Linf
+from traso.threats import L2, Linf
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])

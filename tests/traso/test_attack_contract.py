@@ -17,8 +17,7 @@ from traso.attacks.methods import METHODS, plan_attacks
 from traso.attacks.suites import SUITES
 from traso.runtime import RuntimeOptions
 from traso.seeds import seeded
-from traso.threats.balls import Linf
-from traso.threats.table import STANDARD, THREATS
+from traso.threats import STANDARD, THREATS, Linf
 
 QUICK = {"apgd": {"steps": 10}, "apgd-t": {"steps": 10}, "fab": {"steps": 5}, "square": {"queries": 60}}
 

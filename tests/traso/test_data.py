@@ -18,8 +18,7 @@ from traso.models.building import describe
 from traso.models.classifier import Classifier, ModelCard
 from traso.models.pairing import images_for
 from traso.sizes import parse_number
-from traso.threats.balls import L2, Linf
-from traso.threats.table import STANDARD, choose_budgets
+from traso.threats import L2, STANDARD, Linf, choose_budgets
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 6, 8, 3), dtype=np.uint8)
 LABELS = np.arange(12) % 3

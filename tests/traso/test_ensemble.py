@@ -14,8 +14,7 @@ from traso.attacks.losses import margin
 from traso.attacks.pgd_loop import AttackResult
 from traso.attacks.trial import choose_surrogates
 from traso.runtime.surrogate import Surrogate
-from traso.threats.balls import Linf
-from traso.threats.table import THREATS
+from traso.threats import THREATS, Linf
 
 COUNT = 100
 # Class 1 leads by the first pixel less 0.9, and every image starts at a margin of -0.5.

@@ -14,7 +14,7 @@ from traso.data.images import Images
 from traso.evaluation.run import evaluate
 from traso.rates import Agreement, Rate
 from traso.runtime import Runtime, RuntimeOptions
-from traso.threats.balls import L2, Linf
+from traso.threats import L2, Linf
 
 # Class 1 if the first pixel is above a half. The second pixel numbers the image.
 THRESHOLD = Wrapped(nn.Identity(), after=lambda x: torch.stack([0.5 + 0 * x[:, 0, 0, 0], x[:, 0, 0, 0]], 1))

@@ -20,7 +20,7 @@ from traso.models.builtin import ARCHITECTURES
 from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.graphs import Recorder, Replayed
 from traso.seeds import generator, seeded
-from traso.threats.balls import L2, Linf
+from traso.threats import L2, Linf
 from traso.training.fresh import fresh_model
 from traso.training.methods import METHODS, make_recipe
 from traso.training.rift import start_training

@@ -12,7 +12,7 @@ from tests.models import Linear
 from traso.detect.calibration.fitting import family_of
 from traso.store.hdf5.artifact import Artifact
 from traso.store.kinds.evaluation import read_evaluation
-from traso.threats.table import THREATS
+from traso.threats import THREATS
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from traso.data.images import Images
 from traso.runtime import Runtime
-from traso.threats.balls import Linf
+from traso.threats import Linf
 from traso.training.fresh import fresh_model
 from traso.training.methods import make_recipe
 from traso.training.rift import Rift, criticalities

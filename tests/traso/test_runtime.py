@@ -15,7 +15,7 @@ from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.devices import choose_device
 from traso.runtime.training import TrainingRuntime
 from traso.seeds import seeded
-from traso.threats.table import STANDARD
+from traso.threats import STANDARD
 from traso.torch_internals.settings import true_float32
 
 PIXELS = torch.rand(9, 3, 12, 12, generator=torch.Generator().manual_seed(0))

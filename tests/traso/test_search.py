@@ -15,8 +15,7 @@ from traso.search.fitness import Fitness
 from traso.search.optimize import optimize_strategy
 from traso.search.rules import ENGINES, PAPER, SINGLE, TRAINING, SearchSize
 from traso.search.strategy import Strategy
-from traso.threats.balls import L2, Linf
-from traso.threats.table import STANDARD
+from traso.threats import L2, STANDARD, Linf
 
 
 def bowl(strategy):

@@ -10,7 +10,7 @@ from traso import InputError
 from traso.search.rules import PAPER, SearchSize
 from traso.search.strategy import Strategy
 from traso.seeds import generator
-from traso.threats.balls import Linf
+from traso.threats import Linf
 from traso.training.augment import augment
 from traso.training.checkpoints import Checkpoints
 from traso.training.fresh import fresh_model

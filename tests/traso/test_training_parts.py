@@ -14,7 +14,7 @@ from traso.data.images import Images
 from traso.runtime.team import Team
 from traso.search.strategy import Strategy
 from traso.seeds import generator, seeded
-from traso.threats.balls import Linf
+from traso.threats import Linf
 from traso.training import examples
 from traso.training.addons import averaging_share, logit_adjustment, perturbed_weights, update_average
 from traso.training.augment import mirroring_keeps_classes

@@ -9,7 +9,7 @@ from traso.attacks.losses import LOSSES, Loss, likeliest_rivals, margin
 from traso.attacks.pgd_loop import AttackResult, AttackState, StepRule, pgd_loop, restart
 from traso.attacks.task import Task
 from traso.errors import look_up
-from traso.threats.threat import per_image
+from traso.threats import per_image
 
 _MOMENTUM = 0.25
 _RISING_SHARE = 0.75

@@ -18,8 +18,7 @@ from torch.nn import functional as F
 from traso.attacks.losses import margin
 from traso.attacks.task import Task
 from traso.seeds import seeded
-from traso.threats.balls import L2, Linf
-from traso.threats.threat import Threat
+from traso.threats import L2, Linf, Threat
 
 NORM_NAMES: dict[type[Threat], str] = {Linf: "Linf", L2: "L2"}
 SQUARE_QUERIES = 5000

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from traso.attacks.task import Task
-from traso.threats.balls import L2
-from traso.threats.threat import per_image
+from traso.threats import L2, per_image
 
 _BETAS = (0.9, 0.999)
 _REVIEWS = 10

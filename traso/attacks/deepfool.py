@@ -6,8 +6,7 @@ from torch import Tensor
 from traso.attacks.losses import likeliest_rivals, pick
 from traso.attacks.task import Task
 from traso.runtime.agreement import input_gradient
-from traso.threats.balls import L2
-from traso.threats.threat import per_image
+from traso.threats import L2, per_image
 
 # The authors' nudge, which keeps a step from ending exactly on the boundary.
 _NUDGE = 1e-4

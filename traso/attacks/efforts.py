@@ -14,7 +14,7 @@ from traso.attacks.pgd_loop import AttackResult, AttackState, StepRule, pgd_loop
 from traso.attacks.random_search import random_search
 from traso.attacks.task import Task
 from traso.runtime.surrogate import Surrogate
-from traso.threats.balls import L2
+from traso.threats import L2
 
 # From a task, each row's best point so far, its target class and its image's number.
 Effort = Callable[[Task, Tensor, Tensor, Tensor], AttackResult]

@@ -12,7 +12,7 @@ from traso.attacks.losses import likeliest_rivals, margin
 from traso.attacks.pgd_loop import pgd_loop
 from traso.attacks.task import Task
 from traso.attacks.trial import Choice, choose_surrogates
-from traso.threats.threat import per_image
+from traso.threats import per_image
 
 _OPENING_STEPS, _FINISHING_STEPS = 4, 20
 _SCREENED, _TARGETS, _RESTARTED_TARGETS = 24, 9, 4

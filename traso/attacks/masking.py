@@ -13,7 +13,7 @@ from traso.attacks.pgd_loop import pgd_loop
 from traso.attacks.task import Task
 from traso.runtime import Runtime
 from traso.runtime.surrogate import uncompiled
-from traso.threats.balls import Linf
+from traso.threats import Linf
 
 
 def unbounded_attack_succeeds(task: Task) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from traso.functions import settings_of, unwrapped
-from traso.threats.threat import Threat
+from traso.threats import Threat
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,7 @@ from traso.attacks.pgd import bim, fgsm, pgd
 from traso.attacks.torchattacks import torchattacks_method
 from traso.errors import InputError, look_up
 from traso.functions import check_type, is_number, name_of
-from traso.threats.balls import L2, Ball, Linf
-from traso.threats.table import check_supported
-from traso.threats.threat import Threat
+from traso.threats import L2, Ball, Linf, Threat, check_supported
 from traso.usercode import names_file, read_reference
 
 AttackSpec = str | Callable[..., Tensor]  # a name, FILE.py:NAME, or a function of a task

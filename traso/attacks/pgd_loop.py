@@ -9,7 +9,7 @@ from torch import Tensor
 from traso.attacks.losses import Loss, log_odds
 from traso.attacks.task import Task
 from traso.runtime.surrogate import Surrogate
-from traso.threats.threat import per_image
+from traso.threats import per_image
 
 
 @dataclass

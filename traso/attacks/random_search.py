@@ -12,8 +12,7 @@ from torch import Tensor
 from traso.attacks.losses import margin
 from traso.attacks.pgd_loop import AttackResult
 from traso.attacks.task import Task
-from traso.threats.balls import L2, Linf
-from traso.threats.threat import per_image
+from traso.threats import L2, Linf, per_image
 
 # A window's side, as a share of the image's: the largest at the first move and at the last, and the smallest.
 _FIRST_SIDE, _LAST_SIDE, _LEAST_SIDE = 0.5, 0.1, 0.03

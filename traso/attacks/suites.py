@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from traso.attacks.methods import Attack, plan_attacks
-from traso.threats.balls import Linf
-from traso.threats.threat import Threat
+from traso.threats import Linf, Threat
 
 
 def paper_training(budgets: Sequence[Threat]) -> list[Attack]:

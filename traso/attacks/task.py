@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from traso.attacks.losses import success_margin
 from traso.models.outputs import logit_scale
 from traso.runtime import Runtime
-from traso.threats.threat import Threat
+from traso.threats import Threat
 
 # An example's margin must be this share of the highest logits, so that float32 rounding elsewhere cannot undo it.
 _CLEAR_MARGIN = 1e-5

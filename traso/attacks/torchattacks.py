@@ -11,7 +11,7 @@ from traso.attacks.autoattack import NORM_NAMES, LibraryModel, library_run
 from traso.attacks.method import AttackMethod
 from traso.attacks.task import Task
 from traso.errors import InputError, blame_input, look_up
-from traso.threats.balls import L2, Linf
+from traso.threats import L2, Linf
 
 # These take a fixed number of steps and judge nothing themselves, so bfloat16 can serve them.
 _ONLY_SEARCH = {"BIM", "DIFGSM", "EOTPGD", "FFGSM", "FGSM", "MIFGSM", "NIFGSM", "PGD", "PGDL2", "RFGSM", "SINIFGSM"}

@@ -18,7 +18,7 @@ from traso.errors import InputError, blame_input
 from traso.models.outputs import predict
 from traso.runtime import Runtime
 from traso.seeds import generator, seeded
-from traso.threats.threat import SLACK, Threat, round_to_bytes
+from traso.threats import SLACK, Threat, round_to_bytes
 from traso.torch_internals.settings import true_float32
 
 Arrays = dict[str, Tensor]

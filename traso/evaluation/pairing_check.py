@@ -59,7 +59,7 @@ def check_pairing(
     if len(rows) == _FIRST_LOOK and agreement.is_near_chance:
         log.warning(
             "The model gets %d of %d clean images right, which is near chance. "
-            "Check its --weights, --mean, --std and --classes.",
+            "Check its weights, `mean`, `std` and `classes`.",
             int(present.hits(rows).sum()),
             len(rows),
         )

@@ -12,7 +12,7 @@ from traso.evaluation.result import Evaluation
 from traso.rates import Agreement
 from traso.runtime import Runtime
 from traso.seeds import generator
-from traso.threats.threat import Threat
+from traso.threats import Threat
 
 _SAMPLE, _FEW = 64, 8
 

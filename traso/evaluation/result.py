@@ -9,7 +9,7 @@ from torch import Tensor
 
 from traso.attacks.findings import Finding
 from traso.rates import Rate, balanced_rate, rates_by_class
-from traso.threats.threat import SLACK, Threat
+from traso.threats import SLACK, Threat
 
 
 @dataclass(frozen=True)

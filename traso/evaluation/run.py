@@ -15,9 +15,7 @@ from traso.evaluation.reliability import assess
 from traso.evaluation.result import Column, Evaluation
 from traso.runtime import Runtime
 from traso.runtime.collecting import Collected
-from traso.threats.balls import L2
-from traso.threats.table import STANDARD
-from traso.threats.threat import Threat
+from traso.threats import L2, STANDARD, Threat
 
 # A detector's score for each image, from the images and their logits.
 DetectorScores = Callable[[Tensor, Tensor], Tensor]

@@ -12,7 +12,7 @@ from traso.data.framing import INTERPOLATIONS, Framing
 from traso.data.labels import CLASS_ORDERS
 from traso.errors import InputError, check_choice
 from traso.models.outputs import Reading
-from traso.threats.threat import Threat
+from traso.threats import Threat
 
 MAX_SIDE = 8192
 _SEEN_KEYS = "traso_seen_keys"
@@ -48,9 +48,9 @@ class ModelCard:
     def __post_init__(self) -> None:
         counts = {len(self.mean), len(self.std), self.input_size[0] if self.input_size else 1} - {1}
         if len(counts) > 1 or 0 in counts or min(self.std) <= 0:
-            raise InputError("--mean and --std each need one value, or one for each channel, and --std above 0.")
+            raise InputError("`mean` and `std` each need one value, or one for each channel, and `std` above 0.")
         if max(self.mean) > 1 or max(self.std) > 4:
-            raise InputError("--mean and --std apply to pixels in [0, 1]. Divide them by 255, as in 125.3/255.")
+            raise InputError("`mean` and `std` apply to pixels in [0, 1]. Divide them by 255, as in 125.3/255.")
         if not all(0 < side <= MAX_SIDE for side in (*(self.input_size or ()), self.resize or 1)):
             raise InputError(f"An input size or a resize must be from 1 to {MAX_SIDE} pixels.")
         check_choice(self.interpolation, INTERPOLATIONS, "interpolation")
@@ -75,7 +75,7 @@ class ModelCard:
         squash, shorter = len(resize) == 2, min(resize)
         stretched = [side * shorter // min(height, width) for side in (height, width)]
         if shorter < min(height, width) or (squash and list(resize) != stretched):
-            raise InputError("--resize must be as large as the crop or larger, and with two sides of its proportions.")
+            raise InputError("`resize` must be as large as the crop or larger, and with two sides of its proportions.")
         return replace(card, resize=shorter, squash=squash, pad=False)
 
     def describe(self) -> dict[str, str]:

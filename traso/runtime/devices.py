@@ -29,7 +29,7 @@ class RuntimeOptions:
 
 
 def choose_device(name: str) -> torch.device:
-    """The device that `--device` names. "auto" is the first of CUDA, MPS and the CPU that works."""
+    """The device of that name. "auto" is the first of CUDA, MPS and the CPU that works."""
     if name == "auto":
         if problem := _cuda_problem():
             _warn_once(f"The GPU is left unused, since torch cannot run on it: {problem}.")
@@ -40,10 +40,10 @@ def choose_device(name: str) -> torch.device:
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     check_choice(kind, ("auto", *counts), "device")
     if not (number or "0").isdecimal() or int(number or 0) >= counts.get(kind, 0):
-        raise InputError(f"This machine has no device {name!r}. Use --device cpu, or leave it out.")
+        raise InputError(f"This machine has no device {name!r}. Use `device` cpu, or leave it out.")
     if kind == "cuda" and (problem := _cuda_problem(int(number) if number else None)):
         raise InputError(
-            f"torch cannot run on {name}: {problem}. Use --device cpu, or install a torch that suits the GPU's driver."
+            f"torch cannot run on {name}: {problem}. Use `device` cpu, or install a torch that suits the GPU's driver."
         )
     return torch.device(kind, int(number)) if number and kind != "cpu" else torch.device(kind)
 

@@ -20,7 +20,7 @@ def device_for(model: nn.Module, images: Images, name: str) -> torch.device:
     if device == cpu or not (problem := _failure(model, images, device)) or _failure(model, images, cpu):
         return device
     if name != "auto":
-        raise InputError(f"The model runs on the CPU, but fails on {name}: {problem}. Use --device cpu.")
+        raise InputError(f"The model runs on the CPU, but fails on {name}: {problem}. Use `device` cpu.")
     log.warning("The model runs on the CPU, since it fails on %s: %s.", device.type, problem)
     return cpu
 

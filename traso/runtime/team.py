@@ -65,7 +65,7 @@ def launched_team(device: torch.device) -> Iterator[Team]:
     if device.type == "cuda":
         here, gpus = int(os.environ["LOCAL_WORLD_SIZE"]) if launched else 1, torch.cuda.device_count()
         if here > (gpus if device.index is None else 1):
-            raise InputError(f"Each of {here} processes needs a GPU of its own. There are {gpus}; use --device cuda.")
+            raise InputError(f"Each of {here} processes needs a GPU of its own. There are {gpus}; use `device` cuda.")
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) if here > 1 else device.index or 0)
     if not launched:
         yield Team()

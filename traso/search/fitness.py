@@ -18,7 +18,7 @@ from traso.runtime.training import TrainingRuntime
 from traso.search.rules import PAPER, Rules
 from traso.search.strategy import Strategy
 from traso.seeds import generator, seeded
-from traso.threats.threat import Threat
+from traso.threats import Threat
 from traso.torch_internals.foreach import foreach
 from traso.torch_internals.settings import true_float32
 

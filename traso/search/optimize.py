@@ -30,7 +30,7 @@ def optimize_strategy(
 ) -> Search:
     """Run the genetic search, starting from the best of an `earlier` one. A team shares the candidates out."""
     if fitness.budget.eps == 0:
-        raise InputError("A search needs a budget above 0, such as --eps 8/255.")
+        raise InputError("A search needs a budget above 0, such as `eps` 8/255.")
     rules, seed = fitness.rules, derive_seed(seed, "search", epoch)
     space, scores = rules.space(fitness.budget), _Scores(fitness, size.candidates, progress)
     kept = earlier.population[-1] if earlier else None

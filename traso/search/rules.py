@@ -8,7 +8,7 @@ import numpy as np
 
 from traso.data.pixels import Array
 from traso.errors import InputError, check_choice
-from traso.threats.threat import Threat
+from traso.threats import Threat
 
 ENGINES = ("pymoo", "geatpy")
 # In gradient passes an image: a float32 training step, and two float32 forward passes.
@@ -34,9 +34,9 @@ class Rules:
     def __post_init__(self) -> None:
         check_choice(self.engine, ENGINES, "engine")
         if len(self.weights) != 2 or min(self.weights) < 0 or not 0 < sum(self.weights) < np.inf:
-            raise InputError("--fitness-weights takes two numbers of 0 or more, such as 2,2.")
+            raise InputError("`fitness_weights` takes two numbers of 0 or more, such as 2,2.")
         if not 0 < self.eps[0] <= 2:
-            raise InputError("--eps-floor is a multiple of the budget, above 0 and up to 2, such as 0.5.")
+            raise InputError("`eps_floor` is a multiple of the budget, above 0 and up to 2, such as 0.5.")
 
     @property
     def looks_back(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from traso.data.pixels import Array
 from traso.errors import InputError
 from traso.search.rules import PAPER
-from traso.threats.threat import SLACK, Threat
+from traso.threats import SLACK, Threat
 
 # From a random start, steps must add up to more than ε in order to reach the far side of the budget.
 _TRAVEL = 1.5
@@ -31,7 +31,7 @@ class Strategy:
     def told(self, eps: float | None = None, step_size: float | None = None, steps: int | None = None) -> "Strategy":
         """Return a copy with some settings changed. Steps that fall short get longer, unless their size is given."""
         if any(value is not None and value <= 0 for value in (eps, step_size, steps)):
-            raise InputError("--attack-eps, --step-size and --steps must be above 0.")
+            raise InputError("`attack_eps`, `step_size` and `steps` must be above 0.")
         eps, steps = eps or self.eps, steps or self.steps
         return Strategy(eps, step_size or max(self.step_size, _TRAVEL * eps / steps), steps)
 

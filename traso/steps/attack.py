@@ -2,9 +2,10 @@
 
 import logging
 import math
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +37,7 @@ class SetStream:
     is_only: bool  # whether the step makes no other
 
 
-class AttackResult(dict[str, Tensor]):
+class AdversarialExamples(dict[str, Tensor]):
     """The arrays of an adversarial set, in memory. Other steps take it as `adversarial`."""
 
     def __init__(self, stream: SetStream) -> None:
@@ -46,6 +47,10 @@ class AttackResult(dict[str, Tensor]):
             stream.attack.budget,
             stream.runtime.torch_model.examination,
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Save the arrays alone, so that torch.load takes them with `weights_only`."""
+        return OrderedDict, (), None, None, iter(self.items())
 
     def as_set(self, model: nn.Module, clean: Images) -> AdversarialSet:
         """Pair the examples with their clean images. Those of another model are a transfer attack, and are named so."""

@@ -16,7 +16,7 @@ from traso.evaluation.result import Evaluation
 from traso.evaluation.run import AdversarialSet
 from traso.steps.context import Context, Data, held_out_images, paired_runtime
 from traso.steps.request import AttackRequest, fingerprint
-from traso.threats.threat import Threat
+from traso.threats import Threat
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from traso.search.fitness import Fitness
 from traso.search.rules import Rules, SearchSize
 from traso.search.strategy import Search
 from traso.steps.context import Context, Data, paired_runtime
-from traso.threats.threat import Threat
+from traso.threats import Threat
 from traso.training.validation import training_images
 
 

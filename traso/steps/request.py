@@ -11,8 +11,7 @@ from traso.attacks.methods import Attack, plan_attacks
 from traso.attacks.suites import SUITES
 from traso.errors import InputError, check_choice, look_up
 from traso.models.classifier import Classifier
-from traso.threats.table import choose_budgets, in_order
-from traso.threats.threat import Threat
+from traso.threats import Threat, choose_budgets, in_order
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from traso.data.images import Images
 from traso.evaluation.run import evaluate
 from traso.models.copying import copy_model
 from traso.runtime import Runtime, RuntimeOptions
-from traso.threats.threat import Threat
+from traso.threats import Threat
 from traso.training.loop import Training
 from traso.training.rift import Rift
 from traso.training.validation import accuracies

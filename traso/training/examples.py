@@ -10,7 +10,7 @@ from traso.attacks.pgd import fixed_step, pgd
 from traso.attacks.pgd_loop import AttackState, pgd_loop
 from traso.attacks.task import Task
 from traso.search.strategy import Strategy
-from traso.threats.threat import per_image
+from traso.threats import per_image
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from traso.attacks.methods import plan_attacks
 from traso.attacks.verify import Block
 from traso.data.images import Images
 from traso.runtime import Runtime
-from traso.threats.threat import Threat
+from traso.threats import Threat
 
 # A picture can tell this many classes apart.
 _CLASSES, _WIDEST = 10, 256

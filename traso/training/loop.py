@@ -122,9 +122,9 @@ class Training:
     def _diverge(self, epoch: int) -> None:
         best = max((figures["val/clean_accuracy"] for figures in self.history), default=0)
         if best <= _ABOVE_CHANCE + 1 / self._runtime.classes:
-            raise InputError(f"The loss was not finite in epoch {epoch + 1}, and nothing was learnt. Lower --lr.")
+            raise InputError(f"The loss was not finite in epoch {epoch + 1}, and nothing was learnt. Lower `lr`.")
         self.diverged = True
-        log.warning("The loss was not finite in epoch %d, so training stopped. Lower --lr.", epoch + 1)
+        log.warning("The loss was not finite in epoch %d, so training stopped. Lower `lr`.", epoch + 1)
 
     def _strategy(self) -> Strategy:
         given = self._recipe.strategy or Strategy.standard(self._recipe.budget)

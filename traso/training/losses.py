@@ -12,8 +12,7 @@ from torch.nn import functional as F
 from traso.attacks.losses import margin, pick, without
 from traso.errors import InputError, look_up
 from traso.functions import check_type, name_of, settings_of
-from traso.threats.balls import Ball
-from traso.threats.threat import Threat
+from traso.threats import Ball, Threat
 from traso.training import examples
 from traso.training.examples import Maker, kl_divergence
 from traso.usercode import names_file, read_reference

@@ -7,8 +7,7 @@ from typing import Any
 from traso.errors import InputError, check_choice
 from traso.search.rules import TRAINING, Rules, SearchSize
 from traso.search.strategy import Strategy
-from traso.threats.table import STANDARD, check_supported
-from traso.threats.threat import Threat
+from traso.threats import STANDARD, Threat, check_supported
 from traso.training.losses import Objective
 from traso.training.schedules import SCHEDULES
 
@@ -62,7 +61,7 @@ class Recipe:
             raise InputError(f"The {self.loss.name} loss uses no PGD to search for. Add `attack_schedule` fixed.")
         check_supported(f"The {self.loss.name} loss", [self.budget], self.loss.threats)
         if not (0 <= self.label_smoothing < 1 and 0 <= self.awp < 1 and 0 <= self.warm_up <= 1):
-            raise InputError("--label-smoothing, --awp and --warm-up are fractions, such as 0.1, 0.005 and 0.2.")
+            raise InputError("`label_smoothing`, `awp` and `warm_up` are fractions, such as 0.1, 0.005 and 0.2.")
         check_choice(self.schedule, SCHEDULES, "schedule")
         between = 1 if self.search_every is None else self.search_every
         if min(self.epochs, self.rift_epochs) < 0 or min(self.all_epochs, between) < 1 or self.batch_size < 2:

@@ -20,7 +20,7 @@ from traso.models.weights import State
 from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.training import TrainingRuntime
 from traso.search.strategy import Search
-from traso.threats.threat import Threat
+from traso.threats import Threat
 from traso.training.checkpoints import Checkpoints
 from traso.training.loop import Training
 from traso.training.losses import OBJECTIVES

@@ -16,7 +16,7 @@ from traso.models.classifier import Classifier
 from traso.models.pairing import images_for
 from traso.rates import balanced_rate
 from traso.runtime import Runtime
-from traso.threats.threat import Threat
+from traso.threats import Threat
 
 _SHARE, _MOST = 0.1, 1000
 _TEST_SHARE = 0.2
