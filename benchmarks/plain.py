@@ -12,7 +12,7 @@ from traso.runtime.agreement import Response
 from traso.runtime.torch_model import TorchModel
 from traso.runtime.twin import Tuning, Twin
 from traso.search.strategy import Strategy
-from traso.training.augment import augment
+from traso.training.batches import augment
 from traso.training.losses import Batch
 from traso.training.recipe import Recipe
 

@@ -53,7 +53,8 @@ class SourceFile:
         while waiting:
             for path in set(_mentioned(waiting.pop(), _roots(self.path.parent))) - found:
                 found.add(path)
-                waiting += [SourceFile.read(path)] if path.suffix == ".py" else []
+                if path.suffix == ".py":
+                    waiting.append(SourceFile.read(path))
         return found - {self.path}
 
     @property
@@ -144,7 +145,7 @@ class _Run:
         return self.found
 
     def make_way(self) -> None:
-        """Another project may have a `layers.py` or a `models/` of its own."""
+        """Forget its imports, since another project may have a `layers.py` or a `models/` of its own."""
         for name in self.imported():
             for package in (name.rsplit(".", depth)[0] for depth in range(name.count(".") + 1)):
                 if package not in self.before:
@@ -161,8 +162,8 @@ def _run(source: SourceFile) -> _Run:
     module = ModuleType(f"traso_user_{source.digest[:16]}")
     module.__file__, module.__package__ = str(source.path), ".".join(folder.relative_to(above).parts)
     sys.modules[module.__name__] = module
-    for last in list(_runs.values())[-1:]:
-        last.make_way()
+    if _runs:
+        next(reversed(_runs.values())).make_way()
     # After the libraries, so that the file's neighbours hide none, and before the folders of earlier files.
     earlier = {str(run.roots[0]): file.is_copy for file, run in _runs.items()}
     places = (n for n, entry in enumerate(sys.path) if entry in earlier and (n or earlier[entry]))

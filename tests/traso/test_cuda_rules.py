@@ -9,8 +9,8 @@ from torch import nn
 
 import traso
 from tests.models import Linear
-from traso.attacks.masking import differentiates_inside
 from traso.data.images import Images
+from traso.evaluation.reliability import differentiates_inside
 from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.team import Team
 from traso.seeds import generator

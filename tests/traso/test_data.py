@@ -141,7 +141,7 @@ def test_torchvisions_sets_are_read_through_its_own_loader(tmp_path, monkeypatch
         (folder / f"{split}-labels-idx1-ubyte").write_bytes(
             np.array([2049, 12], ">i4").tobytes() + LABELS.astype("u1").tobytes()
         )
-    monkeypatch.setattr("traso.data.named.user_cache_path", lambda name: tmp_path)
+    monkeypatch.setattr("traso.data.sources.user_cache_path", lambda name: tmp_path)
     monkeypatch.setattr(datasets.mnist, "download_and_extract_archive", pytest.fail)
     dataset = read_dataset("mnist")
     assert np.array_equal(dataset.splits["train"].images[np.arange(12)], images[:, None])

@@ -10,7 +10,7 @@ from traso.models.building import assemble, build, describe
 from traso.models.builtin import ARCHITECTURES
 from traso.models.checkpoint_files import read_weights
 from traso.models.classifier import Classifier, ModelCard
-from traso.models.heads import with_new_head
+from traso.training.fresh import with_new_head
 
 
 @pytest.mark.parametrize(

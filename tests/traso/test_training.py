@@ -11,7 +11,7 @@ from traso.search.rules import PAPER, SearchSize
 from traso.search.strategy import Strategy
 from traso.seeds import generator
 from traso.threats import Linf
-from traso.training.augment import augment
+from traso.training.batches import augment
 from traso.training.checkpoints import Checkpoints
 from traso.training.fresh import fresh_model
 from traso.training.methods import METHODS, make_recipe

@@ -17,7 +17,7 @@ from traso.seeds import generator, seeded
 from traso.threats import Linf
 from traso.training import examples
 from traso.training.addons import averaging_share, logit_adjustment, perturbed_weights, update_average
-from traso.training.augment import mirroring_keeps_classes
+from traso.training.batches import mirroring_keeps_classes
 from traso.training.losses import OBJECTIVES, Batch
 from traso.training.methods import METHODS, make_recipe
 

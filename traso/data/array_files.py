@@ -8,12 +8,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from traso.callbacks import Progress, no_progress
+from traso.callbacks import Progress
 from traso.data.arrays import from_arrays
-from traso.data.dataset import Dataset
+from traso.data.dataset import Dataset, Hints
 from traso.data.names import SPLIT_NAMES, some
 from traso.data.ondisk import ArrayOnDisk, npy_header, read_array_file, unpacked
-from traso.data.pixels import Array, PixelRange, Stack
+from traso.data.pixels import Array, Stack
 from traso.errors import InputError, blame_input
 
 log = logging.getLogger(__name__)
@@ -29,9 +29,7 @@ def is_array_file(path: Path) -> bool:
     return bool(_ENDING.search(path.name)) and not path.name.startswith(".") and path.is_file()
 
 
-def read_npz(
-    path: Path, progress: Progress = no_progress, *, pixel_range: PixelRange | None = None, exact: bool = False
-) -> Dataset:
+def read_npz(path: Path, hints: Hints, progress: Progress) -> Dataset:
     with blame_input(f"Cannot read {path} as a .npz file"), zipfile.ZipFile(path) as archive:
         members = {name.removesuffix(".npy"): name for name in archive.namelist()}
 
@@ -61,19 +59,12 @@ def read_npz(
         _report_unused(path, unused)
         splits = {name: (read(x), read(y)[:] if y else None) for name, (x, y) in pairs.items()}
         classes = read("classes")[:].astype(str).ravel().tolist() if "classes" in members else []
-    return from_arrays(splits, classes, progress, pixel_range=pixel_range, exact=exact)
+    return from_arrays(splits, classes, hints, progress)
 
 
-def read_array_files(
-    path: Path,
-    labels: Path | None = None,
-    progress: Progress = no_progress,
-    *,
-    pixel_range: PixelRange | None = None,
-    exact: bool = False,
-) -> Dataset:
-    """A folder of them, or one file of images. Its labels are in the file whose name differs only by saying so."""
-    folder = path if path.is_dir() else path.parent
+def read_array_files(path: Path, hints: Hints, progress: Progress) -> Dataset:
+    """Read a folder of arrays, or a file of images, whose labels are in the file that is named alike but for that."""
+    folder, labels = path if path.is_dir() else path.parent, hints.labels
     # Downloads often leave a file both packed and unpacked. The second comes later here, and stands.
     files = {_ENDING.sub("", file.name): file for file in sorted(folder.iterdir(), reverse=True) if is_array_file(file)}
     meanings = {name: _meaning(name) for name in files}
@@ -96,7 +87,7 @@ def read_array_files(
     splits: dict[str, tuple[Stack, Array | None]] = {
         split: (read_array_file(x), read_array_file(y)[:] if y else None) for split, (x, y) in chosen.items()
     }
-    dataset = from_arrays(splits, (), progress, pixel_range=pixel_range, exact=exact)
+    dataset = from_arrays(splits, (), hints, progress)
     # IDX files nearly always hold digits or letters.
     return replace(dataset, flips=all(".npy" in x.name.lower() for x, _ in chosen.values()))
 

@@ -5,27 +5,22 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from traso.callbacks import Progress, no_progress
-from traso.data.dataset import MAX_CLASSES, NO_LABEL, Dataset, Split, with_test_split
+from traso.data.dataset import MAX_CLASSES, NO_HINTS, NO_LABEL, Dataset, Hints, Split, with_test_split
 from traso.data.names import AS_WRITTEN, missing_labels, one_spelling
-from traso.data.pixels import Array, PixelRange, Pixels, RangeError, Stack
+from traso.data.pixels import Array, Pixels, RangeError, Stack
 from traso.errors import InputError
 
 
 def from_arrays(
     splits: Mapping[str, tuple[Stack, Array | None]],
     classes: Sequence[str] = (),
+    hints: Hints = NO_HINTS,
     progress: Progress = no_progress,
-    *,
-    pixel_range: PixelRange | None = None,
-    exact: bool = False,
 ) -> Dataset:
-    """A data set from each split's images, and its labels if there are any.
-
-    With `exact`, each spelling of a label is a class.
-    """
+    """Make a data set from each split's images, and its labels if there are any."""
     try:
         pixels = {
-            name: Pixels(images, channels_last=_has_channels_last(images), pixel_range=pixel_range)
+            name: Pixels(images, channels_last=_has_channels_last(images), pixel_range=hints.pixel_range)
             for name, (images, _) in splits.items()
         }
         for images in pixels.values():
@@ -43,7 +38,7 @@ def from_arrays(
     if labels and (bare := [name for name in splits if name not in labels]):
         raise InputError(f"The {bare[0]} images have no labels, and the others do. Add theirs, or leave them out.")
     if labels:
-        labels, classes = _index_labels(labels, classes, exact)
+        labels, classes = _index_labels(labels, classes, hints.exact_classes)
     made = {
         name: Split(images, labels.get(name, np.full(len(images), NO_LABEL)), keys[name])
         for name, images in pixels.items()
@@ -53,7 +48,7 @@ def from_arrays(
 
 
 def label_vector(labels: Array, count: int) -> Array:
-    """From a vector, a column or one-hot rows."""
+    """Make one label an image of a vector, a column or one-hot rows."""
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 from traso.data.pixels import Array, PixelRange
@@ -9,6 +10,22 @@ from traso.data.pixels import Array, PixelRange
 Shape = tuple[int, int, int]
 NO_LABEL = -1
 MAX_CLASSES = 100_000
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What a source does not say about itself."""
+
+    labels: Path | None = None  # of an array file
+    images: Path | None = None  # the folder that a table's names start from
+    label_column: str | None = None
+    skip_broken: bool = False
+    split_column: str | None = None
+    pixel_range: PixelRange | None = None  # of arrays, and of files with more than 8 bits
+    exact_classes: bool = False  # every folder and every spelling of a label is a class
+
+
+NO_HINTS = Hints()
 
 
 class Rows(Protocol):

@@ -1,10 +1,11 @@
-"""A data set from a list of image files."""
+"""Which of the files under a folder are images, and a data set from a list of them."""
 
 import logging
 import os
+import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +13,26 @@ from PIL.Image import Image
 
 from traso.callbacks import Progress, no_progress
 from traso.data.dataset import NO_LABEL, Dataset, Files, Split, with_test_split
-from traso.data.decoding import decode_each, read_file, to_pixels
+from traso.data.decoding import decode_each, image_format, read_file, to_pixels
+from traso.data.labels import are_numbers
+from traso.data.names import some
 from traso.data.pixels import PixelRange, pixel_keys
 from traso.errors import InputError
 
 log = logging.getLogger(__name__)
 _AT_ONCE = 256
+Parts = tuple[str, ...]  # of a path from the folder
+# Also of formats that traso cannot read, so that such a photograph is an error and is never passed over.
+IMAGE_ENDING = (
+    r"\.(?:avif|bmp|gif|jfif|jpe?g|p[bgnp]m|png|tiff?|webp|hei[cf]|jp2|jxl|dcm|dicom|exr|svg|dng|cr[23]|nef|arw)"
+)
+_IMAGE_NAME = re.compile(rf"{IMAGE_ENDING}$", re.IGNORECASE)
+_UNFINISHED = re.compile(rf"{IMAGE_ENDING}(\.(part|crdownload|download|tmp)|\?.*)$", re.IGNORECASE)
+_DOCUMENT = re.compile(
+    r".*\.[a-z][\w-]{0,15}~?|.*\.7z|(readme|licen[cs]e|copying|notice|citation|authors|changelog|makefile|icon\r).*"
+    r"|\w+sums|notes|_success",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -27,20 +42,22 @@ class Listing:
     pixel_range: PixelRange | None = None
 
     def files(self, split: str = "test") -> Files:
-        return _files(self.root, [name for name, _ in self.splits[split]], self.pixel_range)
+        paths = [path for path, _ in self.splits[split]]
+        return Files(
+            lambda row: read_file(self.root / paths[row]),
+            [as_text(path) for path in paths],
+            lambda: sum((self.root / path).stat().st_size for path in paths),
+            self.pixel_range,
+        )
 
     @property
     def classes(self) -> list[str]:
         names = {name for entries in self.splits.values() for _, name in entries} - {""}
-        return (
-            sorted(names, key=lambda n: (int(n), n))
-            if all(name.isdecimal() and len(name) < 99 for name in names)
-            else sorted(names)
-        )
+        return sorted(names, key=lambda name: (int(name), name)) if are_numbers(names) else sorted(names)
 
 
 def read_listing(listing: Listing, progress: Progress = no_progress, *, skip: bool = False) -> Dataset:
-    """Every image is decoded once, for its key. With `skip`, a broken one is left out and remembered."""
+    """Decode every image once, for its key. With `skip`, a broken one is left out and remembered."""
     index = {name: position for position, name in enumerate(listing.classes)}
     splits, shapes = {}, set()
     for split, entries in listing.splits.items():
@@ -58,7 +75,7 @@ def read_listing(listing: Listing, progress: Progress = no_progress, *, skip: bo
         if skipped:
             log.warning("Skipped %d of the %s images. The first: %s", len(skipped), split, next(iter(skipped.values())))
         labels = np.array([index.get(entries[row][1], NO_LABEL) for row in kept], dtype=np.int64)
-        readable = _files(listing.root, [entries[row][0] for row in kept], listing.pixel_range)
+        readable = replace(listing, splits={split: [entries[row] for row in kept]}).files(split)
         splits[split] = Split(readable, labels, keys[kept], skipped)
     sizes = {shape[1:] for shape in shapes}
     size = sizes.pop() if len(sizes) == 1 else None
@@ -70,15 +87,49 @@ def as_text(name: str) -> str:
     return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
 
 
-def _files(root: Path, paths: Sequence[str], pixel_range: PixelRange | None) -> Files:
-    return Files(
-        lambda row: read_file(root / paths[row]),
-        [as_text(path) for path in paths],
-        lambda: sum((root / path).stat().st_size for path in paths),
-        pixel_range,
-    )
-
-
 def _key_and_shape(image: Image) -> tuple[int, tuple[int, int, int]]:
     pixels = to_pixels(image)
     return int(pixel_keys(pixels[None])[0]), pixels.shape
+
+
+def is_image_name(name: str) -> bool:
+    return bool(_IMAGE_NAME.search(name))
+
+
+def subfolders(folder: Path) -> list[Path]:
+    with os.scandir(folder) as entries:
+        return sorted(Path(entry) for entry in entries if _is_visible(entry.name) and entry.is_dir())
+
+
+def walk(folder: Path) -> tuple[list[Parts], list[Parts]]:
+    """The files that are or should be images, and all else: documents, and hidden files and folders."""
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"Cannot look into {error.filename}: {error.strerror}.")
+
+    images, others = list[Parts](), list[Parts]()
+    for parent, children, names in os.walk(folder, followlinks=True, onerror=refuse):
+        here, above = Path(parent).resolve(), Path(parent).relative_to(folder).parts
+        others += [(*above, child) for child in children if not _is_visible(child)]
+        # A link back to a folder above would repeat its images.
+        children[:] = [c for c in children if _is_visible(c) and not here.is_relative_to((here / c).resolve())]
+        for name in names:
+            (images if _is_visible(name) and _should_be_image(here, name) else others).append((*above, name))
+    return sorted(images), sorted(others)
+
+
+def report_passed_over(folder: Path, others: Sequence[Parts], why: str = "hidden or no images") -> None:
+    if others:
+        names = some(as_text("/".join(parts)) for parts in others)
+        log.warning("Passed over %d file(s) in %s, which are %s: %s.", len(others), folder, why, names)
+
+
+def _should_be_image(folder: Path, name: str) -> bool:
+    """Whether it is an image, or a broken one: a file that Pillow cannot open, and whose name says nothing else."""
+    if is_image_name(name) or _UNFINISHED.search(name) or not _DOCUMENT.fullmatch(name):
+        return True
+    return image_format(folder / name) is not None if (folder / name).is_file() else False
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name not in ("__MACOSX", "@eaDir", "__pycache__")

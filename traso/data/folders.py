@@ -5,9 +5,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from traso.data.decoding import image_format
-from traso.data.files import Listing, as_text
+from traso.data.files import Listing, Parts, as_text, is_image_name, report_passed_over, walk
 from traso.data.names import AS_WRITTEN, class_key, one_spelling, some, split_named, splits_mentioned, words
-from traso.data.walking import Parts, is_image_name, report_passed_over, walk
 from traso.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -18,7 +17,7 @@ _IF_CLASSES = f"If they are the classes, give {AS_WRITTEN}."
 
 
 def list_folder(root: Path, *, exact: bool = False) -> Listing:
-    """`root/CLASS/…`, `root/SPLIT/CLASS/…`, `root/CLASS/SPLIT/…`, or the first two without the classes.
+    """List `root/CLASS/…`, `root/SPLIT/CLASS/…`, `root/CLASS/SPLIT/…`, or the first two without the classes.
 
     With `exact`, the folders in the root, or in its splits, are the classes whatever their names.
     """
@@ -94,7 +93,8 @@ def _by_split(root: Path, images: list[Parts], depth: int, exact: bool) -> dict[
     if not nested and (not named or len(named) < len(folders)):
         _check_no_splits(place, folders, depth)
         inner = _folders(images, depth + 1)
-        if not (inner and all(map(split_named, inner)) and _all_in(folders, inner)):
+        holds_all = sum(map(len, inner.values())) == sum(map(len, folders.values()))
+        if not (inner and holds_all and all(map(split_named, inner))):
             return {"test": (images, depth)}
         return {split: (inner[name], depth) for split, name in _one_each(place / next(iter(folders)), inner).items()}
     chosen = _one_each(place, named)
@@ -111,10 +111,6 @@ def _by_split(root: Path, images: list[Parts], depth: int, exact: bool) -> dict[
         split: (folders[name], depth + 1 if exact else _unwrapped(root, folders[name], depth + 1))
         for split, name in chosen.items()
     }
-
-
-def _all_in(folders: dict[str, list[Parts]], inner: dict[str, list[Parts]]) -> bool:
-    return sum(map(len, folders.values())) == sum(map(len, inner.values()))
 
 
 def _one_each(place: Path, names: Iterable[str]) -> dict[str, str]:
@@ -145,7 +141,8 @@ def _by_class(root: Path, images: Sequence[Parts], depth: int, exact: bool) -> l
     folders, place = _folders(images, depth), root.joinpath(*max(images, key=len)[:depth])
     if not folders:
         return [(parts, "") for parts in images]
-    in_classes = [(parts, label) for name, own in folders.items() for label in [as_text(name)] for parts in own]
+    labels = {name: as_text(name) for name in folders}
+    in_classes = [(parts, labels[name]) for name, own in folders.items() for parts in own]
     if (loose := len(images) - len(in_classes)) > len(in_classes):
         raise InputError(
             f"{place} has {loose} images of its own, and {len(in_classes)} in folders that could be classes. "

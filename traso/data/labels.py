@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from traso.errors import InputError, blame_input
 
@@ -34,7 +34,7 @@ def match_classes(
 
 
 def match_by_name(classes: Sequence[str], model_classes: Sequence[str], outputs: int) -> list[int] | None:
-    """None unless the names leave no doubt."""
+    """Find each class's output by its name, or return None if the names leave doubt."""
     if tuple(classes) == tuple(model_classes):
         return list(range(len(classes)))
     by_name = _outputs_named(classes, model_classes)
@@ -46,7 +46,7 @@ def match_by_name(classes: Sequence[str], model_classes: Sequence[str], outputs:
 
 
 def match_in_order(classes: Sequence[str], outputs: int, order: str) -> list[int] | None:
-    """None where the classes cannot stand in that order."""
+    """Find each class's output in that order, or return None where the classes cannot stand in it."""
     if order in ("text", "natural"):
         # Indices tell which classes there are, even if the data has only some.
         every = list(map(str, range(outputs)))
@@ -60,7 +60,7 @@ def match_in_order(classes: Sequence[str], outputs: int, order: str) -> list[int
 
 
 def usual_order(classes: Sequence[str], model_classes: Sequence[str], outputs: int) -> str:
-    """Of classes that are no names of the model's. Order alone serves only for a model without names."""
+    """Choose the order of classes that the model does not name. Order alone serves only for a model without names."""
     # Where a model's own names are numbers, "2" is a name and no index.
     indices = are_numbers(classes) and not (are_names(model_classes) and are_numbers(model_classes))
     if indices and match_in_order(classes, outputs, "index"):
@@ -94,7 +94,7 @@ def are_names(classes: Sequence[str]) -> bool:
     return any(name != str(position) for position, name in enumerate(classes))
 
 
-def are_numbers(classes: Sequence[str]) -> bool:
+def are_numbers(classes: Iterable[str]) -> bool:
     return all(name.isdecimal() and len(name) < 99 for name in classes)
 
 

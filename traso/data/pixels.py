@@ -57,9 +57,10 @@ class Pixels:
 
     def __getitem__(self, rows: Array | slice) -> Array:
         images = scaled(self._stack[rows], self._range) if self._range else self._stack[rows]
-        images = (
-            images[:, None] if images.ndim == 3 else images.transpose(0, 3, 1, 2) if self._channels_last else images
-        )
+        if images.ndim == 3:
+            images = images[:, None]
+        elif self._channels_last:
+            images = images.transpose(0, 3, 1, 2)
         images = images.astype(np.uint8 if self._as_bytes else np.float32, order="C", copy=False)
         return images if self._as_bytes else images.clip(0, 1)
 
@@ -72,8 +73,10 @@ class Pixels:
 
     def check_filled(self) -> None:
         """Refuse whole numbers that all stay near black, such as 0 and 1, or the 0 to 16 of scanned digits."""
+        if not self._as_bytes:
+            return
         high = 0
-        for rows in self._pieces() if self._as_bytes else ():
+        for rows in self._pieces():
             if (high := max(high, int(self[rows].max()))) > _NEAR_BLACK:
                 return
         if high:
@@ -101,7 +104,7 @@ class Pixels:
 
 
 def scaled(values: Array, pixel_range: PixelRange) -> Array:
-    """In [0, 1]. Nothing is clipped: a value outside the range shows that the range is wrong."""
+    """Scale to [0, 1]. Nothing is clipped: a value outside the range shows that the range is wrong."""
     (black, white), low, high = pixel_range, values.min(), values.max()
     if not np.isfinite([low, high]).all():
         raise InputError("The pixels contain NaN or infinity. Remove or repair those images.")

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from traso.data.dataset import Hints
+from traso.data.files import is_image_name
 from traso.data.names import class_key, is_blank, some, split_named, splits_mentioned, words
-from traso.data.walking import is_image_name
 from traso.errors import InputError, check_choice
 
 log = logging.getLogger(__name__)
@@ -70,14 +71,10 @@ class Columns:
 
 
 def choose_columns(
-    path: Path,
-    header: Sequence[str],
-    rows: Sequence[Row],
-    exists: Callable[[str], bool],
-    label_column: str | None,
-    split_column: str | None,
+    path: Path, header: Sequence[str], rows: Sequence[Row], exists: Callable[[str], bool], hints: Hints
 ) -> Columns:
-    """The two hints are each a heading, a number from 1, or "none"."""
+    """Find the files, the labels and the splits. A hint names a column by its heading or number, or is "none"."""
+    label_column, split_column = hints.label_column, hints.split_column
     every = [
         Column(place + 1, header[place] if header else None, [cells[place] for _, cells in rows])
         for place in range(len(rows[0][1]))
@@ -92,7 +89,8 @@ def choose_columns(
         label = _label_column(path, [column for column in rest if column not in marks])
     rest = [column for column in rest if column is not label]
     marks = [split] if split else [] if split_column else _split_columns(rest)
-    readings = [_splits(path, column, rows) for column in marks] or [_splits_in_paths(file, split_column)]
+    unmarked = _splits_in_paths(file) if split_column is None and not marks else ["test"] * len(rows)
+    readings = [_splits(path, column, rows) for column in marks] or [unmarked]
     if other := next((column for column, own in zip(marks, readings, strict=False) if own != readings[0]), None):
         raise InputError(
             f"The columns {marks[0]} and {other} of {path} give different splits. "
@@ -173,14 +171,14 @@ def _label_column(path: Path, columns: Sequence[Column]) -> Column | None:
 
 
 def _could_be_labels(column: Column) -> bool:
-    """Unlike ids, labels repeat; and unlike measurements, they are whole."""
+    """Whether its values repeat, unlike ids, and are whole, unlike measurements."""
     repeats = len(column.values) < len(column.cells) or len(column.cells) < _FEW_ROWS
     whole = not column.is_numeric or all(class_key(value).lstrip("-").isdecimal() for value in column.values)
     return whole and repeats
 
 
 def _without_sizes(columns: list[Column]) -> list[Column]:
-    """Without a header, a column of names may be followed by a bounding box, or by sizes that never change."""
+    """Drop the bounding box, or the sizes that never change, which may follow the names where there is no header."""
     if not columns or columns[0].heading is not None or columns[0].is_numeric:
         return columns
     if len(columns) == 5 and all(column.is_numeric for column in columns[1:]):
@@ -213,7 +211,7 @@ def _is_surely_split(column: Column) -> bool:
 
 
 def _split_columns(columns: Sequence[Column]) -> list[Column]:
-    """Under whatever heading, since training images must never be taken for test images."""
+    """Find the columns of splits under any heading, since training images must never be taken for test images."""
 
     def is_perhaps_split(column: Column) -> bool:
         if len(column.values) > _MOST_SPLITS:
@@ -253,10 +251,10 @@ def _splits(path: Path, column: Column, rows: Sequence[Row]) -> list[str]:
     return [str(meanings[cell]) for cell in column.cells]
 
 
-def _splits_in_paths(file: Column, split_column: str | None) -> list[str]:
+def _splits_in_paths(file: Column) -> list[str]:
     """The splits that a folder names in every path, as in train/cat/1.png; else all is test."""
     folders = [re.split(r"[/\\]", cell)[:-1] for cell in file.cells]
-    for level in zip(*folders, strict=False) if split_column is None else ():
+    for level in zip(*folders, strict=False):
         if None not in (splits := [split_named(name) for name in level]):
             return list(map(str, splits))
     return ["test"] * len(file.cells)

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
+from traso.data.files import IMAGE_ENDING, is_image_name
 from traso.data.names import is_blank, some
 from traso.data.table_columns import Row, is_heading, is_number
-from traso.data.walking import IMAGE_ENDING, is_image_name
 from traso.errors import InputError, blame_input
 from traso.texts import read_text
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
 
-from traso.data.files import Listing, as_text
+from traso.data.dataset import Hints
+from traso.data.files import Listing, as_text, is_image_name, subfolders
 from traso.data.names import AS_WRITTEN, is_blank, missing_labels, one_spelling, some, whole_number
 from traso.data.table_columns import Column, choose_columns
 from traso.data.table_rows import read_rows
-from traso.data.walking import is_image_name, subfolders
 from traso.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -20,15 +20,9 @@ _LONGEST_PATH = 1024
 _MOST_FRACTIONS = 10
 
 
-def list_table(
-    path: Path,
-    images: Path | None = None,
-    label_column: str | None = None,
-    split_column: str | None = None,
-    *,
-    exact: bool = False,
-) -> Listing:
-    """`images` is where the names start from. With `exact`, each spelling of a label is a class."""
+def list_table(path: Path, hints: Hints) -> Listing:
+    """List the files that a table names, with their labels and splits."""
+    images, exact = hints.images, hints.exact_classes
     if images and not images.is_dir():
         raise InputError(f"{images} is no folder. Give --images the one that the names in {path} start from.")
     locate, places = _locator(), [[images]] if images else _places(path)
@@ -41,7 +35,7 @@ def list_table(
         return 0 < len(cell) < _LONGEST_PATH and any(locate(root, cell) for root in likely)
 
     header, rows = read_rows(path, exists)
-    columns, numbers = choose_columns(path, header, rows, exists, label_column, split_column), [n for n, _ in rows]
+    columns, numbers = choose_columns(path, header, rows, exists, hints), [n for n, _ in rows]
     labels = _labels(path, columns.label, numbers, exact) if columns.label else [""] * len(rows)
     root = images or _find_root(path, places, columns.file.cells[:_ROWS_TRIED], locate)
     splits, label_of, repeated = dict[str, dict[str, str]](), dict[str, str](), []
@@ -76,7 +70,7 @@ def _labels(path: Path, column: Column, numbers: Sequence[int], exact: bool) -> 
 
 
 def _places(path: Path) -> list[list[Path]]:
-    """Beside the table, else in the one folder there that has the files, else where the command was started."""
+    """List where the files may be: beside the table, in a folder there, or where the command was started."""
     beside = subfolders(path.parent)
     return [[path.parent], [folder for folder in beside if folder.name == path.stem], beside, [Path()]]
 
@@ -96,12 +90,14 @@ def _find_root(
 
 
 def _locator() -> Callable[[Path, str], str | None]:
-    """A name may have Windows' slashes, other accents than the disk's, or no ending. 7.0 may be 7.png."""
+    """Make a finder of files, whose names may have Windows' slashes, other accents, or no ending: 7.0 for 7.png."""
 
     @cache
     def contents(folder: str) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
-        for name in os.listdir(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else ():  # noqa: PTH112, PTH208
+        if not (os.path.isdir(folder) and os.access(folder, os.R_OK)):  # noqa: PTH112
+            return found
+        for name in os.listdir(folder):  # noqa: PTH208
             for key in {name, name.rpartition(".")[0] if is_image_name(name) else name}:
                 found.setdefault(as_text(key), []).append(name)
         return found

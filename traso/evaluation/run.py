@@ -91,11 +91,10 @@ def evaluate(
         for blocks, arrays in zip(parts.values(), verdicts, strict=True):
             findings.update(take_findings(arrays))
             blocks.add(arrays)
-    columns = {
-        label: Column(source.budget, own["predictions"], {norm: own[norm] for norm in measures}, own.get("scores"))
-        for label, source in zip(labels, sources, strict=True)
-        for own in [parts[label]]
-    }
+    columns = {}
+    for label, source in zip(labels, sources, strict=True):
+        distances = {norm: parts[label][norm] for norm in measures}
+        columns[label] = Column(source.budget, parts[label]["predictions"], distances, parts[label].get("scores"))
     predictions, scores = parts[None]["predictions"], parts[None].get("scores")
     result = Evaluation(images.index, images.keys, images.labels, predictions, scores, columns, list(budgets), {})
     attacked_at = [source.budget for source in sources if isinstance(source, Attack) or not source.transfer]

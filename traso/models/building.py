@@ -4,6 +4,7 @@ import inspect
 import logging
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
@@ -11,7 +12,6 @@ from traso.errors import InputError, blame_input, check_choice, look_up
 from traso.models.builtin import ARCHITECTURES
 from traso.models.classifier import Classifier, ModelCard
 from traso.models.examination import takes
-from traso.models.heads import replace_head
 from traso.models.libraries import timm_facts, timm_with, torchvision_facts, torchvision_with
 from traso.models.weights import State, load_weights, renamed_for
 from traso.seeds import seeded
@@ -87,8 +87,21 @@ def build(card: ModelCard, source: SourceFile | None = None, *, pretrained: bool
     return network
 
 
+def replace_head(network: nn.Module, name: str, outputs: int) -> None:
+    old = network.get_submodule(name)
+    new: nn.Module
+    if isinstance(old, nn.Linear):
+        new = nn.Linear(old.in_features, outputs, old.bias is not None)
+    elif isinstance(old, nn.Conv2d):
+        sizes: Any = (old.kernel_size, old.stride, old.padding, old.dilation)
+        new = nn.Conv2d(old.in_channels, outputs, *sizes, bias=old.bias is not None)  # type: ignore[misc]
+    else:
+        raise InputError(f"The model's head, {name}, is neither a linear layer nor a convolution.")
+    network.set_submodule(name, new)
+
+
 def for_its_size(card: ModelCard, weights: State | None = None) -> ModelCard:
-    """A transformer's position embeddings are made for one size of image, which its library must be told."""
+    """Add the input size to the arguments of a transformer, whose position embeddings are made for one size."""
     library, _, name = card.architecture.partition(":")
     config = timm_with(name).get_pretrained_cfg(name) if library == "timm" else None
     if not card.input_size or not (

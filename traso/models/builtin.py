@@ -3,17 +3,50 @@
 from collections.abc import Callable
 from functools import partial
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from traso.models.densenet import densenet_bc
 from traso.models.pooling import QuadrantPool
 from traso.models.resnets import BasicBlock, PreActBlock, ResNet, conv3x3
+
+
+def _norm_relu(width: int) -> list[nn.Module]:
+    return [nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
+
+
+class DenseLayer(nn.Module):
+    def __init__(self, width: int, growth: int) -> None:
+        super().__init__()
+        self.grow = nn.Sequential(
+            *_norm_relu(width),
+            nn.Conv2d(width, 4 * growth, 1, bias=False),
+            *_norm_relu(4 * growth),
+            conv3x3(4 * growth, growth),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([x, self.grow(x)], 1)
+
+
+def densenet_bc(depth: int, growth: int, *, num_classes: int = 10, in_chans: int = 3) -> nn.Sequential:
+    """DenseNet-BC for small images (Huang et al., 2017)."""
+    width = 2 * growth
+    layers: list[nn.Module] = [conv3x3(in_chans, width)]
+    for block in range(3):
+        if block:
+            layers += [*_norm_relu(width), nn.Conv2d(width, width // 2, 1, bias=False), nn.AvgPool2d(2)]
+            width //= 2
+        for _ in range((depth - 4) // 6):
+            layers.append(DenseLayer(width, growth))
+            width += growth
+    head = [*_norm_relu(width), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, num_classes)]
+    return nn.Sequential(*layers, *head)
 
 
 def small_cnn(*, num_classes: int = 10, in_chans: int = 3) -> nn.Sequential:
     layers: list[nn.Module] = []
     for width_in, width, stride in ((in_chans, 16, 1), (16, 32, 2), (32, 64, 2)):
-        layers += [conv3x3(width_in, width, stride), nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
+        layers += [conv3x3(width_in, width, stride), *_norm_relu(width)]
     head = [nn.Flatten(), nn.Linear(64 * 4, 128), nn.ReLU(inplace=True), nn.Linear(128, num_classes)]
     return nn.Sequential(*layers, QuadrantPool(), *head)
 

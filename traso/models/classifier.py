@@ -57,13 +57,13 @@ class ModelCard:
         check_choice(self.class_order or "index", CLASS_ORDERS, "class order")
 
     def told(self, **facts: Any) -> "ModelCard":
-        """With what the user says in place of what was known. A new input size keeps the margin of the crop."""
+        """Put what the user says in place of what was known. A new input size keeps the margin of the crop."""
         if self.resize and self.input_size and "input_size" in facts and "resize" not in facts:
             facts["resize"] = self.resize * min(facts["input_size"][1:]) // min(self.input_size[1:])
         return replace(self, **facts)
 
     def reframed(self, resize: Sequence[int], crop: Sequence[int], *, sized: bool = False) -> "ModelCard":
-        """As after torchvision's Resize and CenterCrop, which take one side or two. `sized`: the crop is known."""
+        """Frame as torchvision's Resize and CenterCrop, which take one side or two. `sized`: the crop is known."""
         if not (resize or crop):
             return self
         known = self.input_size[1:] if self.input_size else ()
@@ -86,7 +86,8 @@ class ModelCard:
             facts["resize"] = f"{sides} to {self.resize}, {self.interpolation}"
         facts |= {name: ", ".join(f"{value:.6g}" for value in getattr(self, name)) for name in ("mean", "std")}
         if self.classes:
-            facts["classes"] = f"{len(self.classes)}: {', '.join(self.classes[:5])}{', …' * (len(self.classes) > 5)}"
+            shown = [*self.classes[:5], "…"] if len(self.classes) > 5 else self.classes
+            facts["classes"] = f"{len(self.classes)}: {', '.join(shown)}"
         rare = {"replaced layer": self.head, "output": self.output, "class order": self.class_order}
         rare |= {"channels": "BGR" if self.bgr else None, "EXIF rotation": "ignored" if self.exif is False else None}
         return facts | {name: value for name, value in rare.items() if value}

@@ -30,7 +30,8 @@ def keeping_freed_memory() -> Iterator[None]:
         yield
     finally:
         _users.pop()
-        _set({} if _users else _USUAL)
+        if not _users:
+            _set(_USUAL)
 
 
 def free_large_block() -> None:
@@ -68,5 +69,6 @@ def _is_address_space_limited() -> bool:
 
 
 def _set(values: dict[int, int]) -> None:
-    for parameter, size in values.items() if _LIBC else ():
-        _LIBC.mallopt(parameter, size)  # type: ignore[union-attr]
+    if _LIBC:
+        for parameter, size in values.items():
+            _LIBC.mallopt(parameter, size)

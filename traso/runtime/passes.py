@@ -46,8 +46,8 @@ class GpuPasses(Passes):
             return super().gradient(images, loss)
         count = len(images)
         logits = self._run(self._forward, self._padded(images)).clone().requires_grad_()
-        slope = input_gradient(loss(logits[:count]), logits)
-        return logits.detach()[:count], self._run(self._backward, slope)[:count]
+        logit_gradient = input_gradient(loss(logits[:count]), logits)
+        return logits.detach()[:count], self._run(self._backward, logit_gradient)[:count]
 
     def _run(self, function: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
         return (self._replayed(function, batch.shape) if len(batch) <= self._largest_graph else function)(batch)
@@ -57,9 +57,9 @@ class GpuPasses(Passes):
         self._pending = [images, self._twin(images)]
         return self._pending[1].detach()
 
-    def _backward(self, slope: Tensor) -> Tensor:
+    def _backward(self, logit_gradient: Tensor) -> Tensor:
         (images, logits), self._pending = self._pending, []
-        return input_gradient(logits * slope, images)
+        return input_gradient(logits * logit_gradient, images)
 
     def _padded(self, images: Tensor) -> Tensor:
         size = min(max(1 << (len(images) - 1).bit_length(), _SMALLEST), self._batch_size)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -43,7 +42,7 @@ class Runtime:
 
     @property
     def torch_model(self) -> TorchModel:
-        """For work that needs the model's layers or weights."""
+        """The model as a `TorchModel`, for work that needs its layers or weights."""
         if not isinstance(self.model, TorchModel):
             raise InputError("This needs the model's layers, so it must be a torch.nn.Module.")
         return self.model
@@ -73,18 +72,17 @@ class Runtime:
         self, images: Tensor, loss: RowLoss, *, exact: bool = False, surrogate: Surrogate | None = None
     ) -> tuple[Tensor, Tensor]:
         """The logits, and each image's gradient of its own loss."""
-        of_batch = partial(self.model.gradient, exact=exact, surrogate=surrogate)
+
+        def of_batch(rows: slice) -> tuple[Tensor, Tensor]:
+            return self.model.gradient(images[rows], lambda own: loss(own, rows), exact=exact, surrogate=surrogate)
+
         if images.is_cpu and 0 < len(images) <= self.batch_size:
-            return of_batch(images, partial(_loss_of, loss, slice(None)))
+            return of_batch(slice(None))
         logits, gradient = images.new_empty(len(images), self.classes), torch.empty_like(images)
         for rows in self.batches(len(images)):
-            logits[rows], gradient[rows] = of_batch(images[rows], partial(_loss_of, loss, rows))
+            logits[rows], gradient[rows] = of_batch(rows)
         return logits, gradient
 
     def expect(self, gradients: float, batch_size: int | None = None) -> None:
         """Say how many images' gradients a job will take, so that a long job gets a compiled model."""
         self.model.expect(gradients, min(batch_size or self.batch_size, self.batch_size))
-
-
-def _loss_of(loss: RowLoss, rows: slice, logits: Tensor) -> Tensor:
-    return loss(logits, rows)

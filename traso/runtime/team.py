@@ -30,14 +30,14 @@ class Team:
         return self.rank == 0
 
     def gather(self, own: T) -> list[T]:
-        """Every process's value, the leader's first."""
+        """Every process's value, in the order of their ranks."""
         values: list[Any] = [own] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, own)
         return values
 
     def broadcast(self, own: T) -> T:
-        """The leader's value."""
+        """The main process's value."""
         values = [own]
         if self.size > 1:
             distributed.broadcast_object_list(values, 0)
@@ -51,8 +51,10 @@ class Team:
                 yield from results
 
     def average(self, tensors: Sequence[Tensor]) -> None:
-        """In place."""
-        for tensor in tensors if self.size > 1 else ():
+        """Average the tensors over the processes, in place."""
+        if self.size == 1:
+            return
+        for tensor in tensors:
             total = tensor.contiguous()
             distributed.all_reduce(total)
             tensor.copy_(total / self.size)

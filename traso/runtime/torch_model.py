@@ -17,13 +17,12 @@ from traso.models.outputs import Reading
 from traso.models.probe import Probe
 from traso.runtime.agreement import Response
 from traso.runtime.cost import measure_cost
-from traso.runtime.devices import RuntimeOptions
+from traso.runtime.devices import RuntimeOptions, device_for
 from traso.runtime.folding import find_folds
 from traso.runtime.graphs import Recorder
 from traso.runtime.masking import Gradients, examine_gradients
 from traso.runtime.model import Model
 from traso.runtime.passes import GpuPasses, Passes
-from traso.runtime.placement import device_for
 from traso.runtime.surrogate import Surrogate
 from traso.runtime.twin import Tuning, Twin
 from traso.torch_internals.kernels import has_kernels

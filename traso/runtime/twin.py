@@ -40,13 +40,12 @@ class Tuning:
             return model(images)
 
     def arithmetic(self, device: torch.device) -> AbstractContextManager[None]:
-        """In training it must also hold for the backward pass, where a model may compute its activations again."""
+        """Set the precision. In training it must also cover the backward pass, which may compute activations again."""
         return true_float32(device) if not self.bfloat16 else plain_attention() if self.kernels else nullcontext()
 
     def __str__(self) -> str:
-        parts = ["bfloat16" if self.bfloat16 else "float32"]
-        parts += ["channels-last"] * self.channels_last + ["BatchNorm folded"] * any(self.folds.values())
-        return ", ".join(parts)
+        parts = {"channels-last": self.channels_last, "BatchNorm folded": any(self.folds.values())}
+        return ", ".join(["bfloat16" if self.bfloat16 else "float32", *(name for name, on in parts.items() if on)])
 
 
 class Twin(nn.Module):
@@ -74,7 +73,7 @@ class Twin(nn.Module):
             use_kernels(self.model)
 
     def forward(self, images: Tensor, surrogate: Surrogate | None = None) -> Tensor:
-        """The backward pass is that of `surrogate`, or else of the twin's own."""
+        """Compute the logits. The backward pass is that of `surrogate`, or else of the twin's own."""
         model: Callable[[Tensor], Tensor] = self.model
         surrogate = self.surrogate if surrogate is None else surrogate
         if images.requires_grad and torch.is_grad_enabled():

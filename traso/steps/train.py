@@ -11,24 +11,27 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from traso.attacks.methods import strongest_attack
 from traso.callbacks import Progress
 from traso.data.dataset import Dataset
 from traso.data.images import Images
 from traso.errors import InputError, check_choice
+from traso.evaluation.run import evaluate
 from traso.models.classifier import Classifier, keep_seen_keys, seen_keys
+from traso.models.copying import copy_model
 from traso.models.examination import Examination
+from traso.runtime import Runtime
 from traso.runtime.team import Team
 from traso.search.strategy import FoundStrategy, Search, Strategy
 from traso.steps.context import Context, Data, paired_runtime
 from traso.steps.request import Budgets
 from traso.training.checkpoints import Checkpoints
-from traso.training.conclusion import conclude
 from traso.training.fresh import model_to_fine_tune
 from traso.training.loop import Training
 from traso.training.methods import make_recipe, setting_names
 from traso.training.recipe import Recipe
 from traso.training.rift import Rift, start_training
-from traso.training.validation import training_images
+from traso.training.validation import accuracies, training_images
 
 log = logging.getLogger(__name__)
 # Takes a run through its epochs. It gets the run, its recipe and the model that it starts from.
@@ -104,7 +107,7 @@ def train(
         done, finished = len(training.history), False
         log.warning("The time ran out after %d of %d epochs. Repeat the command to go on.", done, recipe.all_epochs)
 
-    trained = conclude(training, checkpoint, start, validation, recipe.budget, options, context.progress, finished)
+    trained = _conclude(training, checkpoint, context.progress, in_time=finished)
     keep_seen_keys(trained, torch.cat([images.keys, validation.keys, seen_keys(model)]).unique())
     if isinstance(trained, Classifier):
         trained.card = replace(trained.card, budget=recipe.budget)
@@ -154,3 +157,33 @@ def _until(deadline: float, progress: Progress, team: Team) -> Progress:
             raise _OutOfTimeError
 
     return progress if deadline == math.inf else report
+
+
+def _conclude(training: Training | Rift, checkpoint: str, progress: Progress, *, in_time: bool) -> nn.Module:
+    """Run the strongest attack on a checkpoint, and return a copy of the model with its weights.
+
+    PGD-10 is enough to choose a checkpoint, but can flatter it.
+    The result becomes `val/robust_accuracy` of that checkpoint and its epoch. PGD-10's stays as `val/pgd_accuracy`.
+    """
+    chosen, trained = training.checkpoints[checkpoint], copy_model(training.model)
+    trained.eval()
+    trained.load_state_dict(chosen.weights)
+    same = [kept.scores for kept in training.checkpoints.values() if kept.epoch == chosen.epoch]
+    # RiFT's checkpoint is a mixture of two epochs, and has no row of its own.
+    rows = [row for row in training.history if row["epoch"] == chosen.epoch and chosen.scores.items() <= row.items()]
+    for figures in (*training.history, *(kept.scores for kept in training.checkpoints.values())):
+        figures["val/pgd_accuracy"] = figures["val/robust_accuracy"]
+    if not in_time:
+        log.warning("No time was left for the ensemble, so the robust accuracy is PGD-10's. Repeat the command for it.")
+        chosen.scores["val/reliable"] = False
+        return trained
+    validation, budget = training.validation, training.recipe.budget
+    runtime = Runtime(trained, validation, training.options)
+    result = evaluate(runtime, validation, [strongest_attack(budget)], [budget], progress=progress)
+    for finding in result.doubts:
+        log.warning("The robust accuracy on the validation images is unreliable. %s", finding.text)
+    for figures in (*same, *rows):
+        figures |= accuracies("robust", result.robust(budget), validation.labels)
+    for scores in same:
+        scores["val/reliable"] = result.reliable
+    return trained

@@ -4,14 +4,17 @@ import logging
 from dataclasses import replace
 
 import torch
+from torch import Tensor, nn
 
 from traso.data.dataset import Dataset
+from traso.data.images import Images
 from traso.data.labels import are_names, match_classes
 from traso.errors import InputError
-from traso.models.building import build, describe, for_its_size
+from traso.models.building import build, describe, for_its_size, replace_head
 from traso.models.classifier import Classifier, ModelCard
-from traso.models.heads import with_new_head
+from traso.models.copying import copy_model
 from traso.models.pairing import classes_to_match, count_outputs, framed_images
+from traso.seeds import seeded
 from traso.training.validation import training_images
 from traso.usercode import SourceFile
 
@@ -84,3 +87,26 @@ def _has_classes(card: ModelCard, outputs: int, dataset: Dataset) -> bool:
     except InputError:
         return False
     return True
+
+
+def with_new_head(model: Classifier, classes: tuple[str, ...], sample: Tensor, seed: int) -> Classifier:
+    """A copy in which the last layer that runs has an output for each of `classes`, and random weights."""
+    network, ran = copy_model(model.network), list[nn.Module]()
+    names = {layer: name for name, layer in network.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
+    with nn.modules.module.register_module_forward_hook(lambda layer, *_: ran.append(layer)), torch.no_grad():
+        Classifier(network, model.card)(sample.clone())
+    head = next((names[layer] for layer in reversed(ran) if layer in names), "")
+    if head:
+        with seeded(seed, "head"):
+            replace_head(network, head, len(classes))
+    adapted = Classifier(network, replace(model.card, classes=classes, head=head, class_order=None, reading=None))
+    try:
+        fits = count_outputs(adapted, Images.of(sample), len(classes)) == len(classes)
+    except InputError:
+        fits = False
+    if not (head and fits):
+        raise InputError(
+            f"Cannot give this model {len(classes)} outputs, since they do not come from one last layer. "
+            "Import it with a head of that size."
+        )
+    return adapted

@@ -17,7 +17,7 @@ from traso.runtime.graphs import Replayed
 from traso.runtime.training import TrainingRuntime
 from traso.search.strategy import Strategy
 from traso.training.addons import AWP_FROM, averaging_share, perturbed_weights, update_average
-from traso.training.augment import augment
+from traso.training.batches import augment
 from traso.training.losses import Batch
 from traso.training.recipe import Recipe
 

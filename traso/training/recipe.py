@@ -1,15 +1,17 @@
 """Everything that decides how a model is trained."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from traso.errors import InputError, check_choice
 from traso.search.rules import TRAINING, Rules, SearchSize
 from traso.search.strategy import Strategy
 from traso.threats import STANDARD, Threat, check_supported
 from traso.training.losses import Objective
-from traso.training.schedules import SCHEDULES
 
 ATTACK_SCHEDULES = ("fixed", "linear", "adaptive")
 CHECKPOINTS = ("sum", "adv", "final", "early")
@@ -21,6 +23,26 @@ _TRAINING_STEP = 2
 _SIZES = [(12, 4, 200), (8, 3, 128), (8, 1, 128), (6, 1, 64), (4, 1, 32), (4, 0, 16), (3, 0, 8), (2, 0, 4)]
 # With a smaller probe than this a search tells little, so a short run makes fewer searches first.
 _USEFUL_PROBE = 32
+
+
+def _drops(*fractions: float) -> Callable[[float], float]:
+    return lambda done: 0.1 ** sum(done >= fraction for fraction in fractions)
+
+
+# Learning rates, as a share of the peak at each fraction of the run, so that a short run has them all.
+SCHEDULES: dict[str, Callable[[float], float]] = {
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "one-cycle": lambda done: float(np.interp(done, (0, 0.3, 1), (0.04, 1, 0))),
+    "lr1": _drops(0.25, 0.5, 0.75),
+    "lr2": _drops(0.5, 0.75),
+    # Those of the methods' authors. The first three count from 1, so "at epoch 75" is after 74 epochs.
+    "trades": _drops(74 / 76),
+    "mart": _drops(74 / 120, 89 / 120, 99 / 120),
+    "fat": lambda done: _drops(59 / 120, 89 / 120)(done) * (0.5 if done >= 109 / 120 else 1),
+    "mail": _drops(75 / 120, 90 / 120, 100 / 120),
+    "rift": _drops(0.5),
+    "triangle": lambda done: 1 - abs(2 * done - 1),
+}
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,12 +16,12 @@ from traso.data.images import Images
 from traso.errors import InputError
 from traso.models.copying import copy_model
 from traso.models.weights import State
-from traso.runtime import Runtime, RuntimeOptions
+from traso.runtime import Runtime
 from traso.runtime.training import TrainingRuntime
 from traso.search.strategy import Search
 from traso.threats import Threat
 from traso.training.checkpoints import Checkpoints
-from traso.training.loop import Training
+from traso.training.loop import Training, TrainingJob
 from traso.training.losses import OBJECTIVES
 from traso.training.recipe import CHECKPOINTS, Recipe
 from traso.training.validation import are_unequal, validate
@@ -34,26 +33,13 @@ _SHARES = [share / 10 for share in range(11)]
 _TOLERATED_LOSS = 0.005  # of PGD-10 accuracy
 
 
-class Rift:
+@dataclass(eq=False)
+class Rift(TrainingJob):
     """Adversarial training for the recipe's `epochs`, if any, and then RiFT. It is used as `Training` is."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        images: Images,
-        validation: Images,
-        recipe: Recipe,
-        *,
-        options: RuntimeOptions | None = None,
-        seed: int = 0,
-        progress: Progress = no_progress,
-    ) -> None:
-        self._model, self._images, self._validation = copy_model(model), images, validation.cached()
-        self._recipe, self._options, self._seed, self._progress = recipe, options, seed, progress
-        self._train = partial(
-            Training, images=images, validation=self._validation, options=options, seed=seed, progress=progress
-        )
-        self._hardening = self._train(model, recipe=recipe) if recipe.epochs else None
+    def __post_init__(self) -> None:
+        self.validation = self.validation.cached()
+        self._hardening = self._train(self.model, self.recipe) if self.recipe.epochs else None
         self._tuning: Training | None = None
         self.layer: str | None = None
         self.checkpoints = self._hardening.checkpoints if self._hardening else Checkpoints(balanced=False)
@@ -100,45 +86,48 @@ class Rift:
             self._tuning = self._tune(self.layer)
             self._tuning.load_state_dict(state["tuning"])
 
+    def _train(self, model: nn.Module, recipe: Recipe) -> Training:
+        return Training(model, self.images, self.validation, recipe, self.options, self.seed, self.progress)
+
     def _robust_model(self) -> nn.Module:
-        model = copy_model(self._model)
+        model = copy_model(self.model)
         if self._hardening:
             model.load_state_dict(self._hardening.checkpoints["sum"].weights)
         return model
 
     def _least_critical_layer(self) -> str:
         # Each layer costs ten passes over these, which a short run on few images cannot afford in full.
-        count = min(_MOST_EXAMPLES, max(64, len(self._images) // 40))
-        images, model = self._images.sample(count, self._seed), self._robust_model()
-        runtime = Runtime(model, images, self._options)
-        found = criticalities(runtime, images, self._recipe.budget, self._seed, self._progress)
+        count = min(_MOST_EXAMPLES, max(64, len(self.images) // 40))
+        images, model = self.images.sample(count, self.seed), self._robust_model()
+        runtime = Runtime(model, images, self.options)
+        found = criticalities(runtime, images, self.recipe.budget, self.seed, self.progress)
         if not found:
             raise InputError("RiFT needs a model with a convolution or a linear layer that is not frozen.")
         return min(found, key=found.__getitem__)
 
     def _tune(self, layer: str) -> Training:
-        model, own = self._robust_model().requires_grad_(False), self._recipe
+        model, own = self._robust_model().requires_grad_(False), self.recipe
         model.get_submodule(layer).requires_grad_()
         kept = {key: getattr(own, key) for key in ("budget", "batch_size", "augment", "flips", "balance")}
         recipe = Recipe("standard", OBJECTIVES["clean"], "fixed", epochs=own.rift_epochs, lr=0.001, schedule="rift")
-        return self._train(model, recipe=replace(recipe, **kept))
+        return self._train(model, replace(recipe, **kept))
 
     def _interpolate(self, tuned: State) -> None:
         """Keep the most accurate mixture of the two models that is still about as robust as the first."""
         model = self._robust_model()
-        runtime, robust = Runtime(model, self._validation, self._options), model.state_dict()
+        runtime, robust = Runtime(model, self.validation, self.options), model.state_dict()
         mixed = (training := TrainingRuntime(runtime)).trainable()
-        mixtures = Checkpoints(balanced=are_unequal(self._images.labels), keep_clean=True)
+        mixtures = Checkpoints(balanced=are_unequal(self.images.labels), keep_clean=True)
         least = -1.0
         for number, share in enumerate(_SHARES, 1):
             mixed.model.load_state_dict({key: _mix(value.cpu(), tuned[key], share) for key, value in robust.items()})
             training.load(mixed)
-            scores = validate(runtime, self._validation, self._recipe.budget) | {"rift/share": share}
+            scores = validate(runtime, self.validation, self.recipe.budget) | {"rift/share": share}
             accuracy = mixtures.accuracies(scores)[1]
             least = accuracy - _TOLERATED_LOSS if share == 0 else least
             if accuracy >= least:
                 mixtures.offer(len(self.history), scores, mixed.model)
-            self._progress("mixing", number, len(_SHARES))
+            self.progress("mixing", number, len(_SHARES))
         self.checkpoints = Checkpoints(balanced=False)
         self.checkpoints.update(dict.fromkeys(CHECKPOINTS, mixtures["clean"]))
 
