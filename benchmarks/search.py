@@ -45,7 +45,7 @@ def printed_fitness(model: nn.Module, images: Tensor, labels: Tensor, strategy: 
 def search(model: nn.Module, probe: Images, rules: Rules, options: RuntimeOptions, seed: int) -> Search:
     runtime = Runtime(model, probe, options)
     fitness = Fitness(runtime, TrainingRuntime(runtime).trainable(), probe, STANDARD, _LR, rules, seed)
-    return optimize_strategy(fitness, SearchSize(), seed=seed)
+    return optimize_strategy(fitness, SearchSize())
 
 
 def main(model: Path, data: str = "cifar10", device: str = "cpu", precision: str = "auto", seed: int = 0) -> None:

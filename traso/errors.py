@@ -47,7 +47,7 @@ def blame_input(context: str, fix: str = "") -> Iterator[None]:
 
 @contextmanager
 def suppress_failure() -> Iterator[None]:
-    """For trying a user's model in a way that it may not allow. Running out of memory is still an error."""
+    """Ignore a failure of a user's model, tried in a way that it may not allow; but not running out of memory."""
     try:
         yield
     except Exception as error:

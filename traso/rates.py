@@ -20,7 +20,7 @@ class Rate:
 
     @property
     def value(self) -> float | None:
-        """None where there was nothing to count."""
+        """The share, or None where there was nothing to count."""
         return self.count / self.total if self.total else None
 
     @property
@@ -49,7 +49,7 @@ class Agreement:
 
     @classmethod
     def of(cls, predictions: Tensor, labels: Tensor, classes: int) -> "Agreement":
-        """Images of one class are judged against a blind guess."""
+        """Compare predictions with labels. Images of one class are judged against a blind guess."""
         answers, truths = (own[own >= 0].bincount(minlength=classes).double() for own in (predictions, labels))
         chance = float(answers @ truths) / len(labels) ** 2 if truths.count_nonzero() > 1 else 1 / classes
         return cls(Rate.of(predictions == labels), chance)

@@ -47,7 +47,7 @@ def fork_rng() -> Iterator[None]:
 
 
 def _restore_queued_seeds(gpus: Any, queued: dict[str, Any]) -> None:
-    """Until a GPU starts, torch only notes its latest seed, which any `torch.manual_seed` replaces."""
+    """Put back the seed that torch only notes until a GPU starts, and that any `torch.manual_seed` replaces."""
     vars(gpus._lazy_seed_tracker).update(queued)
     if gpus.is_initialized():
         for set_seed in [call[0] for call in gpus._lazy_seed_tracker.get_calls() if call] or [gpus.seed_all]:

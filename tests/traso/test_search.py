@@ -27,7 +27,8 @@ class Surface:
 
     budget, lr, team = STANDARD, 0.1, Team()
 
-    def __init__(self, height=bowl, rules=PAPER, noise=0.0):
+    def __init__(self, height=bowl, rules=PAPER, noise=0.0, seed=0):
+        self.seed = seed
         self.height, self.rules, self.noise, self.asked = height, rules, lambda strategy: noise, []
 
     def __call__(self, strategy):
@@ -63,8 +64,8 @@ def test_the_search_finds_a_known_optimum_and_records_every_generation(engine, c
 @pytest.mark.parametrize("population", [2, 3, 7])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_the_seed_decides_the_search(population, engine):
-    surface = Surface(rules=replace(PAPER, engine=engine))
-    runs = [optimize_strategy(surface, SearchSize(population, 3), seed=seed).population for seed in (1, 1, 2)]
+    surfaces = [Surface(rules=replace(PAPER, engine=engine), seed=seed) for seed in (1, 1, 2)]
+    runs = [optimize_strategy(surface, SearchSize(population, 3)).population for surface in surfaces]
     assert np.array_equal(runs[0], runs[1])
     assert not np.array_equal(runs[0], runs[2])
 

@@ -40,7 +40,7 @@ def dlr(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor
 
 
 def success_margin(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor:
-    """Above zero where the attack has succeeded: the label is beaten, or the target beats all."""
+    """A margin that is above zero where the attack has succeeded: the label is beaten, or the target beats all."""
     value = margin(logits, labels) if targets is None else -margin(logits, targets)
     return value.nan_to_num(nan=torch.inf if targets is None else -torch.inf)
 

@@ -63,7 +63,7 @@ def read_npz(path: Path, hints: Hints, progress: Progress) -> Dataset:
 
 
 def read_array_files(path: Path, hints: Hints, progress: Progress) -> Dataset:
-    """Read a folder of arrays, or a file of images, whose labels are in the file that is named alike but for that."""
+    """Read a folder of arrays, or a file of images. Its labels are in the file whose name differs only by saying so."""
     folder, labels = path if path.is_dir() else path.parent, hints.labels
     # Downloads often leave a file both packed and unpacked. The second comes later here, and stands.
     files = {_ENDING.sub("", file.name): file for file in sorted(folder.iterdir(), reverse=True) if is_array_file(file)}

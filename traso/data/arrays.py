@@ -48,7 +48,7 @@ def from_arrays(
 
 
 def label_vector(labels: Array, count: int) -> Array:
-    """Make one label an image of a vector, a column or one-hot rows."""
+    """Read one label for each image, from a vector, a column or one-hot rows."""
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():

@@ -73,7 +73,7 @@ class Dataset:
 
 
 def with_test_split(splits: dict[str, Split]) -> dict[str, Split]:
-    """Without a test split the validation images serve as one, and data with a single split is all test."""
+    """Make sure of a test split: the validation images serve as one, or else the only split does."""
     if "test" in splits:
         return splits
     stand_in = "validation" if "validation" in splits else "train"

@@ -135,7 +135,7 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
 
 
 def _opaque(image: Image.Image) -> Image.Image:
-    """Without its alpha channel, as torchvision reads it."""
+    """Drop the alpha channel, as torchvision does."""
     opaque = image.convert("L" if image.mode in ("1", "LA") else "RGB")
     if image.has_transparency_data and opaque.getcolors(1) and not image.convert("RGBA").getchannel("A").getcolors(1):
         raise ValueError("it is drawn in its alpha channel alone, and needs a background")

@@ -23,7 +23,7 @@ class Depth:
 
     @classmethod
     def of(cls, image: Image.Image) -> "Depth | None":
-        """None for 8 bits or fewer. Ask before the image is loaded, which forgets how it was stored."""
+        """Read the depth, or None for 8 bits or fewer. Ask before loading, which forgets how it was stored."""
         tags = getattr(image, "tag_v2", {})
         bits = max(tags.get(BITSPERSAMPLE, (0,)))
         layout = next((tile[3] for tile in getattr(image, "tile", ())), "")

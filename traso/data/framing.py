@@ -40,7 +40,7 @@ class Framing:
         return to_pixels(image)
 
     def of_files(self, files: Files, errors: dict[int, str] | None, rows: Array) -> Array:
-        """An image that is named in `errors` comes as a black one."""
+        """Decode and frame these rows. An image that is named in `errors` comes as a black one."""
         if self.shape[0] not in (1, 3):
             raise InputError(f"Image files give one channel or three, and the model takes {self.shape[0]}.")
         framed = decode_each(files, rows.tolist(), self, errors, exif=self.exif)

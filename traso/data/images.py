@@ -41,7 +41,7 @@ class Images:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one image."""
+        """The shape of one image."""
         return self.fetch(self.index[:1].numpy()).shape[1:]
 
     def __len__(self) -> int:

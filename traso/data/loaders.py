@@ -18,7 +18,7 @@ _KEYS = {"images": ("pixel_values", "images", "image", "img", "x"), "labels": ("
 
 
 def as_images(source: Source, labels: Tensor | Array | None = None) -> Images:
-    """A loader is read once, into a temporary file: it may shuffle or augment, and may not fit in memory."""
+    """Wrap tensors, or read a loader once into a temporary file: it may shuffle, augment, or not fit in memory."""
     if isinstance(source, Tensor | np.ndarray):
         return Images.of(source, labels)
     if labels is not None:

@@ -35,7 +35,7 @@ def split_named(name: str) -> str | None:
 
 
 def splits_mentioned(name: str) -> set[str]:
-    """Also by a name that may mean something else, such as pets_test or test_tube."""
+    """The splits that any word of a name stands for, as in pets_test, though it may mean otherwise, as in test_tube."""
     return {split for word in words(name) if (split := split_named(word))}
 
 
@@ -64,7 +64,7 @@ def whole_number(cell: str) -> str:
 
 
 def class_key(label: str) -> str:
-    """The same for Cat, cat and "cat.", and for 3, 03 and 3.0."""
+    """A key that is the same for Cat, cat and "cat.", and for 3, 03 and 3.0."""
     key = re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", label).casefold())
     key = key.strip(" '\"“”‘’\u200b\ufeff").rstrip(" .,;:!")
     key = re.sub(r"(?<=[^\W\d])-(?=[^\W\d])", " ", key)

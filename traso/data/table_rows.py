@@ -78,7 +78,7 @@ def _rows(text: str, delimiter: str, exists: Exists) -> Iterator[Row]:
 
 
 def _name_quoted(line: str, exists: Exists) -> str:
-    """Where spaces part the cells, only the disk can tell that a file's name has one."""
+    """Quote a file's name that has a space. Where spaces part the cells, only the disk can tell."""
     return _LEADING_NAME.sub(lambda name: f'"{name[0]}"' if " " in name[0] and exists(name[0]) else name[0], line)
 
 

@@ -166,7 +166,7 @@ def _unnested(saved: Any, keys: list[str], path: Path | None = None) -> Any:
 
 
 def _check_others(path: Path, keys: list[str], chosen: str, states: Mapping[str, State]) -> None:
-    """Other weights for the same layers, such as an average, may be the ones that were published."""
+    """Refuse a file with other weights for the same layers, such as an average, which may be the published ones."""
     own = without_wrappers(states.get(chosen, {}))
     others = {name: without_wrappers(state) for name, state in states.items() if name != chosen}
     alike = [name for name, other in others.items() if other.keys() == own.keys()]

@@ -17,7 +17,7 @@ _NUMBERED = re.compile(r"(\d+)(\s*[:,;\t]\s*|\s+)([^\W\d].*)")
 
 
 def read_class_names(path: Path) -> tuple[str, ...]:
-    """One a line, perhaps after its index; or in JSON a list, a `class_to_idx` or an `id2label`."""
+    """Read names: one a line, perhaps after its index; or in JSON a list, a `class_to_idx` or an `id2label`."""
     with blame_input(f"Cannot read class names from {path}", "Expected one a line, or a JSON list."):
         text = read_text(path).strip()
         is_json = path.suffix.lower() == ".json" or text[:1] + text[-1:] == "{}" or re.match(r'\[\s*"', text)

@@ -113,7 +113,7 @@ def reading_in_training(examined: Logits, sample: Tensor) -> Reading:
 
 
 def examine_without_data(model: Classifier) -> Examination | None:
-    """On the probe alone, at the model's own size or the first usual one that it takes.
+    """Examine a model on the probe alone, at the model's own size or the first usual one that it takes.
 
     None if it takes no usual size, or only data can tell which part of its output has the scores.
     """
@@ -155,12 +155,8 @@ def _trying(copy: nn.Module, batch: Tensor, mode: str = "") -> Iterator[None]:
     own, thread = set(copy.modules()), threading.get_ident()
 
     def check(layer: nn.Module, inputs: Any) -> None:
-        if (
-            layer not in own
-            and layer.training
-            and list(layer.buffers(recurse=False))
-            and threading.get_ident() == thread
-        ):
+        is_outside = layer not in own and threading.get_ident() == thread
+        if is_outside and layer.training and list(layer.buffers(recurse=False)):
             raise InputError(
                 f"The model runs a {type(layer).__name__} that is not among its modules(), where eval() would reach "
                 "it. Make that layer an attribute of the model, or put it in an nn.ModuleList."
@@ -203,7 +199,7 @@ def _agreement(model: nn.Module, parts: dict[int, Tensor], batches: Batches, ima
 
 
 def _check_draws(examined: Logits, batch: Tensor) -> None:
-    """A model that draws random numbers may act on them only now and then, as RandomApply does."""
+    """Refuse a model that acts on the random numbers that it draws, if only now and then, as RandomApply does."""
     first = examined.scores(batch.clone())
     if not all(_same_scores(examined.scores(batch.clone()), first, 1e-4) for _ in range(_DRAWS)):
         raise InputError(IS_RANDOM)
@@ -228,7 +224,7 @@ def _check_repeats(
 
 
 def _scale(examined: Logits, scores: Tensor, images: Images) -> Scale:
-    """Logits can lie in [0, 1] by chance, but not on wild inputs as well. Sigmoids can sum to 1, but not on all."""
+    """Tell logits, probabilities and sigmoids apart, also on wild inputs, where they are not alike by chance."""
     if not _are_probabilities(scores):
         return "logits"
     device = scores.device
@@ -246,16 +242,16 @@ def _scale(examined: Logits, scores: Tensor, images: Images) -> Scale:
 
 def _batches(examined: Logits, batch: Tensor, scores: Tensor) -> Batches:
     """The sizes of batch in which an image gets the scores that it got among the others."""
-    failed = []
+    fails_alone = True
     for batches in ("any", "two or more"):
         alone = Logits(examined.model, replace(examined.reading, batches=batches)).eval()
-        failed.append(True)
         with suppress_failure():
             found = torch.cat([alone.scores(image.clone()) for image in batch[-2:].split(1)])
-            failed[-1] = False
+            if batches == "any":
+                fails_alone = False
             if _same_scores(found, scores[-2:], _BATCH_ERROR):
                 return batches
-    if failed[0]:
+    if fails_alone:
         raise InputError(
             "The model's answer for an image depends on the rest of its batch, and it cannot take one image alone. "
             "Let it take any number of images, and give any BatchNorm running statistics (track_running_stats=True)."

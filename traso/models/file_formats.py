@@ -58,7 +58,7 @@ _OF_ARCHIVES = [
 
 
 def checkpoint_format(path: Path) -> str:
-    """One of "safetensors", torch's "zip" and "legacy", and "pickle". Other files are refused as what they are."""
+    """Name the format: "safetensors", torch's "zip" or "legacy", or "pickle". Others are refused as what they are."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the checkpoint file, such as a .safetensors or .pt file in it.")
     if not path.is_file():
@@ -112,7 +112,7 @@ def _archive_format(path: Path) -> str:
 
 
 def _check_legacy_pickles(path: Path) -> None:
-    """A file that ends in the middle of a name would seem to name an unknown function."""
+    """Refuse a file that is cut off: one that ends within a name would seem to name an unknown function."""
     with path.open("rb") as file:
         try:
             for _ in range(LEGACY_PICKLES):

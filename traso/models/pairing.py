@@ -39,7 +39,7 @@ def input_shape(card: ModelCard, dataset: Dataset) -> Shape:
 
 
 def framed_images(card: ModelCard, dataset: Dataset, split: str = "test") -> Images:
-    """At the model's size, with the data's own labels."""
+    """Return a split's images at the model's size, with the data's own labels."""
     part = dataset.splits[split]
     framing = card.framing(input_shape(card, dataset))
     labels, keys = torch.from_numpy(part.labels), torch.from_numpy(part.keys)

@@ -46,7 +46,7 @@ class Probe:
         return cls(tuple(shape), tuple(map(tuple, scores.tolist())))
 
     def matches(self, other: "Probe") -> bool:
-        """One image may differ, since a model that rounds can tip the other way on another processor."""
+        """Whether the scores agree on all images but one: a model that rounds can tip over on another processor."""
         own, others = torch.tensor(self.scores), torch.tensor(other.scores)
         if own.shape != others.shape:
             return False

@@ -25,7 +25,7 @@ class NestedState(State):
 
 
 def without_wrappers(state: State) -> State:
-    """By the names that the weights had before DataParallel or torch.compile."""
+    """Restore the names that the weights had before DataParallel or torch.compile."""
     return {_WRAPPERS.sub("", str(key)): value for key, value in state.items()}
 
 

@@ -22,7 +22,7 @@ _BLOCK_VALUES = {"cpu": 1 << 22, "cuda": 1 << 24, "mps": 1 << 22}
 
 @dataclass(frozen=True)
 class Cost:
-    """Of one image."""
+    """The work and the sizes in a pass over one image."""
 
     multiply_adds: int
     largest_activation: int

@@ -30,7 +30,7 @@ class ScaleAndShift(nn.Module):
 
 
 def find_folds(model: nn.Module) -> Folds:
-    """Nothing is folded into a convolution where the model cannot be traced."""
+    """Find each BatchNorm and, if the model can be traced, the convolution to fold it into."""
     folds: Folds = {
         name: None
         for name, module in model.named_modules()

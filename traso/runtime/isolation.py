@@ -36,7 +36,7 @@ def torch_defaults() -> Iterator[None]:
 
 @contextmanager
 def _keeping_start_method() -> Iterator[None]:
-    """scikit-learn's joblib settles how processes start, after which the caller's `set_start_method` would fail."""
+    """Put back how processes start. Once scikit-learn's joblib settles it, `set_start_method` would fail."""
     before = multiprocessing.get_start_method(allow_none=True)
     try:
         yield

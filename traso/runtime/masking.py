@@ -50,13 +50,13 @@ class Gradients:
             )
 
     def require_for_training(self) -> None:
-        """A model whose outputs are constant may only be untrained, and its gradients will come."""
+        """Refuse masked gradients, unless the outputs are constant: such a model may only be untrained."""
         if not self.is_constant:
             self.require("Train it without the operation that hides them, and put that back afterwards.")
 
 
 def examine_gradients(twin: Twin, response: Response) -> Gradients:
-    """`response` is the model's own. One whose gradients are plainly sound costs about three passes."""
+    """Test the gradients in the model's `response`, and choose a surrogate. Sound ones cost about three passes."""
     seen = _inspect(twin, response.images[:1])
     base = Surrogate(finite=not seen.is_finite, skip_squashing=seen.is_squashed and _may_saturate(twin, response))
     predicts = _predicts(twin, response)
@@ -100,7 +100,7 @@ def _inspect(twin: Twin, image: Tensor) -> _Seen:
 
 
 def _may_saturate(twin: Twin, response: Response) -> bool:
-    """The logarithms of a softmax are as good as its input until they reach a floor. A sigmoid gives out sooner."""
+    """Whether the outputs may saturate: a softmax's logarithms do only at a floor, and a sigmoid does sooner."""
     logits, is_sigmoid = response.logits, twin.model.reading.scale == "sigmoids"
     return is_sigmoid or logits.shape[1] == 2 or bool(logits.abs().max() <= 1) or bool(logits.min() < _NEAR_FLOOR)
 
@@ -146,7 +146,7 @@ class _Probes:
         return bool(((gains.sum(1) > 2 * by_chance) & ((gains > 0).float().mean(1) >= 0.75)).any())
 
     def _gains(self, surrogate: Surrogate) -> Tensor:
-        """A surrogate that the model cannot run with gains nothing."""
+        """The gains in margin along a surrogate's gradient. One that the model cannot run with gains nothing."""
         model = partial(self._twin, surrogate=surrogate)
         with suppress_failure():
             batches = zip(self._points.split(self._batch_size), self._pair.split(self._batch_size), strict=True)
@@ -156,7 +156,7 @@ class _Probes:
 
     @torch.no_grad()
     def _changes(self, direction: Tensor) -> Tensor:
-        """In each probe's margin, from a step back to a step ahead, for each length of step."""
+        """The change in each probe's margin, from a step back to a step ahead, for each length of step."""
 
         def margins(step: float) -> Tensor:
             return self._logits((self._points + step * direction).clamp(0, 1)).gather(1, self._pair).diff()[:, 0]

@@ -31,7 +31,7 @@ class Model(ABC):
         """A row of logits for each image; or its label, if that is all the `access` there is."""
 
     def logits(self, images: Tensor, *, exact: bool) -> Tensor:
-        """Labels come as one-hot rows."""
+        """A row of logits for each image. Labels come as one-hot rows."""
         answer = self.answer(images, exact=exact)
         return F.one_hot(answer, self.classes).float() if self.access == "labels" else answer
 

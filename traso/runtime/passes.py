@@ -28,7 +28,7 @@ class Passes:
 
 
 class GpuPasses(Passes):
-    """cuDNN plans anew for each batch size, so batches are padded to a few sizes. Those in much use are replayed."""
+    """Pads batches to a few sizes, since cuDNN plans anew for each, and replays those in much use."""
 
     def __init__(self, twin: Forward, batch_size: int, recorder: Recorder, largest_graph: float) -> None:
         super().__init__(twin)

@@ -41,7 +41,7 @@ def with_gradient_of(soft: Tensor, exact: Tensor) -> Tensor:
 
 
 def typical_size(z: Tensor) -> Tensor:
-    """Of each image's values."""
+    """The mean absolute value for each image."""
     return z.detach().abs().mean(tuple(range(1, z.ndim)), keepdim=True).clamp_min(1e-30)
 
 
@@ -100,7 +100,7 @@ class _Call:
         return self.function(z, *self.args, **self.kwargs)
 
     def arguments(self, *names: str) -> dict[str, Any]:
-        """By name, given the names of the positional ones."""
+        """Its arguments by name, given the names of the positional ones."""
         return dict(zip(names, self.args, strict=False)) | self.kwargs
 
 
@@ -125,7 +125,7 @@ def _log(call: _Call, z: Tensor, temperature: float) -> Tensor:
 
 
 def _heated(call: _Call, z: Tensor, temperature: float) -> Tensor:
-    """Softmax and its kin. The members of an averaged ensemble then count alike, however sure each is."""
+    """Soften softmax and its kin. The members of an averaged ensemble then count alike, however sure each is."""
     heat = 1 + temperature * typical_size(z.detach().nan_to_num(neginf=0.0))
     return with_gradient_of(call(with_slope(z, 1.0, lambda: z / heat)), call(z.detach()))
 

@@ -57,6 +57,6 @@ class Surrogate:
 
 
 def uncompiled() -> AbstractContextManager[Any]:
-    """A model that the user has compiled runs as written, so that its operations can be seen."""
+    """Run a model that the user has compiled as it is written, so that its operations can be seen."""
     # Nothing is compiled unless this is loaded, and loading it takes a second.
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()

@@ -58,9 +58,8 @@ class TorchModel(Model):
             log.info("The model is not a plain one. %s", " ".join(said))
         sample = images[:_CHECKED_IMAGES].read(self.device)
         self.cost = measure_cost(self.plain, sample[:2])
-        self.batch_size = (
-            1 if self.reading.batches == "one" else options.batch_size or self.cost.batch_size(self.device)
-        )
+        wanted = options.batch_size or self.cost.batch_size(self.device)
+        self.batch_size = 1 if self.reading.batches == "one" else wanted
         checked = _CHECKED_IMAGES // 2 if self.cost.multiply_adds > _LARGE_MODEL else _CHECKED_IMAGES
         self.sample = sample[: min(checked, self.batch_size)]
         self.exact, self._response = self._exact_twin()
@@ -120,7 +119,7 @@ class TorchModel(Model):
         return twin, dict((own.network if isinstance(own, Classifier) else own).named_modules())
 
     def recorder(self, model: nn.Module, batch_size: int = 1, *, wanted: bool = True) -> Recorder:
-        """Graphs keep their memory, so a batch that is large enough to keep the GPU busy gets none."""
+        """Make a recorder of CUDA graphs. They keep their memory, so a batch that keeps the GPU busy gets none."""
         pays = batch_size * self.cost.multiply_adds <= _GRAPHS_PAY
         return Recorder(self.device, model, wanted=wanted and pays and self._options.compile is not False)
 

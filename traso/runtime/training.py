@@ -52,5 +52,5 @@ class TrainingRuntime:
             twin.load(trainable)
 
     def recorder(self, trainable: nn.Module | None, batch_size: int, *, wanted: bool = True) -> Recorder:
-        """For CUDA graphs of steps that run a copy; or, without one, the runtime's attacks."""
+        """A recorder for CUDA graphs of steps that run a copy; or, without one, the runtime's attacks."""
         return self._model.recorder(trainable or self._model.fast, batch_size, wanted=wanted)

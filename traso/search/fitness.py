@@ -47,7 +47,7 @@ class Fitness:
         """Prepare to score `model`, from `TrainingRuntime.trainable()`. The runtime is left with other weights."""
         runtime.gradients.require_for_training()
         self.rules, self.budget, self.lr, self.team = rules, budget, lr, runtime.team
-        self._runtime, self._training, self._model, self._seed = runtime, TrainingRuntime(runtime), model, seed
+        self._runtime, self._training, self._model, self.seed = runtime, TrainingRuntime(runtime), model, seed
         self._stepped = copy_model(model).train()
         self._task = Task(runtime, probe.read(runtime.device), probe.labels.to(runtime.device), budget)
         self._standard = Strategy.standard(budget)
@@ -101,7 +101,7 @@ class Fitness:
         return replace(self._task, budget=replace(self.budget, eps=strategy.eps))
 
     def _start(self, strategy: Strategy, number: int = 0) -> Tensor:
-        return replace(self._within(strategy), generator=generator(self._seed, "fitness", number)).random_start()
+        return replace(self._within(strategy), generator=generator(self.seed, "fitness", number)).random_start()
 
     def _attack(self, strategy: Strategy, start: Tensor) -> Tensor:
         return pgd_loop(self._within(strategy), start, fixed_step(strategy.step_size), strategy.steps).images
@@ -115,7 +115,7 @@ class Fitness:
         stepped.zero_grad()
         with torch.no_grad():
             foreach("copy_", [*stepped.parameters()], [*model.parameters()])
-        with seeded(self._seed, "dropout"), true_float32(self._runtime.device):
+        with seeded(self.seed, "dropout"), true_float32(self._runtime.device):
             for images, labels in zip(examples.tensor_split(parts), self._task.labels.tensor_split(parts), strict=True):
                 logits = self._training.forward(stepped, images, exact=True)
                 (F.cross_entropy(logits, labels, reduction="sum") / len(examples)).backward()

@@ -20,18 +20,12 @@ _PATIENCE = {"start": 3, "probe": 1}
 
 
 def optimize_strategy(
-    fitness: Fitness,
-    size: SearchSize,
-    *,
-    earlier: Search | None = None,
-    epoch: int = 0,
-    seed: int = 0,
-    progress: Progress = no_progress,
+    fitness: Fitness, size: SearchSize, earlier: Search | None = None, epoch: int = 0, progress: Progress = no_progress
 ) -> Search:
     """Run the genetic search, starting from the best of an `earlier` one. A team shares the candidates out."""
     if fitness.budget.eps == 0:
         raise InputError("A search needs a budget above 0, such as `eps` 8/255.")
-    rules, seed = fitness.rules, derive_seed(seed, "search", epoch)
+    rules, seed = fitness.rules, derive_seed(fitness.seed, "search", epoch)
     space, scores = rules.space(fitness.budget), _Scores(fitness, size.candidates, progress)
     kept = earlier.population[-1] if earlier else None
     first = first_population(space, size.population, np.random.default_rng(seed), kept)
@@ -45,10 +39,12 @@ def optimize_strategy(
         order = np.argsort(-values, kind="stable")
         populations.append(genes[order])
         fitnesses.append(values[order])
-        if rules.noise and len(fitnesses) == 1:
+        if not rules.noise:
+            continue
+        if len(fitnesses) == 1:
             noise = next(fitness.team.share(fitness.noise, [scores.fittest]))
-        waited = fitnesses[-1 - _PATIENCE[rules.noise] :] if rules.noise else []
-        if rules.noise and len(waited) > _PATIENCE[rules.noise] and waited[-1][0] - waited[0][0] <= noise:
+        patience = _PATIENCE[rules.noise]
+        if len(fitnesses) > patience and fitnesses[-1][0] - fitnesses[-1 - patience][0] <= noise:
             break
     best = _cheapest_tie(scores, space, noise) if rules.noise else scores.fittest
     progress("searching", size.candidates, size.candidates)

@@ -42,11 +42,8 @@ class AdversarialExamples(dict[str, Tensor]):
 
     def __init__(self, stream: SetStream) -> None:
         super().__init__(Collected(len(stream.images), stream.blocks))
-        self.name, self.budget, self._made_on = (
-            stream.attack.name,
-            stream.attack.budget,
-            stream.runtime.torch_model.examination,
-        )
+        self.name, self.budget = stream.attack.name, stream.attack.budget
+        self._made_on = stream.runtime.torch_model.examination
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Save the arrays alone, so that torch.load takes them with `weights_only`."""

@@ -23,4 +23,4 @@ def optimize_strategy(
     context.name_run(str(budget))
     runtime = paired_runtime(model, data, probe, context)
     fitness = Fitness(runtime, TrainingRuntime(runtime).trainable(), probe, budget, lr, rules, context.seed)
-    return optimize.optimize_strategy(fitness, size, seed=context.seed, progress=context.progress).found_for(budget)
+    return optimize.optimize_strategy(fitness, size, progress=context.progress).found_for(budget)

@@ -36,7 +36,7 @@ def leaves_of(logits: Tensor) -> set[Tensor]:
 def with_soft_scripted_relus(
     model: Callable[[Tensor], Tensor], slope_at: Callable[[Tensor], Tensor], images: Tensor
 ) -> Tensor:
-    """TorchScript runs no Python, so `Softening` misses its operations. The dispatcher still sees them."""
+    """Run TorchScript with softened ReLUs, by the dispatcher. It runs no Python, so `Softening` misses them."""
     if not operators_allowed():
         raise RuntimeError("softening TorchScript takes private operators")
     slopes: dict[int, tuple[Tensor, Tensor]] = {}

@@ -28,7 +28,7 @@ def has_kernels(device: torch.device) -> bool:
 
 
 def use_kernels(model: nn.Module) -> None:
-    """Each layer keeps its name, its hooks and its weights. Call this again whenever those have changed."""
+    """Switch layers to the kernels, with their names, hooks and weights. Call it again when the weights change."""
     for layer in model.modules():
         if not isinstance(getattr(layer, "weight", None), nn.Parameter):
             continue
@@ -43,7 +43,7 @@ def use_kernels(model: nn.Module) -> None:
 
 @contextmanager
 def without_kernels() -> Iterator[None]:
-    """The layers call torch's own operations, for code that watches or replaces those."""
+    """Have the layers call torch's own operations, for code that watches or replaces those."""
     token = _suspended.set(True)
     try:
         yield
@@ -53,7 +53,7 @@ def without_kernels() -> Iterator[None]:
 
 @contextmanager
 def plain_attention() -> Iterator[None]:
-    """In bfloat16, two matrix products and a softmax are several times as fast as the CPU's fused attention."""
+    """Use two matrix products and a softmax, which in bfloat16 are several times as fast as the CPU's fused kernel."""
     before = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
     # Despite its name, this is also what keeps a CPU from computing them in float32.
     torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
@@ -65,19 +65,19 @@ def plain_attention() -> Iterator[None]:
 
 
 class _Prepared(dict[Any, Tensor]):
-    """Made again when it is needed, since oneDNN's tensors cannot be copied."""
+    """Prepared weights. A copy starts empty, since oneDNN's tensors cannot be copied."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Prepared, ()
 
 
 def _is_transformed() -> bool:
-    """torch.compile, torch.func and BPDA need torch's own operations."""
+    """Whether it runs under torch.compile, torch.func or BPDA, which need torch's own operations."""
     return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or _suspended.get()
 
 
 class _PackedLinear(nn.Linear):
-    """By oneDNN, on weights that are laid out once. On AMD's processors, torch's float32 product has half the speed."""
+    """A oneDNN linear layer, with weights laid out once. On AMD's processors, torch's float32 has half the speed."""
 
     prepared: _Prepared
 
@@ -106,7 +106,7 @@ class _Product(torch.autograd.Function):
 
 
 class _Convolution(nn.Conv2d):
-    """A very small one is a single matrix product of torch's own."""
+    """A convolution that, when very small, is a single matrix product of torch's own."""
 
     prepared: _Prepared
 
@@ -128,7 +128,7 @@ class _Convolution(nn.Conv2d):
 
 
 class _Stem(_Convolution):
-    """The gradient of an image has one channel or three, which leaves most of each vector register empty.
+    """A first convolution. An image's gradient has one channel or three, which leaves a vector register nearly empty.
 
     So it is computed a block of pixels at a time, by a convolution that has a channel for each pixel of the block.
     """
@@ -159,9 +159,8 @@ class _Stem(_Convolution):
         """The outputs that each pixel of a block gives by itself."""
         if (self.kernel_size[0], self.stride[0], before) == (block, block, 0):
             return self.weight.flatten(1).T[:, :, None, None]
-        pixels = torch.eye(self.in_channels * block**2, dtype=self.weight.dtype).view(
-            -1, self.in_channels, block, block
-        )
+        shape = (-1, self.in_channels, block, block)
+        pixels = torch.eye(self.in_channels * block**2, dtype=self.weight.dtype).view(shape)
         return F.conv2d(F.pad(pixels, (before, self.kernel_size[0]) * 2), self.weight, None, self.stride)
 
 

@@ -11,7 +11,7 @@ _OPERATIONS = ("conv", "rnn", "matmul")
 
 
 def has_native_bfloat16(device: torch.device) -> bool:
-    """Emulated bfloat16 is slower than float32."""
+    """Whether the hardware has bfloat16. Emulated, it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
@@ -40,7 +40,7 @@ def true_float32(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def without_default_device() -> Iterator[None]:
-    """A default device is a mode on torch's stack. One for the CPU would slow each call, and move GPU tensors."""
+    """Take the default device off torch's stack of modes. Setting the CPU would slow calls, and move GPU tensors."""
 
     def replace_modes(modes: list[overrides.TorchFunctionMode]) -> None:
         for _ in overrides._get_current_function_mode_stack():

@@ -141,7 +141,7 @@ class Training(TrainingJob):
         probe, lr = self.images.sample(size.probe_size, seed), recipe.rate(epoch / recipe.epochs)
         fitness = Fitness(self._runtime, self._learner.model, probe, recipe.budget, lr, rules, seed)
         earlier = self.searches[-1] if self.searches and rules.looks_back else None
-        search = optimize_strategy(fitness, size, earlier=earlier, epoch=epoch, seed=seed, progress=self.progress)
+        search = optimize_strategy(fitness, size, earlier, epoch, self.progress)
         found = search.found_for(recipe.budget).best
         log.info("Strategy from epoch %d: %s (fitness %.4f).", epoch + 1, found, search.best_fitness)
         settled = self.searches and abs(search.best_fitness - self.searches[-1].best_fitness) < recipe.tolerance
