@@ -9,7 +9,7 @@ from torch import nn
 import traso
 from tests.detecting import calibrated
 from tests.models import Wrapped
-from traso.attacks.losses import cross_entropy
+from traso.attacks.losses import log_odds
 from traso.attacks.task import Task
 from traso.data.images import Images
 from traso.data.splits import detector_part
@@ -44,8 +44,8 @@ def test_padded_and_replayed_passes_give_the_cpus_logits_and_gradients(replays):
     cpu, gpu = (Runtime(model, Images.of(pixels, labels), options) for options in (CPU, GPU))
     for count in [*range(1, 60, 2), 5, 40, 20]:
         images, own = pixels[-count:], labels[-count:]
-        logits, gradient = cpu.gradient(images, lambda z, rows, own=own: cross_entropy(z, own[rows]))
-        found = gpu.gradient(images.cuda(), lambda z, rows, own=own: cross_entropy(z, own.cuda()[rows]))
+        logits, gradient = cpu.gradient(images, lambda z, rows, own=own: log_odds(z, own[rows]))
+        found = gpu.gradient(images.cuda(), lambda z, rows, own=own: log_odds(z, own.cuda()[rows]))
         assert torch.allclose(gpu.logits(images.cuda()).cpu(), logits, atol=1e-5)
         assert torch.allclose(found[0].cpu(), logits, atol=1e-5)
         assert (found[1].cpu() - gradient).norm() < 0.01 * gradient.norm()

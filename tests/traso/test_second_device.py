@@ -95,7 +95,7 @@ def test_built_in_models_take_28_pixels_and_are_still_folded(name, mac):
 )
 def test_a_model_that_the_gpu_cannot_run_runs_on_the_cpu(before, model, mac):
     evaluate = partial(traso.evaluate, Wrapped(model, before), PIXELS[:8], LABELS[:8], "fgsm", eps=EPS)
-    with pytest.raises(traso.InputError, match=r"fails on mps.*--device cpu"):
+    with pytest.raises(traso.InputError, match=r"fails on mps.*`device` cpu"):
         evaluate(options=RuntimeOptions("mps"))
     assert evaluate().metrics() == evaluate(options=CPU).metrics()
 
