@@ -6,29 +6,14 @@ import io
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from traso import __version__
-from traso.cli.commands.attack import attack
-from traso.cli.commands.calibrate import calibrate
-from traso.cli.commands.demo import demo
-from traso.cli.commands.detect import detect
-from traso.cli.commands.evaluate import evaluate
-from traso.cli.commands.export import export
-from traso.cli.commands.import_data import import_data
-from traso.cli.commands.import_model import import_model
-from traso.cli.commands.inspect import inspect
-from traso.cli.commands.list import list_artifacts
-from traso.cli.commands.optimize_strategy import optimize_strategy
-from traso.cli.commands.prune import prune
-from traso.cli.commands.report import report
-from traso.cli.commands.sweep import sweep
-from traso.cli.commands.sync import sync
-from traso.cli.commands.train import train
-from traso.cli.commands.ui import ui
+from traso.cli.commands import calibrate
 from traso.cli.framework.defaults import FILE, read_defaults
 from traso.cli.framework.pipe import NotDeliveredError
 from traso.cli.framework.startup import claim_process
@@ -37,23 +22,19 @@ from traso.disk import NoRoomError
 from traso.errors import InputError, first_line, is_disk_full, is_out_of_memory
 
 app = typer.Typer(pretty_exceptions_enable=False, context_settings={"help_option_names": ["--help", "-h"]})
-_COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
-    "Start": {"demo": demo, "import-data": import_data, "import-model": import_model},
-    "Harden": {"train": train, "optimize-strategy": optimize_strategy},
-    "Attack and detect": {
-        "evaluate": evaluate,
-        "attack": attack,
-        "calibrate": calibrate,
-        "detect": detect,
-        "sweep": sweep,
-    },
-    "Show and ship": {"report": report, "ui": ui, "export": export},
-    "The store": {"list": list_artifacts, "inspect": inspect, "sync": sync, "prune": prune},
+_PANELS = {
+    "Start": ("demo", "import-data", "import-model"),
+    "Harden": ("train", "optimize-strategy"),
+    "Attack and detect": ("evaluate", "attack", "calibrate", "detect", "sweep"),
+    "Show and ship": ("report", "ui", "export"),
+    "The store": ("list", "inspect", "sync", "prune"),
 }
-for panel, commands in _COMMANDS.items():
-    for name, command in commands.items():
-        app.command(name, rich_help_panel=panel)(command)
-app.command("calibrate-thresholds", short_help="The same as calibrate.", rich_help_panel="Attack and detect")(calibrate)
+for panel, names in _PANELS.items():
+    for name in names:
+        module = import_module(f"traso.cli.commands.{name.replace('-', '_')}")
+        app.command(name, rich_help_panel=panel)(module.command)
+_alias = app.command("calibrate-thresholds", short_help="The same as calibrate.", rich_help_panel="Attack and detect")
+_alias(calibrate.command)
 INTERRUPTED = 130
 _OF_A_BAD_PATH = (errno.ENAMETOOLONG, errno.ELOOP, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errno.EROFS)
 

@@ -1,24 +1,19 @@
 """`traso attack`."""
 
-from typing import TYPE_CHECKING, Annotated
-
-from typer import Option
+from typing import Annotated
 
 from traso.cli.framework import options
-from traso.cli.framework.frame import Outcome, step_command
+from traso.cli.framework.frame import Outcome, Step, step_command
+from traso.cli.framework.options import option
 from traso.cli.output.terminal import Table
 from traso.errors import InputError
 
-if TYPE_CHECKING:
-    from traso.cli.framework.step import Step
-
 
 @step_command("attack", writes="adversarial", takes=("model", "data", "detector"), shared=True)
-def attack(
-    step: "Step",
+def command(
+    step: Step,
     method: Annotated[
-        list[str] | None,
-        Option(metavar="NAMES", help=f"{options.METHODS_HELP} By default pgd.", rich_help_panel=options.ATTACKS),
+        list[str] | None, option(f"{options.METHODS_HELP} By default pgd.", options.ATTACKS, "NAMES")
     ] = None,
     suite: options.Suite = None,
     eps: options.Eps = None,
@@ -26,9 +21,7 @@ def attack(
     steps: options.Steps = None,
     step_size: options.StepSize = None,
     restarts: options.Restarts = None,
-    target: Annotated[
-        str | None, Option(help="A class to reach, by name or index, or random.", rich_help_panel=options.ATTACKS)
-    ] = None,
+    target: Annotated[str | None, option("A class to reach, by name or index, or random.", options.ATTACKS)] = None,
     param: options.Param = None,
     quantize: options.Quantize = False,
 ) -> Outcome | None:

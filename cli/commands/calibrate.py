@@ -3,15 +3,13 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
-
 from traso.cli.framework import options
-from traso.cli.framework.frame import Outcome, step_command
+from traso.cli.framework.frame import Outcome, Step, step_command
+from traso.cli.framework.options import number_option, option
 from traso.cli.output.terminal import Table, percent
 from traso.errors import InputError, blame_input, check_choice
 
 if TYPE_CHECKING:
-    from traso.cli.framework.step import Step
     from traso.detect.detector import Detector
 
 _THRESHOLDS, _METHOD = "Thresholds", "Method"
@@ -23,32 +21,23 @@ _TRANSFORM = (
 
 
 @step_command("calibrate", writes="detector", takes=("model", "data", "adversarial", "detector"))
-def calibrate(
-    step: "Step",
+def command(
+    step: Step,
     fpr: Annotated[
-        float | None, options.number_option("The false-positive rate to guarantee. 0.05 by default.", _THRESHOLDS)
+        float | None, number_option("The false-positive rate to guarantee. 0.05 by default.", _THRESHOLDS)
     ] = None,
-    criterion: Annotated[
-        str, Option(help="fpr, or score for the paper's rule, which takes no --fpr.", rich_help_panel=_THRESHOLDS)
-    ] = "fpr",
+    criterion: Annotated[str, option("fpr, or score for the paper's rule, which takes no --fpr.", _THRESHOLDS)] = "fpr",
     calibration_images: Annotated[
-        Path | None,
-        Option(
-            metavar="DIR", help="Clean images from production, all to calibrate on.", rich_help_panel=options.INPUTS
-        ),
+        Path | None, option("Clean images from production, all to calibrate on.", options.INPUTS, "DIR")
     ] = None,
-    method: Annotated[str | None, Option(help=_METHODS, rich_help_panel=_METHOD)] = None,
-    transform: Annotated[str | None, Option(help=_TRANSFORM, rich_help_panel=_METHOD)] = None,
+    method: Annotated[str | None, option(_METHODS, _METHOD)] = None,
+    transform: Annotated[str | None, option(_TRANSFORM, _METHOD)] = None,
     layers: Annotated[
-        list[str] | None,
-        Option(metavar="NAMES", help="Layers to take features from. By default found.", rich_help_panel=_METHOD),
+        list[str] | None, option("Layers to take features from. By default found.", _METHOD, "NAMES")
     ] = None,
-    max_passes: Annotated[
-        int | None, Option(help="For fused: forward passes an image. 10 by default.", rich_help_panel=_METHOD)
-    ] = None,
+    max_passes: Annotated[int | None, option("For fused: forward passes an image. 10 by default.", _METHOD)] = None,
     fit_attacks: Annotated[
-        list[str] | None,
-        Option(metavar="NAMES", help="For fused: some of fgsm, pgd, cw and deepfool.", rich_help_panel=_METHOD),
+        list[str] | None, option("For fused: some of fgsm, pgd, cw and deepfool.", _METHOD, "NAMES")
     ] = None,
     eps: options.OneEps = None,
     norm: options.Norm = None,

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from traso.cli.framework import options, pipe
+from traso.cli.framework.options import option
 from traso.cli.output import terminal
 from traso.cli.output.terminal import Table, percent
 from traso.cli.output.text_files import check_unedited
@@ -26,7 +27,7 @@ _MODELS = {
 }
 
 
-def demo(
+def command(
     context: typer.Context,
     seed: options.Seed = 0,
     device: options.Device = "auto",
@@ -34,10 +35,7 @@ def demo(
     no_track: options.NoTrack = False,
     as_json: options.Json = False,
     quiet: options.Quiet = False,
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="The report. By default in the store.", rich_help_panel=options.OUTPUT),
-    ] = None,
+    out: Annotated[Path | None, option("The report. By default in the store.", options.OUTPUT, "FILE")] = None,
 ) -> None:
     """Run the whole chain on handwritten digits, offline, and report on a plain and a hardened model.
 

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
-
 from traso.cli.framework import options
-from traso.cli.framework.frame import Outcome, step_command
+from traso.cli.framework.frame import Outcome, Step, step_command
+from traso.cli.framework.options import number_option, option
 from traso.cli.output.terminal import Table
 from traso.cli.output.text_files import check_unedited, csv_text, note_written, write_text
 from traso.errors import InputError
@@ -17,7 +16,6 @@ from traso.errors import InputError
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from traso.cli.framework.step import Step
     from traso.data.dataset import Dataset
     from traso.data.images import Images
     from traso.data.pixels import PixelRange
@@ -50,17 +48,14 @@ class _Subject:
 
 
 @step_command("detect", writes="detections", takes=("detector", "model", "data", "adversarial"))
-def detect(
-    step: "Step",
-    images: Annotated[
-        Path | None, Option(metavar="PATH", help="An image, or a folder of them.", rich_help_panel=options.INPUTS)
-    ] = None,
+def command(
+    step: Step,
+    images: Annotated[Path | None, option("An image, or a folder of them.", options.INPUTS, "PATH")] = None,
     pixel_range: options.PixelRange = None,
     csv_file: Annotated[
-        Path | None,
-        Option("--csv", metavar="FILE", help="Also write each verdict here.", rich_help_panel=options.OUTPUT),
+        Path | None, option("Also write each verdict here.", options.OUTPUT, "FILE", name="--csv")
     ] = None,
-    max_flagged_rate: Annotated[float | None, options.number_option("A fraction, for each set.", options.GATES)] = None,
+    max_flagged_rate: Annotated[float | None, number_option("A fraction, for each set.", options.GATES)] = None,
 ) -> Outcome:
     """Give each image a verdict: benign, too fragile or too robust.
 
@@ -115,7 +110,7 @@ def detect(
 
 
 def _subjects(
-    step: "Step", path: Path | None, shape: Sequence[int], pixel_range: "PixelRange | None"
+    step: Step, path: Path | None, shape: Sequence[int], pixel_range: "PixelRange | None"
 ) -> dict[str, _Subject]:
     """Choose the images: all that an option names; else the adversarial sets in the pipe; else the test images."""
     from traso.attacks.methods import column_names

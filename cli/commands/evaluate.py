@@ -4,24 +4,22 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
-
 from traso.cli.framework import options
-from traso.cli.framework.frame import Outcome, step_command
+from traso.cli.framework.frame import Outcome, Step, step_command
+from traso.cli.framework.options import number_option, option
 from traso.errors import InputError, blame_input
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from traso.cli.framework.step import Step
 
 _ATTACK = f"{options.METHODS_HELP} By default ensemble; none runs no attack."
 
 
 @step_command("evaluate", writes="evaluation", takes=("model", "data", "adversarial", "detector"), shared=True)
-def evaluate(
-    step: "Step",
-    attack: Annotated[list[str] | None, Option(metavar="NAMES", help=_ATTACK, rich_help_panel=options.ATTACKS)] = None,
+def command(
+    step: Step,
+    attack: Annotated[list[str] | None, option(_ATTACK, options.ATTACKS, "NAMES")] = None,
     suite: options.Suite = None,
     eps: options.Eps = None,
     norm: options.Norm = None,
@@ -31,17 +29,15 @@ def evaluate(
     param: options.Param = None,
     quantize: options.Quantize = False,
     indices: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="Score these rows of the test split, from 0.", rich_help_panel=options.INPUTS),
+        Path | None, option("Score these rows of the test split, from 0.", options.INPUTS, "FILE")
     ] = None,
-    min_robust_accuracy: Annotated[float | None, options.number_option("A fraction.", options.GATES)] = None,
-    min_clean_accuracy: Annotated[float | None, options.number_option("A fraction.", options.GATES)] = None,
+    min_robust_accuracy: Annotated[float | None, number_option("A fraction.", options.GATES)] = None,
+    min_clean_accuracy: Annotated[float | None, number_option("A fraction.", options.GATES)] = None,
     max_undetected_rate: Annotated[
-        float | None, options.number_option("A fraction. The adaptive attack counts.", options.GATES)
+        float | None, number_option("A fraction. The adaptive attack counts.", options.GATES)
     ] = None,
     adaptive_limit: Annotated[
-        int | None,
-        Option(min=0, help="Report images for the attack that knows the detector.", rich_help_panel=options.ATTACKS),
+        int | None, option("Report images for the attack that knows the detector.", options.ATTACKS, min=0)
     ] = None,
 ) -> Outcome | None:
     """Measure clean and robust accuracy, and a detector if one is given.

@@ -1,17 +1,15 @@
 """`traso export`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 from traso.cli.framework import options
-from traso.cli.framework.frame import Outcome, step_command
+from traso.cli.framework.frame import Outcome, Step, step_command
+from traso.cli.framework.options import option
 from traso.disk import check_writable
 from traso.errors import InputError, look_up
-
-if TYPE_CHECKING:
-    from traso.cli.framework.step import Step
 
 # What each format is of.
 _KINDS = {
@@ -27,17 +25,15 @@ _FORMAT = "safetensors or state-dict of a model; png or npz of a set; mlflow of 
 
 
 @step_command("export", writes=None, takes=("model", "data", "adversarial", "detector"))
-def export(
-    step: "Step",
-    out: Annotated[Path, Option(metavar="PATH", help="A new file or folder.", rich_help_panel=options.OUTPUT)],
+def command(
+    step: Step,
+    out: Annotated[Path, option("A new file or folder.", options.OUTPUT, "PATH")],
     artifact: Annotated[
         str | None, Argument(help="A model, an adversarial set, a detector, or -.", show_default=False)
     ] = None,
-    form: Annotated[
-        str | None, Option("--format", metavar="NAME", help=_FORMAT, rich_help_panel=options.OUTPUT)
-    ] = None,
+    form: Annotated[str | None, option(_FORMAT, options.OUTPUT, "NAME", name="--format")] = None,
     overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace a file, but never a folder.", rich_help_panel=options.OUTPUT)
+        bool, option("Replace a file, but never a folder.", options.OUTPUT, name="--overwrite")
     ] = False,
 ) -> Outcome:
     """Write a model's weights, an adversarial set's images, or a model with its detector for serving.
@@ -70,7 +66,7 @@ def export(
     return outcome
 
 
-def _folder_format(step: "Step") -> str:
+def _folder_format(step: Step) -> str:
     resolver = step.inputs.resolver
     kinds = [kind for kind in _FOLDERS if resolver.is_named(kind)]
     kinds = kinds or [kind for kind in _FOLDERS if resolver.given(kind)]

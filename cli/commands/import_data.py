@@ -1,36 +1,33 @@
 """`traso import-data`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 from traso.cli.framework import options
-from traso.cli.framework.frame import Outcome, step_command
+from traso.cli.framework.frame import Outcome, Step, step_command
+from traso.cli.framework.options import option
 from traso.cli.output.terminal import Table
-
-if TYPE_CHECKING:
-    from traso.cli.framework.step import Step
 
 _SOURCE = "digits, cifar10, cifar100, mnist or fashion-mnist; a folder; or a .csv, .npz, .npy or IDX file."
 _COLUMN = "Of a CSV file: a heading, a number from 1, or none. By default found."
 
 
-def _hint(metavar: str, help_text: str) -> Any:
-    return Option(metavar=metavar, help=help_text, rich_help_panel=options.INPUTS)
-
-
 @step_command("import-data", writes="dataset")
-def import_data(
-    step: "Step",
+def command(
+    step: Step,
     source: Annotated[str, Argument(help=_SOURCE)],
-    labels: Annotated[Path | None, _hint("FILE", "Of a .npy or IDX file. By default found by its name.")] = None,
-    images: Annotated[Path | None, _hint("DIR", "Where a CSV file's images are. By default found.")] = None,
-    label_column: Annotated[str | None, _hint("NAME", _COLUMN)] = None,
-    split_column: Annotated[str | None, _hint("NAME", _COLUMN)] = None,
+    labels: Annotated[
+        Path | None, option("Of a .npy or IDX file. By default found by its name.", options.INPUTS, "FILE")
+    ] = None,
+    images: Annotated[
+        Path | None, option("Where a CSV file's images are. By default found.", options.INPUTS, "DIR")
+    ] = None,
+    label_column: Annotated[str | None, option(_COLUMN, options.INPUTS, "NAME")] = None,
+    split_column: Annotated[str | None, option(_COLUMN, options.INPUTS, "NAME")] = None,
     exact_classes: Annotated[
-        bool,
-        Option("--exact-classes", help="Each folder, and each spelling, is a class.", rich_help_panel=options.INPUTS),
+        bool, option("Each folder, and each spelling, is a class.", options.INPUTS, name="--exact-classes")
     ] = False,
     pixel_range: options.PixelRange = None,
     on_error: options.OnError = "stop",

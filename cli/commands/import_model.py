@@ -6,17 +6,15 @@ import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
 from traso.cli.framework import options
-from traso.cli.framework.frame import Outcome, step_command
+from traso.cli.framework.frame import Outcome, Step, step_command
+from traso.cli.framework.options import option
 from traso.cli.output.terminal import Table
 from traso.errors import InputError, blame_input
-
-if TYPE_CHECKING:
-    from traso.cli.framework.step import Step
 
 log = logging.getLogger(__name__)
 _SPEC = "A built-in name such as resnet18, torchvision:NAME, timm:NAME, FILE.py:FACTORY, a model artifact, or -."
@@ -24,42 +22,38 @@ _ORDER = "How classes that are no names of the model stand for its outputs: inde
 _WEIGHTS, _IMAGES = "Weights and classes", "Preprocessing"
 
 
-def _option(metavar: str, help_text: str, panel: str) -> Any:
-    return Option(metavar=metavar, help=help_text, rich_help_panel=panel)
-
-
 def _switch(name: str, help_text: str) -> Any:
-    return Option(f"--{name}/--no-{name}", help=help_text, rich_help_panel=_IMAGES, show_default=False)
+    return option(help_text, _IMAGES, name=f"--{name}/--no-{name}", show_default=False)
 
 
 @step_command("import-model", writes="model")
-def import_model(
-    step: "Step",
+def command(
+    step: Step,
     spec: Annotated[str, Argument(help=_SPEC)],
     weights: Annotated[
-        Path | None, _option("FILE", "A state dict, a Lightning checkpoint or a .safetensors file.", _WEIGHTS)
+        Path | None, option("A state dict, a Lightning checkpoint or a .safetensors file.", _WEIGHTS, "FILE")
     ] = None,
     weights_key: Annotated[
-        str | None, _option("KEY", "Which of several models in that file, such as ema.", _WEIGHTS)
+        str | None, option("Which of several models in that file, such as ema.", _WEIGHTS, "KEY")
     ] = None,
     checkpoint: Annotated[
-        str | None, _option("NAME", "Of a trained model artifact: final, adv, sum, early or clean.", _WEIGHTS)
+        str | None, option("Of a trained model artifact: final, adv, sum, early or clean.", _WEIGHTS, "NAME")
     ] = None,
     classes: Annotated[
-        str | None, _option("FILE|A,B,…", "The outputs' names: a file with one a line or JSON, or a list.", _WEIGHTS)
+        str | None, option("The outputs' names: a file with one a line or JSON, or a list.", _WEIGHTS, "FILE|A,B,…")
     ] = None,
-    class_order: Annotated[str | None, _option("NAME", _ORDER, _WEIGHTS)] = None,
+    class_order: Annotated[str | None, option(_ORDER, _WEIGHTS, "NAME")] = None,
     output: Annotated[
-        str | None, _option("PART", "Which part of what the network returns has the scores: 1, or a key.", _WEIGHTS)
+        str | None, option("Which part of what the network returns has the scores: 1, or a key.", _WEIGHTS, "PART")
     ] = None,
-    mean: Annotated[str | None, _option("R,G,B", "Subtracted from pixels in [0, 1].", _IMAGES)] = None,
-    std: Annotated[str | None, _option("R,G,B", "What they are then divided by.", _IMAGES)] = None,
-    input_size: Annotated[str | None, _option("C,H,W", "The shape of one image.", _IMAGES)] = None,
+    mean: Annotated[str | None, option("Subtracted from pixels in [0, 1].", _IMAGES, "R,G,B")] = None,
+    std: Annotated[str | None, option("What they are then divided by.", _IMAGES, "R,G,B")] = None,
+    input_size: Annotated[str | None, option("The shape of one image.", _IMAGES, "C,H,W")] = None,
     resize: Annotated[
-        str | None, _option("N|H,W", "Files are scaled to this shorter side, or to both sides.", _IMAGES)
+        str | None, option("Files are scaled to this shorter side, or to both sides.", _IMAGES, "N|H,W")
     ] = None,
-    crop: Annotated[str | None, _option("N|H,W", "And then cut to this, from the centre.", _IMAGES)] = None,
-    interpolation: Annotated[str | None, _option("NAME", "bilinear, bicubic, lanczos or nearest.", _IMAGES)] = None,
+    crop: Annotated[str | None, option("And then cut to this, from the centre.", _IMAGES, "N|H,W")] = None,
+    interpolation: Annotated[str | None, option("bilinear, bicubic, lanczos or nearest.", _IMAGES, "NAME")] = None,
     bgr: Annotated[bool | None, _switch("bgr", "It takes blue, green, red, as from OpenCV.")] = None,
     exif: Annotated[bool | None, _switch("exif", "Files are turned upright by their tag, as by default.")] = None,
     resize_all: Annotated[bool | None, _switch("resize-all", "Images of the crop's own size are resized too.")] = None,

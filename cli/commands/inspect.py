@@ -10,7 +10,7 @@ from traso.cli.output.terminal import Table
 _MOST_ARRAYS, _MOST_CHARACTERS = 24, 300
 
 
-def inspect(
+def command(
     artifact: Annotated[str, Argument(help="A file, a name from `traso list`, or the start of a digest.")],
     store: options.StoreFolder = options.DEFAULT_STORE,
     as_json: options.Json = False,

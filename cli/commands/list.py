@@ -11,7 +11,7 @@ from traso.cli.output.naming import summary_of
 from traso.errors import check_choice
 
 
-def list_artifacts(
+def command(
     kind: Annotated[str | None, Argument(help="Only this kind, such as model.", show_default=False)] = None,
     store: options.StoreFolder = options.DEFAULT_STORE,
     as_json: options.Json = False,

@@ -1,29 +1,21 @@
 """`traso optimize-strategy`."""
 
-from typing import TYPE_CHECKING, Annotated, Any
-
-from typer import Option
+from typing import Annotated
 
 from traso.cli.framework import options
-from traso.cli.framework.frame import Outcome, step_command
+from traso.cli.framework.frame import Outcome, Step, step_command
+from traso.cli.framework.options import number_option, option
 from traso.cli.output.terminal import Table
-
-if TYPE_CHECKING:
-    from traso.cli.framework.step import Step
-
-
-def _option(help_text: str) -> Any:
-    return Option(help=help_text, rich_help_panel=options.SEARCH)
 
 
 @step_command("optimize-strategy", writes="strategy", takes=("model", "data"), shared=True)
-def optimize_strategy(
-    step: "Step",
-    population: Annotated[int, _option("Strategies in a generation.")] = 30,
-    generations: Annotated[int, _option("Generations after the first, at most.")] = 20,
-    probe_size: Annotated[int, _option("Training images that each strategy is scored on.")] = 200,
-    lr: Annotated[float, options.number_option("The rate of the trial step.", options.SEARCH)] = 0.1,
-    preset: Annotated[str | None, _option("paper: run every generation, and take the fittest.")] = None,
+def command(
+    step: Step,
+    population: Annotated[int, option("Strategies in a generation.", options.SEARCH)] = 30,
+    generations: Annotated[int, option("Generations after the first, at most.", options.SEARCH)] = 20,
+    probe_size: Annotated[int, option("Training images that each strategy is scored on.", options.SEARCH)] = 200,
+    lr: Annotated[float, number_option("The rate of the trial step.", options.SEARCH)] = 0.1,
+    preset: Annotated[str | None, option("paper: run every generation, and take the fittest.", options.SEARCH)] = None,
     engine: options.Engine = "pymoo",
     fitness_weights: options.FitnessWeights = None,
     eps_floor: options.EpsFloor = None,

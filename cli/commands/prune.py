@@ -5,9 +5,9 @@ import time
 from typing import Annotated
 
 from rich.filesize import decimal
-from typer import Option
 
 from traso.cli.framework import options, pipe
+from traso.cli.framework.options import option
 from traso.cli.output import terminal
 from traso.cli.output.naming import summary_of
 from traso.cli.output.terminal import Table
@@ -16,21 +16,13 @@ from traso.errors import InputError
 _WHAT = "What goes"
 
 
-def prune(
-    older_than: Annotated[
-        str,
-        Option(metavar="TIME", help="Neither made nor used for so long, such as 12h or 30d.", rich_help_panel=_WHAT),
-    ],
+def command(
+    older_than: Annotated[str, option("Neither made nor used for so long, such as 12h or 30d.", _WHAT, "TIME")],
     keep: Annotated[
-        list[str] | None,
-        Option(metavar="NAMES", help="Artifacts or kinds to keep, with what they need.", rich_help_panel=_WHAT),
+        list[str] | None, option("Artifacts or kinds to keep, with what they need.", _WHAT, "NAMES")
     ] = None,
-    trained_models: Annotated[
-        bool, Option("--trained-models", help="Also models that train wrote.", rich_help_panel=_WHAT)
-    ] = False,
-    delete: Annotated[
-        bool, Option("--delete/--dry-run", help="Without --delete, nothing is removed.", rich_help_panel=_WHAT)
-    ] = False,
+    trained_models: Annotated[bool, option("Also models that train wrote.", _WHAT, name="--trained-models")] = False,
+    delete: Annotated[bool, option("Without --delete, nothing is removed.", _WHAT, name="--delete/--dry-run")] = False,
     store: options.StoreFolder = options.DEFAULT_STORE,
     as_json: options.Json = False,
 ) -> None:

@@ -4,15 +4,15 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 from traso.cli.framework import options
-from traso.cli.framework.frame import Outcome, step_command
+from traso.cli.framework.frame import Outcome, Step, step_command
+from traso.cli.framework.options import option
 from traso.cli.output.text_files import check_unedited, note_written, write_text
 from traso.errors import InputError, check_choice
 
 if TYPE_CHECKING:
-    from traso.cli.framework.step import Step
     from traso.store.hdf5.artifact import Artifact
 
 _OUT = "A .html file, or the tables alone as .md, .csv or .tex. Can be repeated. By default report.html."
@@ -20,16 +20,16 @@ _UPLOAD = "Give a tracking server the whole page, with your images and paths."
 
 
 @step_command("report", writes=None)
-def report(
-    step: "Step",
+def command(
+    step: Step,
     artifacts: Annotated[
         list[str] | None,
         Argument(help="Any artifacts, or -. By default the whole store, or all of --experiment.", show_default=False),
     ] = None,
-    out: Annotated[list[Path] | None, Option(metavar="FILE", help=_OUT, rich_help_panel=options.OUTPUT)] = None,
-    title: Annotated[str, Option(help="Of the page.", rich_help_panel=options.OUTPUT)] = "Robustness report",
-    gallery: Annotated[bool, Option(help="Show some of the images themselves.", rich_help_panel=options.OUTPUT)] = True,
-    upload: Annotated[bool, Option("--upload", help=_UPLOAD, rich_help_panel=options.TRACKING)] = False,
+    out: Annotated[list[Path] | None, option(_OUT, options.OUTPUT, "FILE")] = None,
+    title: Annotated[str, option("Of the page.", options.OUTPUT)] = "Robustness report",
+    gallery: Annotated[bool, option("Show some of the images themselves.", options.OUTPUT)] = True,
+    upload: Annotated[bool, option(_UPLOAD, options.TRACKING, name="--upload")] = False,
 ) -> Outcome:
     """Write one HTML page of results, with all that they were made from.
 
@@ -61,7 +61,7 @@ def report(
     return Outcome({"artifacts": len(found.artifacts), "tables": len(tables)}, list(map(formats.for_terminal, tables)))
 
 
-def _chosen(step: "Step", references: list[str]) -> list["Artifact"]:
+def _chosen(step: Step, references: list[str]) -> list["Artifact"]:
     if references:
         named = [step.store.get(reference) for reference in references if reference != "-"]
         return [step.inputs.use(artifact) for artifact in (*step.inputs.piped, *named)]

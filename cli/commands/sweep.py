@@ -1,37 +1,27 @@
 """`traso sweep`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-from typer import Option
+from typing import Annotated
 
 from traso.cli.framework import options
-from traso.cli.framework.frame import Outcome, step_command
+from traso.cli.framework.frame import Outcome, Step, step_command
+from traso.cli.framework.options import option
 from traso.cli.output.terminal import Table
 from traso.disk import check_writable
 from traso.errors import InputError
-
-if TYPE_CHECKING:
-    from traso.cli.framework.step import Step
 
 _FORMATS, _SWEEP = (".png", ".svg", ".pdf"), "Sweep"
 _TRANSFORMS = "As for calibrate, or with a range: translate:1..7, scale:1.1..2.3..0.2. By default the paper's."
 
 
 @step_command("sweep", writes="sweep", takes=("model", "data", "adversarial"))
-def sweep(
-    step: "Step",
-    transform: Annotated[list[str] | None, Option(metavar="SPECS", help=_TRANSFORMS, rich_help_panel=_SWEEP)] = None,
+def command(
+    step: Step,
+    transform: Annotated[list[str] | None, option(_TRANSFORMS, _SWEEP, "SPECS")] = None,
     examples: Annotated[
-        int,
-        Option(
-            min=1, help="Images for each of the paper's sixteen attacks, if no sets are given.", rich_help_panel=_SWEEP
-        ),
+        int, option("Images for each of the paper's sixteen attacks, if no sets are given.", _SWEEP, min=1)
     ] = 50,
-    plot: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="Draw the ROC curves, as .png, .svg or .pdf.", rich_help_panel=options.OUTPUT),
-    ] = None,
+    plot: Annotated[Path | None, option("Draw the ROC curves, as .png, .svg or .pdf.", options.OUTPUT, "FILE")] = None,
 ) -> Outcome:
     """Compare transformations and their strengths against each attack, by ROC curve and AUC.
 

@@ -6,7 +6,7 @@ from traso.cli.framework import options, pipe
 from traso.cli.output import terminal
 
 
-def sync(
+def command(
     store: options.StoreFolder = options.DEFAULT_STORE,
     experiment: options.Experiment = None,
     as_json: options.Json = False,

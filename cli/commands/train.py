@@ -2,17 +2,15 @@
 
 import logging
 import time
-from typing import TYPE_CHECKING, Annotated, Any, cast
-
-from typer import Option
+from typing import TYPE_CHECKING, Annotated, cast
 
 from traso.cli.framework import options
-from traso.cli.framework.frame import Outcome, step_command
+from traso.cli.framework.frame import Outcome, Step, step_command
+from traso.cli.framework.options import number_option, option
 from traso.cli.output.terminal import Table, percent
 from traso.errors import InputError
 
 if TYPE_CHECKING:
-    from traso.cli.framework.step import Step
     from traso.models.classifier import Classifier
     from traso.training.checkpoints import Checkpoints
 
@@ -28,85 +26,72 @@ _SETTINGS = (
 )  # fmt: skip
 
 
-def _option(help_text: str, panel: str, *names: str) -> Any:
-    return Option(*names, help=help_text, rich_help_panel=panel)
-
-
 @step_command("train", writes="model", takes=("model", "data", "strategy"), shared=True)
-def train(
-    step: "Step",
+def command(
+    step: Step,
     arch: Annotated[
-        str | None, _option("A new model: any name that import-model takes. By default by image size.", _MODEL)
+        str | None, option("A new model: any name that import-model takes. By default by image size.", _MODEL)
     ] = None,
-    input_size: Annotated[
-        str | None, Option(metavar="C,H,W", help="Of a new model. By default the data's.", rich_help_panel=_MODEL)
-    ] = None,
+    input_size: Annotated[str | None, option("Of a new model. By default the data's.", _MODEL, "C,H,W")] = None,
     new_head: Annotated[
         bool | None,
-        _option("Replace a given model's last layer. By default, for other classes.", _MODEL, "--new-head/--keep-head"),
+        option(
+            "Replace a given model's last layer. By default, for other classes.", _MODEL, name="--new-head/--keep-head"
+        ),
     ] = None,
-    method: Annotated[str, _option(_METHODS, _PARTS)] = "traso",
+    method: Annotated[str, option(_METHODS, _PARTS)] = "traso",
     checkpoint: Annotated[
-        str, _option("The weights to pass on: sum, adv, final or early; for standard also clean.", _MODEL)
+        str, option("The weights to pass on: sum, adv, final or early; for standard also clean.", _MODEL)
     ] = "sum",
     preset: Annotated[
-        str | None, _option("paper: as published. common: one optimiser for every method.", _PARTS)
+        str | None, option("paper: as published. common: one optimiser for every method.", _PARTS)
     ] = None,
     eps: options.OneEps = None,
     norm: options.Norm = None,
     attack_eps: Annotated[
-        float | None, options.number_option("Of the training attack. By default the budget.", options.ATTACKS)
+        float | None, number_option("Of the training attack. By default the budget.", options.ATTACKS)
     ] = None,
     steps: options.Steps = None,
     step_size: options.StepSize = None,
     resume: Annotated[
-        bool, _option("Start this run, go on in its MLflow run, or return its result.", options.RUNTIME, "--resume")
+        bool, option("Start this run, go on in its MLflow run, or return its result.", options.RUNTIME, name="--resume")
     ] = False,
     max_time: Annotated[
-        str | None,
-        Option(metavar="TIME", help="Stop after so long, such as 90s, 45m or 3h.", rich_help_panel=options.RUNTIME),
+        str | None, option("Stop after so long, such as 90s, 45m or 3h.", options.RUNTIME, "TIME")
     ] = None,
     loss: Annotated[
-        str | None, _option("ce, trades, mart, fat, gairat, mail, n-fgsm, clean or FILE.py:NAME.", _PARTS)
+        str | None, option("ce, trades, mart, fat, gairat, mail, n-fgsm, clean or FILE.py:NAME.", _PARTS)
     ] = None,
-    param: Annotated[
-        list[str] | None, Option(metavar="KEY=VALUE", help="A setting of the loss: beta=3.", rich_help_panel=_PARTS)
-    ] = None,
-    attack_schedule: Annotated[str | None, _option("fixed, linear or adaptive.", _PARTS)] = None,
+    param: Annotated[list[str] | None, option("A setting of the loss: beta=3.", _PARTS, "KEY=VALUE")] = None,
+    attack_schedule: Annotated[str | None, option("fixed, linear or adaptive.", _PARTS)] = None,
     weight_averaging: Annotated[
-        bool | None, _option("Keep a moving average.", _PARTS, "--weight-averaging/--no-weight-averaging")
+        bool | None, option("Keep a moving average.", _PARTS, name="--weight-averaging/--no-weight-averaging")
     ] = None,
-    awp: Annotated[
-        float | None, options.number_option("Adversarial weight perturbation, such as 0.005.", _PARTS)
-    ] = None,
-    label_smoothing: Annotated[float | None, options.number_option("Such as 0.1.", _PARTS)] = None,
-    warm_up: Annotated[
-        float | None, options.number_option("The share of the run over which the attack grows.", _PARTS)
-    ] = None,
+    awp: Annotated[float | None, number_option("Adversarial weight perturbation, such as 0.005.", _PARTS)] = None,
+    label_smoothing: Annotated[float | None, number_option("Such as 0.1.", _PARTS)] = None,
+    warm_up: Annotated[float | None, number_option("The share of the run over which the attack grows.", _PARTS)] = None,
     balance: Annotated[
         bool | None,
-        _option("Rare classes count as much as common ones. On by default.", _PARTS, "--balance/--no-balance"),
+        option("Rare classes count as much as common ones. On by default.", _PARTS, name="--balance/--no-balance"),
     ] = None,
-    epochs: Annotated[int | None, _option("30 by default.", _RECIPE)] = None,
-    lr: Annotated[
-        float | None, options.number_option("The peak rate: the method's, or a tenth to fine-tune.", _RECIPE)
-    ] = None,
-    schedule: Annotated[str | None, _option("cosine, one-cycle, lr1, lr2 or triangle.", _RECIPE)] = None,
-    weight_decay: Annotated[float | None, options.number_option("By default the method's.", _RECIPE)] = None,
-    augment: Annotated[bool, _option("Random shifts and flips.", _RECIPE)] = True,
+    epochs: Annotated[int | None, option("30 by default.", _RECIPE)] = None,
+    lr: Annotated[float | None, number_option("The peak rate: the method's, or a tenth to fine-tune.", _RECIPE)] = None,
+    schedule: Annotated[str | None, option("cosine, one-cycle, lr1, lr2 or triangle.", _RECIPE)] = None,
+    weight_decay: Annotated[float | None, number_option("By default the method's.", _RECIPE)] = None,
+    augment: Annotated[bool, option("Random shifts and flips.", _RECIPE)] = True,
     flips: Annotated[
-        bool | None, _option("By default, where mirroring keeps the classes.", _RECIPE, "--flips/--no-flips")
+        bool | None, option("By default, where mirroring keeps the classes.", _RECIPE, name="--flips/--no-flips")
     ] = None,
-    search_every: Annotated[int | None, _option("Epochs between searches. By default 15% of the run.", _SEARCH)] = None,
-    population: Annotated[int | None, _option(f"Strategies in a generation. {_SIZED}", _SEARCH)] = None,
-    generations: Annotated[int | None, _option(f"Generations after the first. {_SIZED}", _SEARCH)] = None,
-    probe_size: Annotated[int | None, _option(f"Images that score a strategy. {_SIZED}", _SEARCH)] = None,
+    search_every: Annotated[int | None, option("Epochs between searches. By default 15% of the run.", _SEARCH)] = None,
+    population: Annotated[int | None, option(f"Strategies in a generation. {_SIZED}", _SEARCH)] = None,
+    generations: Annotated[int | None, option(f"Generations after the first. {_SIZED}", _SEARCH)] = None,
+    probe_size: Annotated[int | None, option(f"Images that score a strategy. {_SIZED}", _SEARCH)] = None,
     tolerance: Annotated[
-        float | None, options.number_option("Stop when the best fitness moves less. 1e-4 in the paper.", _SEARCH)
+        float | None, number_option("Stop when the best fitness moves less. 1e-4 in the paper.", _SEARCH)
     ] = None,
     early_stop: Annotated[
         bool | None,
-        _option("Without it, keep the early checkpoint and train on.", _SEARCH, "--early-stop/--no-early-stop"),
+        option("Without it, keep the early checkpoint and train on.", _SEARCH, name="--early-stop/--no-early-stop"),
     ] = None,
     engine: options.Engine = "pymoo",
     fitness_weights: options.FitnessWeights = None,
@@ -158,7 +143,7 @@ def train(
     return Outcome({**metrics, "checkpoint_epoch": best.epoch, **best.scores}, [table])
 
 
-def _starting_model(step: "Step", arch: str | None, input_size: str | None) -> tuple["Classifier", bool]:
+def _starting_model(step: Step, arch: str | None, input_size: str | None) -> tuple["Classifier", bool]:
     """Load or build the model, and say whether it is one to fine-tune."""
     from traso.store import trust
     from traso.training.fresh import default_architecture, fresh_model

@@ -7,17 +7,18 @@ import sys
 from contextlib import suppress
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Exit
 
 from traso.cli.framework import options
+from traso.cli.framework.options import option
 from traso.cli.output import terminal
 from traso.errors import InputError, blame_input
 
 _HOST = "127.0.0.1"
 
 
-def ui(
-    port: Annotated[int, Option(min=1, max=65535, help="On this machine alone.", rich_help_panel="Server")] = 5000,
+def command(
+    port: Annotated[int, option("On this machine alone.", "Server", min=1, max=65535)] = 5000,
     store: options.StoreFolder = options.DEFAULT_STORE,
 ) -> None:
     """Show the store's runs in MLflow's web interface, until Ctrl-C.

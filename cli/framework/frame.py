@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -19,6 +19,9 @@ from traso.errors import InputError
 
 if TYPE_CHECKING:
     from traso.cli.framework.step import Step
+else:
+    # Commands name it only in annotations, and --help must not wait for its import of torch.
+    Step = Any
 
 GATE_NOT_MET = 3
 # Each option's annotation and default.
@@ -54,7 +57,7 @@ Body = Callable[..., "Outcome | None"]
 class Outcome:
     metrics: Mapping[str, float | None]
     tables: Sequence[Table]
-    unmet_gates: Sequence[str] = field(default_factory=list)
+    unmet_gates: Sequence[str] = ()
 
 
 def step_command(
@@ -90,7 +93,7 @@ def step_command(
     return wrap
 
 
-def _run(asked: Invocation, body: Callable[["Step"], Outcome | None], shared: bool) -> None:
+def _run(asked: Invocation, body: Callable[[Step], Outcome | None], shared: bool) -> None:
     # Before the pipe is read, so that it happens while the step before is still at work.
     with importing():
         from traso.cli.framework.step import Step
@@ -119,20 +122,15 @@ def _run(asked: Invocation, body: Callable[["Step"], Outcome | None], shared: bo
     _report(step, metrics, outcome)
 
 
-def _report(step: "Step", metrics: Mapping[str, float | None], outcome: Outcome) -> None:
+def _report(step: Step, metrics: Mapping[str, float | None], outcome: Outcome) -> None:
     asked, written = step.asked, [(artifact.kind, artifact.path) for artifact in step.outputs]
     outputs = [path for _, path in written] if asked.writes else step.files
-    record: dict[str, Any] = {
-        "command": asked.command,
-        "run_id": step.tracker.run_id,
-        "outputs": list(map(str, outputs)),
-    }
+    record: dict[str, Any] = {"command": asked.command, "run_id": step.tracker.run_id}
+    record["outputs"] = list(map(str, outputs))
     record |= {"artifacts": pipe.artifact_paths(step.artifact_paths()), "metrics": metrics}
     record |= {key: value for key, value in (("experiment", asked.experiment), ("tags", asked.tags)) if value}
-    wrote = Table(
-        "Wrote", ["", ""], [*written, *(("folder" if path.is_dir() else "file", path) for path in step.files)]
-    )
-    pipe.emit(record, [*outcome.tables, wrote], as_json=asked.values["as_json"])
+    files = [("folder" if path.is_dir() else "file", path) for path in step.files]
+    pipe.emit(record, [*outcome.tables, Table("Wrote", ["", ""], [*written, *files])], as_json=asked.values["as_json"])
     for gate in outcome.unmet_gates:
         terminal.say(f"gate not met: {gate}")
     if outcome.unmet_gates:

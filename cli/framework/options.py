@@ -12,7 +12,7 @@ from traso.errors import InputError
 from traso.sizes import parse_number
 
 INPUTS, ATTACKS, RUNTIME, OUTPUT = "Inputs", "Attack", "Runtime", "Output"
-TRACKING, GATES = "MLflow", "Gates (exit status 3)"
+SEARCH, TRACKING, GATES = "Search", "MLflow", "Gates (exit status 3)"
 DEFAULT_STORE = Path("traso-store")
 METHODS_HELP = (
     "fgsm, bim, pgd, apgd, apgd-t, cw, deepfool, ensemble, autoattack, fab, square, adaptive, "
@@ -27,8 +27,13 @@ def number(text: object) -> float:
         raise BadParameter(str(error)) from error
 
 
-def number_option(help_text: str, panel: str | None = None) -> Any:
-    return Option(parser=number, metavar="NUMBER", help=help_text, rich_help_panel=panel)
+def option(help_text: str, panel: str, metavar: str | None = None, *, name: str = "", **more: Any) -> Any:
+    """Declare an option in a panel of --help. Its `name` is by default that of its parameter."""
+    return Option(*name.split(), help=help_text, rich_help_panel=panel, metavar=metavar, **more)
+
+
+def number_option(help_text: str, panel: str) -> Any:
+    return option(help_text, panel, "NUMBER", parser=number)
 
 
 def words(values: list[str] | str | None) -> list[str]:
@@ -99,79 +104,46 @@ def _value(text: str) -> Any:
     return text
 
 
-def _artifact(help_text: str) -> Any:
-    return Option(help=help_text, metavar="ARTIFACT", rich_help_panel=INPUTS)
-
-
 Pipe = Annotated[str | None, Argument(metavar="-", help="Read the step before from stdin.", show_default=False)]
-Model = Annotated[str | None, _artifact("A model, or a name that import-model takes.")]
-Data = Annotated[str | None, _artifact("A dataset, or a name, folder or file that import-data takes.")]
-Strategy = Annotated[str | None, _artifact("A strategy to start from.")]
-Detector = Annotated[str | None, _artifact("A detector.")]
-Adversarial = Annotated[list[str] | None, _artifact("An adversarial set. Can be repeated.")]
-Trust = Annotated[
-    Path | None,
-    Option(metavar="FILE.py", help="The Python file that builds someone else's model.", rich_help_panel=INPUTS),
-]
-OnError = Annotated[
-    str, Option(metavar="stop|skip", help="What to do about an image that cannot be read.", rich_help_panel=INPUTS)
-]
-PixelRange = Annotated[
-    str | None,
-    Option(metavar="BLACK,WHITE", help="Of images that are not 8-bit, such as 0,4095.", rich_help_panel=INPUTS),
-]
-Limit = Annotated[int | None, Option(min=1, help="Use a seeded sample of so many images.", rich_help_panel=INPUTS)]
+Model = Annotated[str | None, option("A model, or a name that import-model takes.", INPUTS, "ARTIFACT")]
+Data = Annotated[str | None, option("A dataset, or a name, folder or file that import-data takes.", INPUTS, "ARTIFACT")]
+Strategy = Annotated[str | None, option("A strategy to start from.", INPUTS, "ARTIFACT")]
+Detector = Annotated[str | None, option("A detector.", INPUTS, "ARTIFACT")]
+Adversarial = Annotated[list[str] | None, option("An adversarial set. Can be repeated.", INPUTS, "ARTIFACT")]
+Trust = Annotated[Path | None, option("The Python file that builds someone else's model.", INPUTS, "FILE.py")]
+OnError = Annotated[str, option("What to do about an image that cannot be read.", INPUTS, "stop|skip")]
+PixelRange = Annotated[str | None, option("Of images that are not 8-bit, such as 0,4095.", INPUTS, "BLACK,WHITE")]
+Limit = Annotated[int | None, option("Use a seeded sample of so many images.", INPUTS, min=1)]
 
-Seed = Annotated[int, Option(help="Decides every random choice.", rich_help_panel=RUNTIME)]
-Device = Annotated[str, Option(help="cpu, cuda, cuda:N, mps, or the best there is.", rich_help_panel=RUNTIME)]
-Precision = Annotated[
-    str, Option(help="auto, float32 or bfloat16, for searching. Verdicts are float32.", rich_help_panel=RUNTIME)
-]
+Seed = Annotated[int, option("Decides every random choice.", RUNTIME)]
+Device = Annotated[str, option("cpu, cuda, cuda:N, mps, or the best there is.", RUNTIME)]
+Precision = Annotated[str, option("auto, float32 or bfloat16, for searching. Verdicts are float32.", RUNTIME)]
 BatchSize = Annotated[
-    int | None,
-    Option(min=1, help="Images in a pass. By default 128 to train, else sized to fit.", rich_help_panel=RUNTIME),
+    int | None, option("Images in a pass. By default 128 to train, else sized to fit.", RUNTIME, min=1)
 ]
-Compile = Annotated[
-    bool | None, Option("--compile/--no-compile", help="By default, for long jobs.", rich_help_panel=RUNTIME)
-]
+Compile = Annotated[bool | None, option("By default, for long jobs.", RUNTIME, name="--compile/--no-compile")]
 
-Out = Annotated[Path | None, Option(metavar="FILE", help="Also write the artifact here.", rich_help_panel=OUTPUT)]
-StoreFolder = Annotated[
-    Path,
-    Option("--store", metavar="DIR", envvar="TRASO_STORE", help="Where artifacts are kept.", rich_help_panel=OUTPUT),
-]
-NoTrack = Annotated[bool, Option("--no-track/--track", help="Log nothing to MLflow.", rich_help_panel=TRACKING)]
+Out = Annotated[Path | None, option("Also write the artifact here.", OUTPUT, "FILE")]
+StoreFolder = Annotated[Path, option("Where artifacts are kept.", OUTPUT, "DIR", name="--store", envvar="TRASO_STORE")]
+NoTrack = Annotated[bool, option("Log nothing to MLflow.", TRACKING, name="--no-track/--track")]
 Experiment = Annotated[
-    str | None,
-    Option(
-        metavar="NAME", envvar="TRASO_EXPERIMENT", help="By default the pipe's, else traso.", rich_help_panel=TRACKING
-    ),
+    str | None, option("By default the pipe's, else traso.", TRACKING, "NAME", envvar="TRASO_EXPERIMENT")
 ]
-Tag = Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Can be repeated.", rich_help_panel=TRACKING)]
-Json = Annotated[bool, Option("--json", help="One line of JSON, even on a terminal.", rich_help_panel=OUTPUT)]
-Quiet = Annotated[bool, Option("--quiet", help="No progress; only warnings.", rich_help_panel=OUTPUT)]
+Tag = Annotated[list[str] | None, option("Can be repeated.", TRACKING, "KEY=VALUE")]
+Json = Annotated[bool, option("One line of JSON, even on a terminal.", OUTPUT, name="--json")]
+Quiet = Annotated[bool, option("No progress; only warnings.", OUTPUT, name="--quiet")]
 
 Eps = Annotated[
-    list[str] | None,
-    Option(
-        metavar="SIZES", help="Budgets, such as 8/255 or 2/255,4/255. By default the model's.", rich_help_panel=ATTACKS
-    ),
+    list[str] | None, option("Budgets, such as 8/255 or 2/255,4/255. By default the model's.", ATTACKS, "SIZES")
 ]
 OneEps = Annotated[float | None, number_option("The budget. By default the model's, else 8/255.", ATTACKS)]
-Norm = Annotated[str | None, Option(help="linf or l2.", rich_help_panel=ATTACKS)]
-Steps = Annotated[int | None, Option(help="Steps of an iterative attack.", rich_help_panel=ATTACKS)]
+Norm = Annotated[str | None, option("linf or l2.", ATTACKS)]
+Steps = Annotated[int | None, option("Steps of an iterative attack.", ATTACKS)]
 StepSize = Annotated[float | None, number_option("Of BIM and PGD. By default ε/4.", ATTACKS)]
-Restarts = Annotated[int | None, Option(help="Random starts of PGD and APGD.", rich_help_panel=ATTACKS)]
-Param = Annotated[
-    list[str] | None, Option(metavar="KEY=VALUE", help="Any other setting. Can be repeated.", rich_help_panel=ATTACKS)
-]
-SEARCH = "Search"
-Engine = Annotated[str, Option(help="The genetic algorithm's library: pymoo or geatpy.", rich_help_panel=SEARCH)]
-FitnessWeights = Annotated[
-    str | None, Option(metavar="A,B", help="Of the loss under attack, and of the clean loss.", rich_help_panel=SEARCH)
-]
+Restarts = Annotated[int | None, option("Random starts of PGD and APGD.", ATTACKS)]
+Param = Annotated[list[str] | None, option("Any other setting. Can be repeated.", ATTACKS, "KEY=VALUE")]
+Engine = Annotated[str, option("The genetic algorithm's library: pymoo or geatpy.", SEARCH)]
+FitnessWeights = Annotated[str | None, option("Of the loss under attack, and of the clean loss.", SEARCH, "A,B")]
 EpsFloor = Annotated[float | None, number_option("The least ε to try, as a multiple of the budget.", SEARCH)]
-Suite = Annotated[str | None, Option(help="paper-training or paper-detection.", rich_help_panel=ATTACKS)]
-Quantize = Annotated[
-    bool, Option("--quantize", help="Keep examples to what an 8-bit file can carry.", rich_help_panel=ATTACKS)
-]
+Suite = Annotated[str | None, option("paper-training or paper-detection.", ATTACKS)]
+Quantize = Annotated[bool, option("Keep examples to what an 8-bit file can carry.", ATTACKS, name="--quantize")]

@@ -6,7 +6,6 @@ import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from traso.attacks.verify import Arrays, Block
 from traso.cli.framework.frame import Outcome
+from traso.cli.framework.step import Step
 from traso.cli.output.terminal import Table
 from traso.cli.output.text_files import csv_text, write_text
 from traso.data.decoding import to_image
@@ -30,15 +30,12 @@ from traso.runtime.collecting import Collected
 from traso.store.kinds.model import read_card, read_weights
 from traso.store.serving import save_for_serving
 
-if TYPE_CHECKING:
-    from traso.cli.framework.step import Step
-
 log = logging.getLogger(__name__)
 _VERDICTS = ("labels", "predictions", "attempted", "success", "distance", "source_index")
 _PIECE_VALUES = 1 << 22
 
 
-def export_weights(step: "Step", out: Path, form: str) -> Outcome:
+def export_weights(step: Step, out: Path, form: str) -> Outcome:
     model = step.inputs.model_artifact
     weights, card = read_weights(model), read_card(model)
     check_space((out, sum(weight.nbytes for weight in weights.values())))
@@ -55,7 +52,7 @@ def export_weights(step: "Step", out: Path, form: str) -> Outcome:
     return Outcome({"tensors": len(weights)}, [Table("Weights", ["", ""], list(facts.items()))])
 
 
-def export_guard(step: "Step", out: Path, form: str) -> Outcome:
+def export_guard(step: Step, out: Path, form: str) -> Outcome:
     detector, model = step.inputs.detector_artifact(), step.inputs.model_artifact
     check_space((out, 2 * sum(artifact.path.stat().st_size for artifact in (model, detector))))
     with step.file(out) as draft:
@@ -70,7 +67,7 @@ def export_guard(step: "Step", out: Path, form: str) -> Outcome:
     return Outcome({"fpr_bound": guard.fpr_bound}, [Table("MLflow model", ["", ""], rows, caption)])
 
 
-def export_set(step: "Step", out: Path, form: str) -> Outcome:
+def export_set(step: Step, out: Path, form: str) -> Outcome:
     inputs = step.inputs
     given = inputs.resolver.given("adversarial") or [inputs.resolver.required("adversarial", lambda artifact: True)]
     if len(given) > 1:
@@ -96,7 +93,7 @@ def export_set(step: "Step", out: Path, form: str) -> Outcome:
     return Outcome(metrics, [table])
 
 
-def _write_npz(step: "Step", path: Path, images: Images, verdicts: Arrays) -> Arrays:
+def _write_npz(step: Step, path: Path, images: Images, verdicts: Arrays) -> Arrays:
     """Stream a set into a .npz file. np.savez would need all the images in memory."""
     np.savez(file := path.open("wb"), **{key.replace("targets", "aims"): own for key, own in verdicts.items()})  # type: ignore[arg-type]
     file.close()
@@ -108,7 +105,7 @@ def _write_npz(step: "Step", path: Path, images: Images, verdicts: Arrays) -> Ar
     return verdicts
 
 
-def _write_pngs(step: "Step", folder: Path, stored: AdversarialSet, before: Arrays) -> Arrays:
+def _write_pngs(step: Step, folder: Path, stored: AdversarialSet, before: Arrays) -> Arrays:
     """Write a set as PNG files, rounded inside the budget, and judge it again as they hold it."""
     if stored.images.shape[0] not in (1, 3):
         raise InputError(f"A PNG file holds one channel or three, and these have {stored.images.shape[0]}. Use .npz.")
@@ -151,7 +148,7 @@ def _file_name(row: int) -> str:
     return f"images/{row:06d}.png"
 
 
-def _reporting(step: "Step", blocks: Iterable[Images], total: int) -> Iterator[Images]:
+def _reporting(step: Step, blocks: Iterable[Images], total: int) -> Iterator[Images]:
     done = 0
     for block in blocks:
         yield block
