@@ -35,6 +35,7 @@ from traso.models.pairing import images_for
 from traso.rates import Rate
 from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.allocator import keeping_freed_memory
+from traso.steps.context import Context
 from traso.store.hdf5.artifact import Artifact
 from traso.store.kinds.model import read_model
 from traso.threats import STANDARD, Linf, Threat
@@ -121,12 +122,12 @@ def main(
         detector, clean = found.detector(0.05), fitted.scores(runtime, report.images[:clean_images])
         wanted = list(tables)[: 1 if settings else None]
         scores = {t: {column: fitted.scores(runtime, x) for column, x in tables[t].items()} for t in wanted}
-        slipped = ""
+        evaded = ""
         if adaptive and not settings:
             ordinary = evaluate(runtime, sample, [], [STANDARD], scorer=partial(detector.scores, runtime))
-            attacked = evaluate_adaptive(runtime, detector, sample, ordinary, adaptive)
-            slipped = f"{int(attacked.slipped.sum())}/{len(attacked.slipped)}" if attacked else ""
-        add_rows(name if settings else str(fitted), detector, clean, scores, slipped)
+            attacked = evaluate_adaptive(runtime, detector, sample, ordinary, adaptive, Context())
+            evaded = f"{int(attacked.evaded.sum())}/{len(attacked.evaded)}" if attacked else ""
+        add_rows(name if settings else str(fitted), detector, clean, scores, evaded)
         paper, suspicion = scores["The paper's attacks"], detector.thresholds.suspicion
         areas = {name: [AUROC.of(suspicion(clean), suspicion(values)) for values in paper.values()]}
         if name == "dual":

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from traso.data.images import Images
 from traso.detect.calibration.thresholds import Thresholds
-from traso.detect.detectors.methods import DetectionMethod
+from traso.detect.detectors.methods import OF_ONE_TRANSFORM, DetectionMethod
 from traso.detect.detectors.scorer import Scorer
 from traso.detect.detectors.view import View, measure
 from traso.errors import InputError, blame_input
@@ -75,7 +75,7 @@ class Detector:
                 "Calibrate it again."
             )
         # Between logits that lie in [0, 1], the KL divergence is at most a half.
-        took_logs = self.fitted.method.name in ("dual", "single") and bool(self.thresholds.reference.max() > 0.5)
+        took_logs = self.fitted.method.name in OF_ONE_TRANSFORM and bool(self.thresholds.reference.max() > 0.5)
         if reading.scale == "sigmoids":
             return replace(reading, scale="probabilities" if took_logs else "logits")
         return reading

@@ -101,11 +101,11 @@ class Guard(nn.Module):
         if isinstance(self.model, Classifier):
             framing = self.model.card.framing(self.detector.shape)
         names = [str(file) if isinstance(file, str | Path) else f"number {row}" for row, file in enumerate(files)]
-        source = Files(
-            lambda row: read_file(Path(f)) if isinstance(f := files[row], str | Path) else f,
-            names,
-            pixel_range=self.pixel_range,
-        )
+
+        def read(row: int) -> Any:
+            return read_file(Path(files[row])) if isinstance(files[row], str | Path) else files[row]
+
+        source = Files(read, names, pixel_range=self.pixel_range)
         return unread_images(source, framing, errors if self.on_error == "skip" else None)
 
     def _runtime(self) -> Runtime:

@@ -7,7 +7,7 @@ from traso.disk import home_path
 from traso.errors import InputError
 from traso.models.classifier import Classifier
 from traso.runtime.isolation import isolated
-from traso.store.hdf5.artifact import Artifact
+from traso.store.hdf5 import Artifact
 from traso.store.kinds.detector import check_guards, read_detector
 from traso.store.kinds.model import read_model
 from traso.store.workspace.catalog import Store, note_use
@@ -15,13 +15,13 @@ from traso.store.workspace.catalog import Store, note_use
 
 @isolated()
 def load_model(path: str | Path) -> Classifier:
-    """A model artifact, as a module that takes raw pixels. Its `network` takes normalised ones."""
+    """Load a model artifact, as a module that takes raw pixels. Its `network` takes normalised ones."""
     return read_model(_open(path, "model"))
 
 
 @isolated()
 def load_guard(detector: str | Path, model: str | Path | None = None, *, on_error: str = "stop") -> Guard:
-    """A detector artifact with its model, which by default is found beside it, as in a store."""
+    """Load a detector artifact with its model, which by default is found beside it, as in a store."""
     artifact = _open(detector, "detector")
     guarded = _open(model, "model") if model else Store(artifact.path.parent).ancestor(artifact, "model")
     if guarded is None:

@@ -25,7 +25,7 @@ class Bundle:
 
     @property
     def names(self) -> list[str]:
-        """Of the files that hold anything of the user's, from the main file's folder."""
+        """The names of the files that hold anything of the user's, from the main file's folder."""
         held = (path for path, content in self.files.items() if content.strip())
         return sorted(Path(os.path.relpath(path, self.main.parent)).as_posix() for path in held)
 
@@ -69,9 +69,8 @@ def least_bundle(needed: trust.Needed, checks: Sequence[Callable[[SourceFile], b
     if not works(least := shaken(_spare(statements, lambda spare: works(shaken(spare))))):
         least = fewer
     # A file that it names by its whole path is there for the trial, and not for the server.
-    texts = re.findall(
-        r"""['"]([^'"\n]+)['"]""", b"\n".join(least.files[path] for path in trees).decode(errors="replace")
-    )
+    code = b"\n".join(least.files[path] for path in trees).decode(errors="replace")
+    texts = re.findall(r"""['"]([^'"\n]+)['"]""", code)
     return None if any(os.path.isabs(text) and os.path.isfile(text) for text in texts) else least  # noqa: PTH113, PTH117
 
 
@@ -84,7 +83,7 @@ def _whole(source: SourceFile, neighbours: Mapping[str, str]) -> Bundle:
 
 
 def _spare(items: Sequence[T], works_without: Callable[[Sequence[T]], bool], gone: Sequence[T] = ()) -> list[T]:
-    """Those of the items that can go as well as `gone`, found by halving."""
+    """Find, by halving, those of the items that can go as well as `gone`."""
     if not items or works_without([*gone, *items]):
         return list(items)
     if len(items) == 1:
@@ -125,9 +124,8 @@ def _defined(node: ast.AST) -> set[str]:
         return {"*" if is_future else alias.asname or alias.name.partition(".")[0] for alias in node.names}
     if isinstance(getattr(node, "ctx", None), ast.Store):
         # Keys are often put into the environment.
-        return (
-            set() if "environ" in (target := ast.unparse(node)) else set(re.findall(r"\w+", target)[:1]) | _within(node)
-        )
+        target = ast.unparse(node)
+        return set() if "environ" in target else set(re.findall(r"\w+", target)[:1]) | _within(node)
     return _within(node)
 
 

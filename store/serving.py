@@ -22,7 +22,7 @@ from traso.models.examination import Examination
 from traso.models.outputs import Logits
 from traso.models.probe import Probe, probe_images
 from traso.store.bundling import least_bundle
-from traso.store.hdf5.artifact import Artifact
+from traso.store.hdf5 import Artifact
 from traso.store.kinds import detector as stored_detector
 from traso.store.kinds import model as stored_model
 from traso.store.tracking import mlflow_link
@@ -42,7 +42,7 @@ _ANSWERS = {
 
 
 def save_for_serving(folder: Path, model: Artifact, detector: Artifact, scratch: Path) -> tuple[Guard, list[str]]:
-    """It holds traso's code, and those of the user's files that it needs, whose names are returned."""
+    """Save an MLflow model, with traso's code and those of the user's files that it needs. Returns their names too."""
     guard = Guard(stored_model.read_model(model), stored_detector.read_detector(detector))
     probe, names = probe_images(guard.detector.shape), []
     expected, reading = guard(probe).distance, guard.detector.reading_of(guard.model)
@@ -93,7 +93,7 @@ def save_for_serving(folder: Path, model: Artifact, detector: Artifact, scratch:
 
 
 def _copy_of_traso(folder: Path) -> Path:
-    """As one tree, which a clone without symbolic links is not."""
+    """Copy the package as one tree, which a clone without symbolic links is not."""
     parts = ("cli", "detect", "store")
     shutil.copytree(Path(traso.__file__).parent, folder, ignore=shutil.ignore_patterns(*parts))
     for name in parts:
@@ -120,14 +120,14 @@ class _Served:
 
 
 def _content(file: Any) -> bytes:
-    """Bytes and nothing else, since the guard would take a text for the path of a file on the server."""
+    """Decode a request's file to bytes and nothing else, since the guard would take a text for a path on the server."""
     with suppress(ValueError, TypeError):
         return base64.b64decode(file) if isinstance(file, str) else bytes(memoryview(file))
     return b""
 
 
 def _load_pyfunc(path: str) -> _Served:
-    """MLflow calls this by its name. Whoever serves an MLflow model has chosen to run the code in it."""
+    """Load the model for MLflow, which calls this by name. Whoever serves one has chosen to run the code in it."""
     data = Path(path)
 
     def bundled(digest: str, *rest: Any) -> Iterator[SourceFile]:
@@ -142,14 +142,13 @@ def _load_pyfunc(path: str) -> _Served:
 
 
 def _requirements(architecture: str) -> list[str]:
-    """As they are installed, since other versions of Pillow or torch could move a verdict."""
+    """Pin the libraries as they are installed, since other versions of Pillow or torch could move a verdict."""
     names = [re.split(r"[^\w.-]", line)[0] for line in requires("traso") or () if "extra ==" not in line]
-    names += ["timm"] * architecture.startswith("timm:")
+    if architecture.startswith("timm:"):
+        names.append("timm")
     found = installed_versions(names)
     # OpenCV's four builds are numbered alike, and a server has no screen.
     for number in installed_versions(_OPENCV_BUILDS).values():
         found[_OPENCV_BUILDS[0]] = number
-    return [
-        f"{name}=={found[name].partition('+')[0]}" if name in found else name
-        for name in dict.fromkeys([*names, *found])
-    ]
+    pinned = {name: f"{name}=={number.partition('+')[0]}" for name, number in found.items()}
+    return [pinned.get(name, name) for name in dict.fromkeys([*names, *found])]

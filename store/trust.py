@@ -34,7 +34,7 @@ def remember(source: SourceFile) -> None:
 
 
 def recall(digest: str, name: str, neighbours: Mapping[str, str]) -> Iterator[SourceFile]:
-    """The file as it was, with its neighbours as they were: at each place where it was named, the latest first."""
+    """Yield the file and its neighbours as they were, at each place where it was named, the latest first."""
     code = _kept(_folder(), digest)
     if code is None or not _origins(digest):
         raise InputError(

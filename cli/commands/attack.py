@@ -38,7 +38,7 @@ def command(
     settings = options.attack_settings(param, steps=steps, step_size=step_size, restarts=restarts)
     request = AttackRequest(options.words(method) or None, budgets, settings, suite, target)
     header = ["attack", "budget", "success", "median distance"]
-    detector = inputs.detector(required=True) if request.names_adaptive else None
+    detector = inputs.detector() if request.names_adaptive else None
     if detector:
         streams = attack_guarded(inputs.model, detector, inputs.dataset, request, step)
         header.append("wrong and unflagged (report part)")

@@ -72,17 +72,11 @@ def command(
     title = "Handwritten digits: a plain and a hardened model"
     (page,) = step("report", *shown, "--out", str(out), "--title", title)["outputs"]
 
-    metrics = {
-        f"{name}/{key}": value for name, record in evaluations.items() for key, value in record["metrics"].items()
-    }
-    outputs = [path for record in evaluations.values() for path in record["outputs"]]
-    record = {
-        "command": "demo",
-        "run_id": None,
-        "outputs": [*outputs, page],
-        "artifacts": evaluations["hardened"]["artifacts"],
-    }
-    table = _comparison({name: record["metrics"] for name, record in evaluations.items()})
+    by_model = {name: record["metrics"] for name, record in evaluations.items()}
+    metrics = {f"{name}/{key}": value for name, own in by_model.items() for key, value in own.items()}
+    outputs = [*(path for record in evaluations.values() for path in record["outputs"]), page]
+    record = {"command": "demo", "run_id": None, "outputs": outputs, "artifacts": evaluations["hardened"]["artifacts"]}
+    table = _comparison(by_model)
     if (as_json or not sys.stdout.isatty()) and not quiet:
         terminal.show([table], terminal.stderr)
     metrics["seconds"] = round(time.perf_counter() - started, 3)

@@ -73,8 +73,7 @@ def command(
     if pixel_range and not images and "pixel_range" not in step.asked.from_file:
         raise InputError("--pixel-range goes with --images. A dataset keeps the one that import-data was given.")
     gates = Gates(max_flagged_rate=max_flagged_rate)
-    detector = step.inputs.detector(required=True)
-    assert detector is not None
+    detector = step.inputs.detector()
     subjects = _subjects(step, images, detector.shape, options.pixel_range(pixel_range))
     step.name_run(f"{', '.join(subjects)} with {detector.fitted.method.name}")
     for subject in subjects.values():
@@ -129,10 +128,10 @@ def _subjects(
         return getattr(dataset.splits["test"].images, "names", ()) if dataset else ()
 
     def of_dataset(dataset: "Dataset") -> _Subject:
-        bare = dataset.from_files and not dataset.classes
-        images = (
-            framed_images(card.told(input_size=tuple(shape)), dataset) if bare else images_for(inputs.model, dataset)
-        )
+        if dataset.from_files and not dataset.classes:
+            images = framed_images(card.told(input_size=tuple(shape)), dataset)
+        else:
+            images = images_for(inputs.model, dataset)
         return _Subject(sample(images), names_in(dataset), {}, dataset.splits["test"].skipped)
 
     if path is not None:

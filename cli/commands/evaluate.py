@@ -56,7 +56,8 @@ def command(
     asks_adaptive = adaptive_limit and "adaptive_limit" not in step.asked.from_file
     if (max_undetected_rate is not None or asks_adaptive) and not inputs.resolver.given("detector"):
         raise InputError("--max-undetected-rate and --adaptive-limit need a detector. Give one with --detector.")
-    detector, model, dataset = inputs.detector(required=False), inputs.model, inputs.dataset
+    detector = inputs.detector() if inputs.resolver.given("detector") else None
+    model, dataset = inputs.model, inputs.dataset
     names, budgets = options.words(attack) or None, Budgets(options.numbers(eps), norm, quantize)
     rows = _read_rows(indices) if indices else None
     request = EvaluationRequest(names, budgets, settings, suite, sets=inputs.sets(), gates=gates, rows=rows)

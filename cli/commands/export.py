@@ -11,7 +11,7 @@ from traso.cli.framework.options import option
 from traso.disk import check_writable
 from traso.errors import InputError, look_up
 
-# What each format is of.
+# The kind of artifact that each format is of.
 _KINDS = {
     "safetensors": "model",
     "state-dict": "model",

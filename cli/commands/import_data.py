@@ -40,15 +40,8 @@ def command(
     from traso.store.kinds.dataset import stored_size, write_dataset
 
     step.name_run(Path(source).name)
-    hints = Hints(
-        labels,
-        images,
-        label_column,
-        step.asked.skips_broken,
-        split_column,
-        options.pixel_range(pixel_range),
-        exact_classes,
-    )
+    skip, levels = step.asked.skips_broken, options.pixel_range(pixel_range)
+    hints = Hints(labels, images, label_column, skip, split_column, levels, exact_classes)
     dataset = read_dataset(source, step.progress, hints)
     step.reserve(stored_size(dataset))
     with step.output("dataset") as writer:

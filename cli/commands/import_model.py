@@ -22,10 +22,6 @@ _ORDER = "How classes that are no names of the model stand for its outputs: inde
 _WEIGHTS, _IMAGES = "Weights and classes", "Preprocessing"
 
 
-def _switch(name: str, help_text: str) -> Any:
-    return option(help_text, _IMAGES, name=f"--{name}/--no-{name}", show_default=False)
-
-
 @step_command("import-model", writes="model")
 def command(
     step: Step,
@@ -54,9 +50,9 @@ def command(
     ] = None,
     crop: Annotated[str | None, option("And then cut to this, from the centre.", _IMAGES, "N|H,W")] = None,
     interpolation: Annotated[str | None, option("bilinear, bicubic, lanczos or nearest.", _IMAGES, "NAME")] = None,
-    bgr: Annotated[bool | None, _switch("bgr", "It takes blue, green, red, as from OpenCV.")] = None,
-    exif: Annotated[bool | None, _switch("exif", "Files are turned upright by their tag, as by default.")] = None,
-    resize_all: Annotated[bool | None, _switch("resize-all", "Images of the crop's own size are resized too.")] = None,
+    bgr: Annotated[bool | None, option("It takes blue, green, red, as from OpenCV.", _IMAGES)] = None,
+    exif: Annotated[bool | None, option("Files are turned upright by their tag, as by default.", _IMAGES)] = None,
+    resize_all: Annotated[bool | None, option("Images of the crop's own size are resized too.", _IMAGES)] = None,
 ) -> Outcome:
     """Put a model and its preprocessing in the store.
 

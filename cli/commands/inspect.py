@@ -20,7 +20,7 @@ def command(
     Example: traso inspect model-3f9c12
     """
     from traso.cli.framework.housekeeping import tidy_store
-    from traso.store.hdf5.artifact import name_of
+    from traso.store.hdf5.artifact import JSON_ATTRIBUTES, name_of
     from traso.store.hdf5.digest import flattened
     from traso.store.workspace.catalog import Store
 
@@ -28,12 +28,7 @@ def command(
     found = Store(store).get(artifact)
     arrays = {name: {"shape": array.shape, "dtype": str(array.dtype)} for name, array in found.arrays.items()}
     facts = {"kind": found.kind, "digest": found.digest, "path": str(found.path), "run_id": found.run_id or None}
-    parts = {
-        "inputs": found.inputs,
-        "settings": found.settings,
-        "results": found.results,
-        "provenance": found.provenance,
-    }
+    parts = {key: getattr(found, key) for key in JSON_ATTRIBUTES}
     inputs = [[kind, name_of(kind, digest)] for kind, digests in found.inputs.items() for digest in digests]
     listed = [[name, array["shape"], array["dtype"]] for name, array in list(arrays.items())[:_MOST_ARRAYS]]
     more = f"And {len(arrays) - len(listed)} more; --json lists them." if len(arrays) > len(listed) else ""

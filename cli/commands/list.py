@@ -28,17 +28,11 @@ def command(
 
         tidy_store(Store(store))
         artifacts = Store(store).newest_first(kind and check_choice(kind, KINDS, "kind"))
-    entries = [
-        {
-            "name": a.name,
-            "kind": a.kind,
-            "digest": a.digest,
-            "path": str(a.path),
-            "created": a.provenance.get("created"),
-            "summary": summary_of(a),
-        }
-        for a in artifacts
-    ]
-    rows = [[entry["name"], str(entry["created"])[:16].replace("T", " "), entry["summary"]] for entry in entries]
+    entries, rows = [], []
+    for artifact in artifacts:
+        created, summary = artifact.provenance.get("created"), summary_of(artifact)
+        facts = {"name": artifact.name, "kind": artifact.kind, "digest": artifact.digest, "path": str(artifact.path)}
+        entries.append({**facts, "created": created, "summary": summary})
+        rows.append([artifact.name, str(created)[:16].replace("T", " "), summary])
     table = terminal.Table(f"{len(rows)} artifacts in {store}", ["name", "made (UTC)", ""], rows)
     pipe.emit({"command": "list", "entries": entries}, [table], as_json=as_json)

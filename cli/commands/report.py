@@ -13,7 +13,7 @@ from traso.cli.output.text_files import check_unedited, note_written, write_text
 from traso.errors import InputError, check_choice
 
 if TYPE_CHECKING:
-    from traso.store.hdf5.artifact import Artifact
+    from traso.store.hdf5 import Artifact
 
 _OUT = "A .html file, or the tables alone as .md, .csv or .tex. Can be repeated. By default report.html."
 _UPLOAD = "Give a tracking server the whole page, with your images and paths."
@@ -52,12 +52,12 @@ def command(
         if form and not tables:
             raise InputError(f"These artifacts give no table for {path}. Give an evaluation or an adversarial set.")
         with step.file(path) as draft:
-            write_text(draft, form.write(tables) if form else composed().html())
+            write_text(draft, form.write(tables) if form else page.html(composed()))
             note_written(draft, step.store.root)
         if form or upload or not step.tracker.is_remote:
             step.tracker.log_file(path)
         else:
-            step.tracker.log_text(path.name, lambda: composed().for_server().html())
+            step.tracker.log_text(path.name, lambda: page.html(page.for_server(composed())))
     return Outcome({"artifacts": len(found.artifacts), "tables": len(tables)}, list(map(formats.for_terminal, tables)))
 
 

@@ -44,14 +44,10 @@ def command(
     if plot:
         with step.file(plot) as draft, styled():
             draw_sweep({str(name): own for name, own in found.items()}).savefig(draft, format=plot.suffix[1:].lower())
-    rows = [
-        [
-            name,
-            *(f"{own.auc(family).value:.2f}" for family in families),
-            *(f"{own.mean_auc(r):.2f}" for r in sweeping.RULES),
-        ]
-        for name, own in found.items()
-    ]
+    rows = []
+    for name, own in found.items():
+        areas = [own.auc(family).value for family in families] + [own.mean_auc(rule) for rule in sweeping.RULES]
+        rows.append([name, *(f"{area:.2f}" for area in areas)])
     caption = (
         "The lower threshold is fixed at 2.5% of the fit part, and the upper one is swept. Single has no lower "
         "threshold. Two-sided ranks a distance in its nearer tail. To choose, use `traso calibrate`."

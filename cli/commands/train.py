@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 _MODEL, _PARTS, _RECIPE, _SEARCH = "Model", "Method", "Recipe", options.SEARCH
 _METHODS = "traso, standard, pgd-at, pgd-at-linear, trades, mart, fat, gairat, mail, rift or n-fgsm."
+_NEW_HEAD = "Replace a given model's last layer. By default, for other classes."
 _SIZED = "By default sized to the run."
 # The options that go to the step as they are.
 _SETTINGS = (
@@ -33,12 +34,7 @@ def command(
         str | None, option("A new model: any name that import-model takes. By default by image size.", _MODEL)
     ] = None,
     input_size: Annotated[str | None, option("Of a new model. By default the data's.", _MODEL, "C,H,W")] = None,
-    new_head: Annotated[
-        bool | None,
-        option(
-            "Replace a given model's last layer. By default, for other classes.", _MODEL, name="--new-head/--keep-head"
-        ),
-    ] = None,
+    new_head: Annotated[bool | None, option(_NEW_HEAD, _MODEL, name="--new-head/--keep-head")] = None,
     method: Annotated[str, option(_METHODS, _PARTS)] = "traso",
     checkpoint: Annotated[
         str, option("The weights to pass on: sum, adv, final or early; for standard also clean.", _MODEL)
@@ -64,24 +60,17 @@ def command(
     ] = None,
     param: Annotated[list[str] | None, option("A setting of the loss: beta=3.", _PARTS, "KEY=VALUE")] = None,
     attack_schedule: Annotated[str | None, option("fixed, linear or adaptive.", _PARTS)] = None,
-    weight_averaging: Annotated[
-        bool | None, option("Keep a moving average.", _PARTS, name="--weight-averaging/--no-weight-averaging")
-    ] = None,
+    weight_averaging: Annotated[bool | None, option("Keep a moving average.", _PARTS)] = None,
     awp: Annotated[float | None, number_option("Adversarial weight perturbation, such as 0.005.", _PARTS)] = None,
     label_smoothing: Annotated[float | None, number_option("Such as 0.1.", _PARTS)] = None,
     warm_up: Annotated[float | None, number_option("The share of the run over which the attack grows.", _PARTS)] = None,
-    balance: Annotated[
-        bool | None,
-        option("Rare classes count as much as common ones. On by default.", _PARTS, name="--balance/--no-balance"),
-    ] = None,
+    balance: Annotated[bool | None, option("Rare classes count as much as common ones. On by default.", _PARTS)] = None,
     epochs: Annotated[int | None, option("30 by default.", _RECIPE)] = None,
     lr: Annotated[float | None, number_option("The peak rate: the method's, or a tenth to fine-tune.", _RECIPE)] = None,
     schedule: Annotated[str | None, option("cosine, one-cycle, lr1, lr2 or triangle.", _RECIPE)] = None,
     weight_decay: Annotated[float | None, number_option("By default the method's.", _RECIPE)] = None,
     augment: Annotated[bool, option("Random shifts and flips.", _RECIPE)] = True,
-    flips: Annotated[
-        bool | None, option("By default, where mirroring keeps the classes.", _RECIPE, name="--flips/--no-flips")
-    ] = None,
+    flips: Annotated[bool | None, option("By default, where mirroring keeps the classes.", _RECIPE)] = None,
     search_every: Annotated[int | None, option("Epochs between searches. By default 15% of the run.", _SEARCH)] = None,
     population: Annotated[int | None, option(f"Strategies in a generation. {_SIZED}", _SEARCH)] = None,
     generations: Annotated[int | None, option(f"Generations after the first. {_SIZED}", _SEARCH)] = None,
@@ -89,10 +78,7 @@ def command(
     tolerance: Annotated[
         float | None, number_option("Stop when the best fitness moves less. 1e-4 in the paper.", _SEARCH)
     ] = None,
-    early_stop: Annotated[
-        bool | None,
-        option("Without it, keep the early checkpoint and train on.", _SEARCH, name="--early-stop/--no-early-stop"),
-    ] = None,
+    early_stop: Annotated[bool | None, option("Without it, keep the early checkpoint and train on.", _SEARCH)] = None,
     engine: options.Engine = "pymoo",
     fitness_weights: options.FitnessWeights = None,
     eps_floor: options.EpsFloor = None,
@@ -172,6 +158,5 @@ def _checkpoint_table(checkpoints: "Checkpoints", chosen: str, budget: str, fini
         elif not kept.scores["val/reliable"]:
             robust = f"{robust}, unreliable"
         rows.append([f"{name} (passed on)" if name == chosen else name, kept.epoch, clean, pgd, robust])
-    return Table(
-        f"Checkpoints, on validation images at {budget}", ["", "epoch", "clean", "PGD-10", "final attack"], rows
-    )
+    header = ["", "epoch", "clean", "PGD-10", "final attack"]
+    return Table(f"Checkpoints, on validation images at {budget}", header, rows)

@@ -20,7 +20,7 @@ _LEAST_DISTANCE = 1e-30
 
 
 def draw_scores(clean: Tensor, attacks: Mapping[str, Tensor], thresholds: Thresholds, *, is_kl: bool) -> Figure:
-    """Histograms with the thresholds, and beside them the ROC curves."""
+    """Draw histograms with the thresholds, and beside them the ROC curves."""
     attacks = dict([(name, scores) for name, scores in attacks.items() if len(scores)][:_CURVES])
     figure, each = panels(2, 3.2, width_ratios=(2, 1)) if attacks else panels(1, 2.6)
     cuts = [cut for cut in (thresholds.lower, thresholds.upper) if np.isfinite(cut)]
@@ -33,9 +33,8 @@ def draw_scores(clean: Tensor, attacks: Mapping[str, Tensor], thresholds: Thresh
     each[0].stairs(shares[0], edges, fill=True, color=CLEAN, label=f"clean ({len(clean):,})")
     for (name, scores), own in zip(attacks.items(), shares[1:], strict=True):
         area = AUROC.of(thresholds.suspicion(clean), thresholds.suspicion(scores))
-        line = each[0].stairs(
-            own, edges, linewidth=1.5, label=f"{label(name, 26)} ({len(scores):,}), AUC {area.value:.2f}"
-        )
+        title = f"{label(name, 26)} ({len(scores):,}), AUC {area.value:.2f}"
+        line = each[0].stairs(own, edges, linewidth=1.5, label=title)
         each[1].plot(*roc_curve(*map(thresholds.suspicion, (clean, scores))).T, color=line.get_edgecolor())
     for cut in np.clip(cuts, low, high):
         each[0].axvline(cut, color="black", linestyle="--", linewidth=1)
@@ -53,7 +52,7 @@ def draw_scores(clean: Tensor, attacks: Mapping[str, Tensor], thresholds: Thresh
 
 
 def draw_sweep(found: Mapping[str, Distances]) -> Figure:
-    """A panel for each attack family, with the curves of the best transformations."""
+    """Draw a panel for each attack family, with the curves of the best transformations."""
     areas = {name: distances.mean_auc() for name, distances in found.items()}
     best = sorted(found, key=areas.__getitem__, reverse=True)[:_CURVES]
     families = list(found[best[0]].families)[:_CURVES]

@@ -4,9 +4,10 @@ from matplotlib.figure import Figure
 
 from traso.cli.figures import detection, robustness, training
 from traso.data.labels import are_names
+from traso.detect.detectors.methods import OF_ONE_TRANSFORM
 from traso.detect.evaluation.performance import in_report
-from traso.store.hdf5.artifact import Artifact
-from traso.store.kinds.detector import read_thresholds
+from traso.store.hdf5 import Artifact
+from traso.store.kinds.detector import read_fit_scores, read_thresholds
 from traso.store.kinds.evaluation import read_evaluation
 from traso.store.kinds.model import read_history
 from traso.store.kinds.strategy import read_searches
@@ -14,7 +15,6 @@ from traso.store.kinds.sweep import read_sweep
 from traso.store.workspace.catalog import Store
 from traso.threats import STANDARD
 
-_OF_KL = ("dual", "single")
 _FEWEST_POINTS = 10
 
 
@@ -61,10 +61,9 @@ def _of_training(model: Artifact) -> dict[str, Figure]:
 
 
 def _of_detector(detector: Artifact) -> Figure:
-    names = detector.texts("fit/sets") if "fit/sets" in detector.arrays else []
-    attacks = {name: detector.tensor(f"fit/distance/{n}") for n, name in enumerate(names) if name != "clean"}
-    thresholds = read_thresholds(detector)
-    return detection.draw_scores(thresholds.reference, attacks, thresholds, is_kl=detector.settings["method"] in _OF_KL)
+    attacks = {name: scores for name, scores in read_fit_scores(detector).items() if name != "clean"}
+    thresholds, is_kl = read_thresholds(detector), detector.settings["method"] in OF_ONE_TRANSFORM
+    return detection.draw_scores(thresholds.reference, attacks, thresholds, is_kl=is_kl)
 
 
 def _of_evaluation(evaluation: Artifact, store: Store) -> dict[str, Figure]:
@@ -78,6 +77,6 @@ def _of_evaluation(evaluation: Artifact, store: Store) -> dict[str, Figure]:
             if column.scores is not None
         }
         if report.any():
-            thresholds, is_kl = read_thresholds(detector), detector.settings["method"] in _OF_KL
+            thresholds, is_kl = read_thresholds(detector), detector.settings["method"] in OF_ONE_TRANSFORM
             figures["scores"] = detection.draw_scores(result.scores[report], attacks, thresholds, is_kl=is_kl)
     return figures

@@ -16,7 +16,7 @@ Estimate = tuple[float, float, float]  # a value, and the two ends of its bar
 
 
 def draw_trade_off(points: Mapping[str, tuple[Estimate, Estimate]], budget: str) -> Figure:
-    """Each model's clean and robust accuracy."""
+    """Draw each model's clean and robust accuracy."""
     figure, (panel,) = panels(1, 3.4)
     for number, (name, (clean, robust)) in enumerate(points.items()):
         across, up = (np.abs(np.array([[low], [high]]) - value) for value, low, high in (clean, robust))
@@ -50,16 +50,12 @@ def draw_by_class(result: Evaluation, classes: Sequence[str]) -> Figure:
     names = [label(classes[each], 22) if each < len(classes) else str(each) for each in shown]
     slanted = sum(map(len, names)) > 80
     figure, (panel,) = panels(1, 3.3 if slanted else 2.6)
-    panel.bar(range(len(shown)), [clean[each].value or 0 for each in shown], 0.7, color=CLEAN, label="clean")
+    places = range(len(shown))
+    panel.bar(places, [clean[each].value or 0 for each in shown], 0.7, color=CLEAN, label="clean")
     if result.columns:
-        panel.bar(
-            range(len(shown)),
-            [robust[each].value or 0 for each in shown],
-            0.7,
-            label=f"at {result.budget}",
-            color=COLOURS[0],
-        )
-    panel.set_xticks(range(len(shown)), names, rotation=35 if slanted else 0, ha="right" if slanted else "center")
+        heights = [robust[each].value or 0 for each in shown]
+        panel.bar(places, heights, 0.7, color=COLOURS[0], label=f"at {result.budget}")
+    panel.set_xticks(places, names, rotation=35 if slanted else 0, ha="right" if slanted else "center")
     panel.set(ylabel="accuracy", ylim=(0, 1.02))
     panel.set_xlabel("class" if len(shown) == len(robust) else f"the weakest {len(shown)} of {len(robust)} classes")
     panel.grid(axis="x", visible=False)

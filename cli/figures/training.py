@@ -24,9 +24,8 @@ def draw_curves(history: Mapping[str, Array], checkpoints: Mapping[str, int], ch
     for number, epoch in enumerate(sorted(set(checkpoints.values()))):
         names = [f"{name} (passed on)" if name == chosen else name for name, own in checkpoints.items() if own == epoch]
         style = "-" if checkpoints.get(chosen) == epoch else (":", "--", "-.")[number % 3]
-        accuracy.axvline(
-            epoch, color=GREY, linestyle=style, linewidth=1, label=label(f"epoch {epoch}: {', '.join(names)}")
-        )
+        title = label(f"epoch {epoch}: {', '.join(names)}")
+        accuracy.axvline(epoch, color=GREY, linestyle=style, linewidth=1, label=title)
     accuracy.set(title="Validation accuracy", xlabel="epoch", ylim=(0, 1.02))
     loss.plot(history["epoch"], history["train/loss"], marker=marker, color=COLOURS[2])
     loss.set(title="Training loss", xlabel="epoch")
@@ -38,7 +37,7 @@ def draw_curves(history: Mapping[str, Array], checkpoints: Mapping[str, int], ch
 
 
 def draw_strategy(history: Mapping[str, Array], norm: str) -> Figure:
-    """The attack that each epoch trained on."""
+    """Draw the attack that each epoch trained on."""
     figure, each = panels(3, 2.3)
     scale, unit = (255, ", in 255ths") if THREATS[norm].takes_signs else (1, "")
     edges = np.append(history["epoch"], history["epoch"][-1] + 1) - 0.5
@@ -79,12 +78,8 @@ def draw_features(features: Mapping[int, Array], labels: Array, classes: Sequenc
         rows = np.nan_to_num(rows.astype(np.float32)) + np.random.default_rng(0).normal(0, 1e-6, rows.shape)
         points = TSNE(perplexity=min(30, (len(rows) - 1) / 3), init="random", random_state=0).fit_transform(rows)
         for own in np.unique(labels)[: len(COLOURS)]:
-            panel.scatter(
-                x=points[labels == own, 0],
-                y=points[labels == own, 1],
-                s=12,
-                label=label(classes[own], 22) if 0 <= own < len(classes) else own,
-            )
+            name = label(classes[own], 22) if 0 <= own < len(classes) else own
+            panel.scatter(points[labels == own, 0], points[labels == own, 1], s=12, label=name)
         panel.set(title=f"After epoch {epoch}", xticks=[], yticks=[])
         panel.spines[:].set(visible=True, color="#d0d5dd")
     legend_beside(figure, each[0], "true class")

@@ -24,7 +24,7 @@ def existing_store(root: Path) -> Store:
 
 @contextmanager
 def tracking(root: Path) -> Iterator[tuple[Store, Tracker, Workspace]]:
-    """The store, tidied, and a tracker that has not connected yet."""
+    """Tidy the store, and yield it with a tracker that has not connected yet."""
     tidy_store(store := existing_store(root))
     with Workspace(store.root) as workspace:
         yield store, Tracker(store.root, workspace.draft), workspace

@@ -21,8 +21,7 @@ from traso.models.building import assemble, describe
 from traso.models.classifier import Classifier
 from traso.models.pairing import framed_images, images_for
 from traso.store import trust
-from traso.store.hdf5.artifact import Artifact
-from traso.store.hdf5.writer import Writer
+from traso.store.hdf5 import Artifact, Writer
 from traso.store.kinds.adversarial import read_adversarial, starts_from
 from traso.store.kinds.dataset import read_dataset, stored_size, write_dataset
 from traso.store.kinds.detector import check_guards, read_detector
@@ -86,7 +85,9 @@ class Inputs:
     def sets(self, *, of_dataset: bool = True) -> list[AdversarialSet]:
         artifacts = self.resolver.given("adversarial")
         sets = [read_adversarial(self.use(artifact), self.model_artifact) for artifact in artifacts]
-        for artifact, stored in zip(artifacts, sets, strict=True) if of_dataset else ():
+        if not of_dataset:
+            return sets
+        for artifact, stored in zip(artifacts, sets, strict=True):
             if artifact.inputs["dataset"] != [self.dataset_artifact.digest]:
                 raise InputError(f"{artifact.name} was made from other data. Leave --data out, or attack this data.")
             if stored.images.index[-1] >= len(self.dataset.splits["test"]):
@@ -100,9 +101,7 @@ class Inputs:
                 )
         return sets
 
-    def detector(self, *, required: bool) -> Detector | None:
-        if not required and not self.resolver.given("detector"):
-            return None
+    def detector(self) -> Detector:
         return read_detector(self.detector_artifact())
 
     def detector_artifact(self) -> Artifact:
@@ -131,9 +130,8 @@ class Inputs:
         (card, source), seed = describe(spec), self._asked.values["seed"]
         model, saved = assemble(card, source, None, seed), list[Artifact]()
         arguments = ["import-model", spec, "--seed", str(seed)]
-        save_model(
-            model, source, partial(self._writing, "model", [], saved, arguments=arguments, on_the_way=True), saved
-        )
+        writing = partial(self._writing, "model", [], saved, arguments=arguments, on_the_way=True)
+        save_model(model, source, writing, saved)
         return saved[0]
 
 
@@ -148,12 +146,8 @@ def _belong(model: Artifact, dataset: Artifact) -> bool:
         log.warning("Passed over: %s", error)
         return False
     # Bare indices fit any model of their size, which is no reason to guess one that learnt other classes.
-    if (
-        "dataset" in model.inputs
-        and images.classes
-        and not are_names(images.classes)
-        and classifier.card.classes != images.classes
-    ):
+    has_bare_indices = images.classes and not are_names(images.classes)
+    if has_bare_indices and "dataset" in model.inputs and classifier.card.classes != images.classes:
         return False
     try:
         images_for(classifier, images)

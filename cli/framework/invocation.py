@@ -18,7 +18,7 @@ class Invocation:
     writes: str | None  # the kind of its result
     values: Mapping[str, Any]
     arguments: list[str]  # that would ask for the same with no traso.toml
-    positional: list[str]
+    reads_pipe: bool
     from_file: set[str]  # the options that traso.toml set
     experiment: str | None
     tags: Mapping[str, str]
@@ -39,12 +39,8 @@ class Invocation:
                 elif value is not None:
                     arguments += [parameter.opts[0], _typed(value)]
         check_choice(values.get("on_error", "stop"), ("stop", "skip"), "--on-error")
-        words = [command, *positional, *arguments]
-        return cls(command, writes, values, words, positional, from_file, values["experiment"], _tags(values["tag"]))
-
-    @property
-    def reads_pipe(self) -> bool:
-        return "-" in self.positional
+        words, reads_pipe = [command, *positional, *arguments], "-" in positional
+        return cls(command, writes, values, words, reads_pipe, from_file, values["experiment"], _tags(values["tag"]))
 
     @property
     def skips_broken(self) -> bool:

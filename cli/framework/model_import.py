@@ -13,8 +13,7 @@ from torch import Tensor
 from traso.models.classifier import Classifier
 from traso.models.examination import examine_without_data
 from traso.store import trust
-from traso.store.hdf5.artifact import Artifact
-from traso.store.hdf5.writer import Writer
+from traso.store.hdf5 import Artifact, Writer
 from traso.store.kinds.examinations import examination_in
 from traso.store.kinds.model import write_model
 from traso.usercode import SourceFile
@@ -45,7 +44,7 @@ def save_model(
 
 
 def import_command(model: Artifact, facts: Mapping[str, Any]) -> str:
-    """The command that says these things of a model."""
+    """Write the command that states these facts about a model."""
     words = ["traso", "import-model", str(model.path)]
     for key, value in facts.items():
         option, values = key.replace("_", "-"), value if isinstance(value, tuple) else (value,)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from traso.errors import InputError
-from traso.store.hdf5.artifact import Artifact
+from traso.store.hdf5 import Artifact
 from traso.store.workspace.catalog import Store
 
 log = logging.getLogger(__name__)
@@ -22,6 +22,8 @@ _WITNESSES = ("detector", "adversarial", "model", "strategy")
 
 
 class Resolver:
+    """Finds a step's inputs. `named` has an entry, perhaps empty, for each kind that the command takes."""
+
     def __init__(
         self,
         store: Store,
@@ -29,7 +31,6 @@ class Resolver:
         piped: Mapping[str, list[Path]],
         importers: Mapping[str, Callable[[str], Artifact]],
     ) -> None:
-        """`named` has an entry, perhaps empty, for each kind that the command takes."""
         self._store, self._named, self._importers = store, named, importers
         self.piped = [Artifact.open(path) for paths in piped.values() for path in paths]
         self._known: dict[str, list[Artifact]] = {}

@@ -20,7 +20,7 @@ class ResumableEpochs:
     """Goes on from the snapshot of the same job, and keeps one after each epoch."""
 
     def __init__(self, step: Step, sources: Sequence[str], *, fine_tuning: bool) -> None:
-        """`sources` are the fingerprints of the files that build a new model."""
+        # `sources` are the fingerprints of the files that build a new model.
         self._step, self._sources, self._fine_tuning = step, sources, fine_tuning
 
     def __call__(self, training: Training | Rift, recipe: Recipe, model: Classifier) -> None:

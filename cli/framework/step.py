@@ -17,8 +17,8 @@ from traso.callbacks import Journal, Progress
 from traso.cli.framework.inputs import Inputs
 from traso.cli.framework.invocation import Invocation
 from traso.cli.framework.model_import import import_command
-from traso.cli.framework.run_record import log_outputs
 from traso.cli.framework.startup import importing
+from traso.cli.framework.syncing import log_outputs
 from traso.cli.output.naming import labelled_path, model_name
 from traso.data.images import Images
 from traso.disk import check_space, check_writable
@@ -28,8 +28,7 @@ from traso.models.outputs import Reading
 from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.team import Team
 from traso.steps.context import Context
-from traso.store.hdf5.artifact import Artifact
-from traso.store.hdf5.writer import Writer
+from traso.store.hdf5 import Artifact, Writer
 from traso.store.kinds.examinations import keep_examination
 from traso.store.tracking.tracker import Tracker
 from traso.store.versions import installed_versions
@@ -92,12 +91,10 @@ class Step(Context):
 
     def name_run(self, detail: str) -> None:
         """Name the run by its command, its model and this. MLflow's table shows only the start."""
-        models = [
-            " ".join(model_name(artifact).split(", ")[::-1])
-            for artifact in self.inputs.used
-            if artifact.kind == "model"
-        ]
-        self._title = " ".join([self.asked.command, *(f"{name}:" for name in models if len(models) == 1), detail])
+        models = [artifact for artifact in self.inputs.used if artifact.kind == "model"]
+        if len(models) == 1:
+            detail = f"{' '.join(reversed(model_name(models[0]).split(', ')))}: {detail}"
+        self._title = f"{self.asked.command} {detail}"
         self.tracker.rename(self._title)
 
     def reserve(self, result: int, meanwhile: int = 0) -> None:

@@ -11,7 +11,7 @@ from traso.data.images import Images
 from traso.detect.calibration.calibrator import Calibration
 from traso.detect.detectors.methods import DetectionMethod
 from traso.errors import InputError
-from traso.store.hdf5.artifact import Artifact
+from traso.store.hdf5 import Artifact
 from traso.store.hdf5.digest import to_json
 from traso.store.kinds.detector import read_calibration
 

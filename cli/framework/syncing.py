@@ -1,22 +1,42 @@
-"""MLflow's runs, made from artifacts alone."""
+"""What MLflow learns from a step's artifacts, as the step ends or later through `traso sync`."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from typing import Any
 
 from traso.callbacks import Progress
-from traso.cli.framework.run_record import log_outputs
+from traso.cli.framework.startup import importing
 from traso.errors import InputError
-from traso.store.hdf5.artifact import Artifact
+from traso.store.hdf5 import Artifact
 from traso.store.tracking.tracker import OUTPUTS_TAG, STEP_TAG, DeletedExperimentError, Tracker
 from traso.store.workspace.catalog import Store
 from traso.store.workspace.endings import endings
 from traso.store.workspace.scratch import Workspace
 
 log = logging.getLogger(__name__)
+
+
+def log_outputs(tracker: Tracker, outputs: Sequence[Artifact], store: Store) -> None:
+    if not tracker.run_id:
+        return
+    for artifact in outputs:
+        label = artifact.provenance.get("label") if len(outputs) > 1 else None
+        tracker.log_parameters({"-".join(filter(None, [artifact.kind, label])): artifact.settings})
+        artifact.spec.log(tracker, artifact, len(outputs) == 1)
+        if artifact.spec.has_figures(artifact):
+            tracker.log_figures(partial(_figures, artifact, store))
+
+
+def _figures(artifact: Artifact, store: Store) -> Iterator[tuple[str, Any]]:
+    with importing():
+        from traso.cli.figures.of_artifacts import figures_of
+        from traso.cli.figures.style import styled
+
+    with styled():
+        yield from figures_of(artifact, store).items()
 
 
 def sync_store(
@@ -33,9 +53,8 @@ def sync_store(
         progress("syncing", number, len(steps))
         last, made = outputs[-1], outputs[-1].provenance
         run = begun.get(last.run_id) or begun.get(last.step)
-        if store.is_at_work(last.step) or (
-            run and (OUTPUTS_TAG in run.data.tags or run.info.lifecycle_stage != "active")
-        ):
+        is_settled = run and (OUTPUTS_TAG in run.data.tags or run.info.lifecycle_stage != "active")
+        if is_settled or store.is_at_work(last.step):
             continue
         status = run.info.status if run and run.info.status != "RUNNING" else ended.get(last.step, "FINISHED")
         try:
@@ -55,7 +74,7 @@ def sync_store(
 
 
 def _steps(store: Store) -> list[list[Artifact]]:
-    """The results of each step, oldest first. What a step imported on its way is an input, and no result."""
+    """List the results of each step, oldest first. What it imported on its way is an input, and no result."""
     steps: dict[str, list[Artifact]] = {}
     for artifact in sorted(store.newest_first(), key=lambda artifact: artifact.provenance.get("created", "")):
         if not artifact.provenance.get("on_the_way"):
@@ -69,9 +88,8 @@ def _begin(
     for artifact in outputs:
         artifact.verify()
     step, made = outputs[-1].step, outputs[-1].provenance
-    workspace.open_run(
-        run.info.experiment_id if run else _connect(tracker, made.get("experiment"), experiment), step, status
-    )
+    experiment_id = run.info.experiment_id if run else _connect(tracker, made.get("experiment"), experiment)
+    workspace.open_run(experiment_id, step, status)
     if run:
         tracker.go_on_with(run)
     else:

@@ -57,10 +57,7 @@ def export_guard(step: Step, out: Path, form: str) -> Outcome:
     check_space((out, 2 * sum(artifact.path.stat().st_size for artifact in (model, detector))))
     with step.file(out) as draft:
         guard, files = save_for_serving(draft, model, detector, step.workspace.draft())
-    rows: list[list[object]] = [
-        ["detector", guard.detector.fitted],
-        ["false positives", f"at most {guard.fpr_bound:.2%}"],
-    ]
+    rows = [("detector", guard.detector.fitted), ("false positives", f"at most {guard.fpr_bound:.2%}")]
     if files:
         log.warning("The export holds these files of yours, which it needs in order to answer: %s.", ", ".join(files))
     caption = "Serve it with: mlflow models serve --env-manager local --model-uri FOLDER"
@@ -78,25 +75,21 @@ def export_set(step: Step, out: Path, form: str) -> Outcome:
     before = {key: given[0].tensor(key)[rows] for key in (*_VERDICTS, "targets") if key in given[0].arrays}
     check_space((out, len(stored.images) * int(np.prod(stored.images.shape)) * (4 if form == "npz" else 1)))
     with step.file(out) as draft:
-        after = (
-            _write_npz(step, draft, stored.images, before)
-            if form == "npz"
-            else _write_pngs(step, draft, stored, before)
-        )
+        write = _write_npz if form == "npz" else _write_pngs
+        after = write(step, draft, stored, before)
     rates = [Rate.of(verdicts["success"][verdicts["attempted"]]) for verdicts in (before, after)]
     metrics = {"n": len(stored.images), "successes": rates[1].count, "success_rate": rates[1].value}
-    table = Table(
-        f"{stored.name}, {stored.budget}", ["", "success"], [["as stored", rates[0]], ["as written", rates[1]]]
-    )
-    if rates[1].count < rates[0].count:
-        table = replace(table, caption="Rounding to 8 bits undid some. `traso attack --quantize` makes ones that last.")
+    caption = "Rounding to 8 bits undid some. `traso attack --quantize` makes ones that last."
+    shown, undone = [["as stored", rates[0]], ["as written", rates[1]]], rates[1].count < rates[0].count
+    table = Table(f"{stored.name}, {stored.budget}", ["", "success"], shown, caption if undone else "")
     return Outcome(metrics, [table])
 
 
-def _write_npz(step: Step, path: Path, images: Images, verdicts: Arrays) -> Arrays:
+def _write_npz(step: Step, path: Path, stored: AdversarialSet, verdicts: Arrays) -> Arrays:
     """Stream a set into a .npz file. np.savez would need all the images in memory."""
-    np.savez(file := path.open("wb"), **{key.replace("targets", "aims"): own for key, own in verdicts.items()})  # type: ignore[arg-type]
-    file.close()
+    images = stored.images
+    with path.open("wb") as file:
+        np.savez(file, **{key.replace("targets", "aims"): own for key, own in verdicts.items()})  # type: ignore[arg-type]
     with zipfile.ZipFile(path, "a") as archive, archive.open("images.npy", "w", force_zip64=True) as member:
         header = {"descr": "<f4", "fortran_order": False, "shape": (len(images), *images.shape)}
         np.lib.format.write_array_header_1_0(member, header)
@@ -112,22 +105,16 @@ def _write_pngs(step: Step, folder: Path, stored: AdversarialSet, before: Arrays
     clean = images_for(step.inputs.model, step.inputs.dataset).at_rows(stored.images.index)
     if len(clean) < len(stored.images) or clean.shape != stored.images.shape:
         raise InputError(f"{stored.name} is not of this model's test images. Attack them again.")
-    runtime, budget, after = (
-        step.runtime(step.inputs.model, clean),
-        replace(stored.budget, quantize=True),
-        Collected(len(clean)),
-    )
+    runtime, after = step.runtime(step.inputs.model, clean), Collected(len(clean))
+    budget = replace(stored.budget, quantize=True)
     (folder / "images").mkdir(parents=True)
     for source in _reporting(step, clean.blocks(runtime.block_size), len(clean)):
         block, rows = Block.of(runtime, source), torch.isin(stored.images.index, source.index)
         block.check_rounding(budget)
         examples = budget.project_and_round(stored.images[rows].read(runtime.device), block.images)
         found = block.judge(examples, before["targets"][rows].to(runtime.device) if "targets" in before else None)
-        found |= {
-            "distance": budget.distance(examples, block.images),
-            "labels": block.labels,
-            "source_index": source.index,
-        }
+        found["distance"] = budget.distance(examples, block.images)
+        found |= {"labels": block.labels, "source_index": source.index}
         after.add({key: found[key].cpu() for key in _VERDICTS})
         for row, pixels in zip(source.index.tolist(), as_bytes(examples.numpy(force=True)), strict=True):
             to_image(pixels).save(folder / _file_name(row))

@@ -11,7 +11,7 @@ from traso.sizes import format_size
 from traso.store.tracking.paths import file_names, without_folders
 
 if TYPE_CHECKING:
-    from traso.store.hdf5.artifact import Artifact
+    from traso.store.hdf5 import Artifact
 
 K = TypeVar("K", bound=Hashable)
 
@@ -26,7 +26,7 @@ def detector_name(detector: "Artifact") -> str:
 
 
 def summary_of(artifact: "Artifact") -> str:
-    """One line of the settings and results that its kind names."""
+    """Describe an artifact in one line, by the settings and results that its kind names."""
     from traso.store.hdf5.digest import flattened
 
     facts = dict(flattened(artifact.settings | artifact.results))
@@ -37,7 +37,7 @@ def summary_of(artifact: "Artifact") -> str:
 
 
 def labelled_path(out: Path, label: str) -> Path:
-    """Where one of a step's several results goes."""
+    """Name the file to which one of a step's several results goes."""
     return out.with_stem(out.stem + (re.sub(r"[^\w.-]", "-", f"-{label}") if label else ""))
 
 
@@ -63,6 +63,6 @@ def _short(key: str, value: Any) -> str:
         return f"{value:.2%}"
     if isinstance(value, float) and key.endswith(("eps", "step_size")) and "/" in format_size(value):
         return format_size(value)
-    return (
-        ("×" if key.endswith("size") else "+").join(map(str, value)) if isinstance(value, list) else plain(value).plain
-    )
+    if isinstance(value, list):
+        return ("×" if key.endswith("size") else "+").join(map(str, value))
+    return plain(value).plain

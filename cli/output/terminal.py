@@ -137,7 +137,8 @@ class _Bars:
     def _write_lines(self) -> None:
         """Write a line of progress by the clock, since one block of work can take minutes."""
         while not self._stopped.wait(_LOG_FILE_SECONDS):
-            for job, task in list(self._tasks.items())[-1:]:
+            if running := list(self._tasks.items()):
+                job, task = running[-1]
                 share, elapsed = task.percentage / 100, task.elapsed or 0
                 left = f", {timedelta(seconds=round(elapsed * (1 - share) / share))} left" if share else ""
                 say(f"{job}: {share:.0%} after {timedelta(seconds=round(elapsed))}{left}")

@@ -12,7 +12,7 @@ from traso.cli.report.measurements import AttackKey, Measurement, Scope, attack_
 from traso.cli.report.tables import Cell, Comparison, Row
 from traso.detect.evaluation.performance import in_report, performance
 from traso.rates import Rate
-from traso.store.hdf5.artifact import Artifact
+from traso.store.hdf5 import Artifact
 from traso.store.kinds.budgets import decode_budget
 from traso.store.kinds.detector import read_thresholds
 from traso.threats import in_order
@@ -54,11 +54,8 @@ def compare(found: Collection) -> list[Comparison]:
 def _table(kind: str, scope: Scope, sample: str, entries: Sequence[_Entry], found: Collection) -> Comparison:
     def alike_by(entry: _Entry) -> Hashable:
         """Make the key by which seeds are put together: only where they met the same attacks."""
-        return (
-            found.family(entry.model),
-            entry.detector and found.detector_family(entry.detector),
-            *sorted(entry.figures),
-        )
+        detector = entry.detector and found.detector_family(entry.detector)
+        return found.family(entry.model), detector, *sorted(entry.figures)
 
     rows = []
     for alike in _grouped(entries, alike_by).values():
@@ -109,16 +106,16 @@ def _detections(measured: Sequence[Measurement], found: Collection) -> list[_Ent
         figures: dict[str, Rate | float] = {tables.FALSE_ALARMS: done.fpr, tables.PROMISED: thresholds.fpr_bound}
         figures[tables.ACCEPTED] = done.accepted
         figures |= _lowest((f"{columns[int(n)][0]} caught", attack.tpr) for n, attack in done.attacks.items())
-        figures |= {tables.FOOLED: done.fooled, tables.SLIPPED: done.undetected} if columns else {}
+        figures |= {tables.FOOLED: done.fooled, tables.UNDETECTED: done.undetected} if columns else {}
         if samples := [rates for each in own if (rates := each.adaptive)]:
-            figures[tables.KNOWING], fooled = max(samples, key=lambda rates: (rates[0].total, rates[0].count))
+            figures[tables.ADAPTIVE], fooled = max(samples, key=lambda rates: (rates[0].total, rates[0].count))
             figures |= {tables.OF_SAMPLE: fooled} if columns else {}
         entry = _judged(_Entry(own[0].model, figures, detector), own)
         if any(each.hid_from_adaptive for each in own):
             entry.doubts.append(_HIDDEN)
         # The same detector calibrated again is no further seed of the model.
         key = entry.model, found.detector_family(detector)
-        entries[key] = max(entry, entries.get(key, entry), key=lambda e: (not e.is_weak, tables.KNOWING in e.figures))
+        entries[key] = max(entry, entries.get(key, entry), key=lambda e: (not e.is_weak, tables.ADAPTIVE in e.figures))
     return list(entries.values())
 
 
@@ -130,11 +127,10 @@ def _judged(entry: _Entry, measured: Sequence[Measurement]) -> _Entry:
 
 
 def _lowest(rates: Iterable[tuple[str, Rate]]) -> dict[str, Rate]:
-    by_name = _grouped(rates, lambda pair: pair[0])
-    return {
-        name: min((rate for _, rate in own), key=lambda rate: (not rate.total, rate.value))
-        for name, own in by_name.items()
-    }
+    lowest: dict[str, Rate] = {}
+    for name, rate in rates:
+        lowest[name] = min(lowest.get(name, rate), rate, key=lambda rate: (not rate.total, rate.value or 0))
+    return lowest
 
 
 def _unevaluated_sets(found: Collection) -> dict[Scope, list[_Entry]]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from traso.cli.output.terminal import Table, plain
 from traso.cli.output.text_files import csv_text
@@ -29,14 +29,9 @@ _LATEX = {
 }
 
 
-@dataclass(frozen=True)
-class Format:
+class Format(NamedTuple):
     name: str
-    start: str
-    body: Callable[[Sequence[Comparison]], str]
-
-    def write(self, tables: Sequence[Comparison]) -> str:
-        return self.start + self.body(tables)
+    write: Callable[[Sequence[Comparison]], str]
 
 
 def for_terminal(table: Comparison) -> Table:
@@ -48,7 +43,7 @@ def _markdown(tables: Sequence[Comparison]) -> str:
     def text(cell: str) -> str:
         return re.sub(r"[\\`*_\[\]<>|&$~#!@]", r"\\\g<0>", _one_line(cell))
 
-    parts = []
+    parts = ["<!-- Tables from traso report -->\n"]
     for table in tables:
         header, *rows = ([text(cell) for cell in line] for line in table.grid())
         rule = [":--" if heading in ("Model", "Detector") else "--:" for heading in header]
@@ -61,7 +56,7 @@ def _latex(tables: Sequence[Comparison]) -> str:
     def text(cell: str) -> str:
         return "".join(_LATEX.get(sign, sign) for sign in _one_line(cell))
 
-    parts = []
+    parts = ["% Tables from traso report. They need \\usepackage{booktabs}.\n"]
     for table in tables:
         header, *rows = (" & ".join(map(text, line)) + r" \\" for line in table.grid())
         sides = "".join("l" if heading in ("Model", "Detector") else "r" for heading in table.grid()[0])
@@ -72,23 +67,15 @@ def _latex(tables: Sequence[Comparison]) -> str:
 
 
 def _csv_rows(tables: Sequence[Comparison]) -> Iterator[list[object]]:
-    """Make a row for each figure, as a fraction."""
+    """Make a row for each figure, as a fraction, under a header."""
+    yield [*_CSV_HEADER.split(",")]
     for table in tables:
         where = [table.kind, str(table.scope.budget or ""), table.scope.count, table.scope.images[:6]]
         for row in table.rows:
             for figure, cell in row.cells.items():
                 counted = [*cell.rate.interval, cell.rate.count, cell.rate.total] if cell.rate else [None] * 4
-                yield [
-                    *where,
-                    row.model,
-                    row.detector,
-                    figure,
-                    row.seeds,
-                    cell.mean,
-                    cell.deviation,
-                    *counted,
-                    row.marks,
-                ]
+                what = [row.model, row.detector, figure, row.seeds]
+                yield [*where, *what, cell.mean, cell.deviation, *counted, row.marks]
 
 
 def _one_line(text: str) -> str:
@@ -96,7 +83,7 @@ def _one_line(text: str) -> str:
 
 
 FORMATS = {
-    ".md": Format("Markdown", "<!-- Tables from traso report -->\n", _markdown),
-    ".csv": Format("CSV", f"{_CSV_HEADER}\r\n", lambda tables: csv_text(_csv_rows(tables))),
-    ".tex": Format("LaTeX", "% Tables from traso report. They need \\usepackage{booktabs}.\n", _latex),
+    ".md": Format("Markdown", _markdown),
+    ".csv": Format("CSV", lambda tables: csv_text(_csv_rows(tables))),
+    ".tex": Format("LaTeX", _latex),
 }

@@ -83,9 +83,8 @@ def _verdicts(stored: Artifact, found: Collection) -> tuple[str | None, dict[int
         else:
             continue
         names = side_names(detector.settings["method"])
-        return found.detector(detector.digest), {
-            row: names[side] for row, side in zip(index.tolist(), sides.tolist(), strict=True)
-        }
+        verdicts = {row: names[side] for row, side in zip(index.tolist(), sides.tolist(), strict=True)}
+        return found.detector(detector.digest), verdicts
     return None, {}
 
 

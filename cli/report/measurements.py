@@ -15,7 +15,7 @@ from traso.cli.report.collection import Collection
 from traso.detect.calibration.fitting import family_of
 from traso.evaluation.result import Column, Evaluation
 from traso.rates import Rate
-from traso.store.hdf5.artifact import Artifact
+from traso.store.hdf5 import Artifact
 from traso.store.hdf5.digest import to_json
 from traso.store.kinds.evaluation import read_evaluation
 from traso.threats import Threat
@@ -74,13 +74,12 @@ class Measurement:
     def hid_from_adaptive(self) -> bool:
         results = self.artifact.results
         # An artifact without that key shows it only by a doubt that its findings do not explain.
-        return "n_adaptive" in results and not results.get(
-            "reliable/adaptive", results["reliable"] or self.whole.doubts
-        )
+        inferred = results["reliable"] or self.whole.doubts
+        return "n_adaptive" in results and not results.get("reliable/adaptive", inferred)
 
     @property
     def adaptive(self) -> tuple[Rate, Rate] | None:
-        """On its sample: what gets past the detector, and what the other attacks fool without one."""
+        """The adaptive attack's rate on its sample, and that of the other attacks with no detector."""
         sample = self.artifact.group("adaptive/")
         if not sample or self.budget not in (None, self.whole.budget):
             return None

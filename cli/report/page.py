@@ -3,7 +3,6 @@
 import base64
 import io
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache, partial
 from importlib.resources import files
@@ -28,6 +27,7 @@ from traso.cli.report.summary import summarise
 from traso.cli.report.tables import Comparison
 from traso.rates import Rate
 from traso.store.hdf5.artifact import Artifact, name_of
+from traso.store.kinds.model import is_trained
 
 _START = "<!doctype html>\n<!-- A report from traso -->"
 # Of each kind of figure. The tables and the lineage leave nothing out.
@@ -43,26 +43,22 @@ _CAPTIONS = {
 }
 
 
-@dataclass(frozen=True)
-class Picture:
-    heading: str
-    caption: str
-    source: str
+# A figure's section, heading and caption, and how to draw it.
+_Job = tuple[str, str, str, Callable[[], Figure | None]]
+# The variables of page.html.
+Page = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Page:
-    parts: dict[str, Any]
+def html(page: Page) -> str:
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, finalize=_printable)
+    environment.filters["data_uri"] = _data_uri
+    template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+    return _START + template.render(page)
 
-    def html(self) -> str:
-        environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, finalize=_printable)
-        environment.filters["data_uri"] = _data_uri
-        template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
-        return _START + template.render(self.parts)
 
-    def for_server(self) -> "Page":
-        """Return the page without the user's images, and without the commands, which hold their paths."""
-        return Page(self.parts | {"galleries": [], "commands": []})
+def for_server(page: Page) -> Page:
+    """Return the page without the user's images, and without the commands, which hold their paths."""
+    return page | {"galleries": [], "commands": []}
 
 
 def compose(
@@ -70,10 +66,10 @@ def compose(
 ) -> Page:
     with styled():
         jobs = list(_figure_jobs(found, tables))
-        pictures: dict[str, list[Picture]] = {section: [] for section in ("robustness", "training", "detection")}
+        pictures: dict[str, list[dict[str, str]]] = {"robustness": [], "training": [], "detection": []}
         for number, (section, heading, caption, draw) in enumerate(jobs, 1):
             if figure := draw():
-                pictures[section].append(Picture(heading, caption, _as_svg(figure)))
+                pictures[section].append({"heading": heading, "caption": caption, "source": _as_svg(figure)})
             progress("drawing", number, len(jobs))
     sets = _one_of_each(found.of_kind("adversarial"), lambda a: (_family(found, a), a.settings["attack"]["name"]))
     galleries = [gallery for stored in sets if with_gallery and (gallery := gallery_of(stored, found))]
@@ -84,18 +80,13 @@ def compose(
     parts = {"title": title, "made": f"{datetime.now(UTC):%Y-%m-%d}", "version": __version__, "most": _MOST}
     parts |= {"cards": cards, "more": more, "tables": tables, "downloads": downloads, "pictures": pictures}
     parts |= {"galleries": galleries, "verdicts": list(_verdicts(found)), "lineage": list(_lineage(found))}
-    return Page(parts | {"commands": commands_for(found.artifacts), "versions": _versions(found)})
+    return parts | {"commands": commands_for(found.artifacts), "versions": _versions(found)}
 
 
-def _figure_jobs(
-    found: Collection, tables: Sequence[Comparison]
-) -> Iterator[tuple[str, str, str, Callable[[], Figure | None]]]:
-    """List each figure's section, heading and caption, and how to draw it."""
+def _figure_jobs(found: Collection, tables: Sequence[Comparison]) -> Iterator[_Job]:
     figures = cache(lambda number: figures_of(found.artifacts[number], found.store))
 
-    def job(
-        section: str, heading: str, artifact: Artifact, name: str
-    ) -> tuple[str, str, str, Callable[[], Figure | None]]:
+    def job(section: str, heading: str, artifact: Artifact, name: str) -> _Job:
         number = found.artifacts.index(artifact)
         draw = partial(features_of, artifact) if name == "features" else lambda: figures(number).get(name)
         return section, heading, _CAPTIONS[name], draw
@@ -105,7 +96,7 @@ def _figure_jobs(
     evaluations = sorted(found.of_kind("evaluation"), key=_fullness)
     for evaluation in _one_of_each(evaluations, partial(_family, found)):
         yield job("robustness", f"By class: {found.member(evaluation.inputs['model'][0])}", evaluation, "classes")
-    trained, strategies = [m for m in found.of_kind("model") if "recipe" in m.settings], found.of_kind("strategy")
+    trained, strategies = [m for m in found.of_kind("model") if is_trained(m)], found.of_kind("strategy")
     for model in _one_of_each(trained, lambda model: found.family(model.digest)):
         parts = [(model, "training"), (model, "strategy"), *((s, "search") for s in strategies if s.step == model.step)]
         yield from (job("training", found.member(model.digest), *part) for part in (*parts, (model, "features")))
@@ -121,15 +112,13 @@ def _figure_jobs(
         yield job("detection", f"A sweep on {found.member(sweep.inputs['model'][0])}", sweep, "sweep")
 
 
-def _across_models(tables: Sequence[Comparison]) -> Iterator[tuple[str, str, str, Callable[[], Figure | None]]]:
+def _across_models(tables: Sequence[Comparison]) -> Iterator[_Job]:
     bars = "Bars and bands are 95% intervals, or the standard deviation over seeds. † and ‡ are as in the tables."
     # For each set of images, at the budget where most was measured.
     fullest = sorted(tables, key=lambda table: sum(len(row.cells) for row in table.rows))
     for table in list({table.sample: table for table in fullest if len(table.rows) > 1}.values())[-_MOST:]:
-        points = {
-            row.marked: tuple(row.cells[key].estimate for key in (names.CLEAN, names.WORST)) for row in table.rows
-        }
-        draw = partial(robustness.draw_trade_off, points, str(table.scope.budget))  # type: ignore[arg-type]
+        points = {row.marked: (row.cells[names.CLEAN].estimate, row.cells[names.WORST].estimate) for row in table.rows}
+        draw = partial(robustness.draw_trade_off, points, str(table.scope.budget))
         yield "robustness", f"Clean against robust accuracy, on {table.sample}", bars, draw
     curves: dict[tuple[str, str, bool], dict[str, dict[float, robustness.Estimate]]] = {}
     marked = {row.model: row.marked for table in tables for row in table.rows if row.marks}
@@ -137,18 +126,13 @@ def _across_models(tables: Sequence[Comparison]) -> Iterator[tuple[str, str, str
         budget = table.scope.budget
         assert budget
         for row in table.rows:
-            line = curves.setdefault((table.sample, budget.norm, budget.quantize), {}).setdefault(
-                marked.get(row.model, row.model), {}
-            )
+            lines = curves.setdefault((table.sample, budget.norm, budget.quantize), {})
+            line = lines.setdefault(marked.get(row.model, row.model), {})
             line |= {0.0: row.cells[names.CLEAN].estimate, budget.eps: row.cells[names.WORST].estimate}
     for (sample, norm, _), lines in curves.items():
         if any(len(line) > 2 for line in lines.values()):
-            yield (
-                "robustness",
-                f"Accuracy against ε, on {sample}",
-                bars,
-                partial(robustness.draw_against_eps, lines, norm),
-            )
+            draw = partial(robustness.draw_against_eps, lines, norm)
+            yield "robustness", f"Accuracy against ε, on {sample}", bars, draw
 
 
 def _one_of_each(artifacts: Sequence[Artifact], key: Callable[[Artifact], object]) -> list[Artifact]:

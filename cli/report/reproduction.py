@@ -11,8 +11,8 @@ from traso.store.hdf5.artifact import Artifact, name_of
 # Where things were kept and how they were shown, which decides no result.
 _DROPPED = {f"--{name}" for name in (*OPTIONS.values(), "out", "store", "experiment", "tag", "csv", "plot")}
 _DROPPED_FLAGS = {"-", "--json", "--quiet", "--no-track", "--track", "--resume"}
-_STEPS = ("import-data", "import-model", "optimize-strategy", "train", "attack", "calibrate", "calibrate-thresholds")
-_STEPS_AT_THE_END = ("detect", "evaluate", "sweep")
+_STEPS = {"import-data", "import-model", "optimize-strategy", "train", "attack", "calibrate", "calibrate-thresholds"}
+_STEPS |= {"detect", "evaluate", "sweep"}
 
 
 def commands_for(artifacts: Sequence[Artifact]) -> list[str]:
@@ -25,7 +25,7 @@ def commands_for(artifacts: Sequence[Artifact]) -> list[str]:
         step = artifact.digest if made.get("on_the_way") or "step" not in made else artifact.step
         words = made.get("arguments", [])
         # Releases before 0.3.0 recorded the whole process's arguments, which for some artifacts are another step's.
-        if not words or words[0] not in (*_STEPS, *_STEPS_AT_THE_END) or not _can_make(words[0], artifact.kind):
+        if not words or words[0] not in _STEPS or not _can_make(words[0], artifact.kind):
             lines.append(f"# {artifact.name}: its command was not recorded, so keep its file")
             continue
         if step not in steps:

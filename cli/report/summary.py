@@ -8,6 +8,7 @@ from traso.cli.report.tables import Cell, Comparison, Row
 from traso.threats import THREATS, in_order
 
 _MOST_CARDS = 4
+_Placed = tuple[Comparison, Row]  # a row, and the table that it is in
 
 
 @dataclass(frozen=True)
@@ -28,16 +29,16 @@ class Card:
 def summarise(tables: Sequence[Comparison]) -> tuple[list[Card], int]:
     """Make cards for the most robust models, each where it was best measured, and count those left out."""
 
-    def fullness(pair: tuple[Comparison, Row]) -> tuple[object, ...]:
+    def fullness(pair: _Placed) -> tuple[object, ...]:
         (table, row), budget = pair, pair[0].scope.budget
         guarded = any(own.scope == table.scope for own, _ in _guards(tables, row))
         size = (-in_order(budget)[0], budget.eps) if budget else (-len(THREATS), 0)
         return bool(budget), names.WEAK not in row.marks, row.seeds, guarded, table.scope.count, size
 
-    def place(pair: tuple[Comparison, Row]) -> tuple[int, float]:
+    def place(pair: _Placed) -> tuple[int, float]:
         return tables.index(pair[0]), -pair[1].cells.get(names.WORST, pair[1].cells[names.CLEAN]).mean
 
-    chosen: list[tuple[Comparison, Row]] = []
+    chosen: list[_Placed] = []
     for pair in sorted(_rows(tables, names.ACCURACY), key=fullness, reverse=True):
         if not any(pair[1].models & row.models for _, row in chosen):
             chosen.append(pair)
@@ -45,23 +46,19 @@ def summarise(tables: Sequence[Comparison]) -> tuple[list[Card], int]:
     return cards[:_MOST_CARDS], max(0, len(cards) - _MOST_CARDS)
 
 
-def _rows(tables: Sequence[Comparison], kind: str) -> list[tuple[Comparison, Row]]:
+def _rows(tables: Sequence[Comparison], kind: str) -> list[_Placed]:
     return [(table, row) for table in tables if table.kind == kind for row in table.rows]
 
 
-def _guards(tables: Sequence[Comparison], row: Row) -> list[tuple[Comparison, Row]]:
+def _guards(tables: Sequence[Comparison], row: Row) -> list[_Placed]:
     return [pair for pair in _rows(tables, names.DETECTION) if pair[1].models & row.models]
 
 
-def _card(table: Comparison, row: Row, guards: Sequence[tuple[Comparison, Row]]) -> Card:
-    def fullness(pair: tuple[Comparison, Row]) -> tuple[object, ...]:
+def _card(table: Comparison, row: Row, guards: Sequence[_Placed]) -> Card:
+    def fullness(pair: _Placed) -> tuple[object, ...]:
         """Rank a detector by how fully it was measured. Never by its result, which is the one reported."""
-        return (
-            names.KNOWING in pair[1].cells,
-            pair[0].scope == table.scope,
-            names.WEAK not in pair[1].marks,
-            pair[1].seeds,
-        )
+        where, guard = pair
+        return names.ADAPTIVE in guard.cells, where.scope == table.scope, names.WEAK not in guard.marks, guard.seeds
 
     # The newest of equals.
     where, guard = max(reversed(guards), key=fullness) if guards else (table, None)
@@ -70,7 +67,7 @@ def _card(table: Comparison, row: Row, guards: Sequence[tuple[Comparison, Row]])
     about += [f"one of {count} here"] if count > 1 else []
     about += [guard.model] if guard and guard.models != row.models else []
     about += [_scope(where)] if where.scope != table.scope else []
-    answers = [_how_robust(table, row), _how_sure(row), _with_detector(guard, "; ".join(about)), _knowing(guard)]
+    answers = [_how_robust(table, row), _how_sure(row), _with_detector(guard, "; ".join(about)), _under_adaptive(guard)]
     return Card(row.model, f"{_scope(table)}, {row.seeds} seeds" if row.seeds > 1 else _scope(table), answers)
 
 
@@ -95,10 +92,8 @@ def _how_sure(row: Row) -> Answer:
     if cell.rate:
         figure, text = _span(cell), "is the 95% interval, from the number of images."
     else:
-        figure, text = (
-            f"± {100 * (cell.deviation or 0):.1f} points",
-            f"is the standard deviation over {row.seeds} seeds.",
-        )
+        figure = f"± {100 * (cell.deviation or 0):.1f} points"
+        text = f"is the standard deviation over {row.seeds} seeds."
     if names.WEAK in row.marks:
         return Answer("How sure?", figure, f"{text} Only simple attacks were run, which can flatter a model.", True)
     if names.WORST in row.cells:
@@ -113,21 +108,21 @@ def _with_detector(guard: Row | None, which: str) -> Answer:
     cells = guard.cells
     alarms, promised = (_percent(cells[key]) for key in (names.FALSE_ALARMS, names.PROMISED))
     cost = f"It flags {alarms} of the clean images, and is guaranteed to flag {promised} at most in the long run."
-    if names.SLIPPED not in cells:
+    if names.UNDETECTED not in cells:
         return Answer(question, "Not measured", f"No attack met the detector ({which}). {cost}")
     text = f"of right answers are made wrong and go unflagged, without and with the detector ({which}). {cost}"
     if names.WEAK in guard.marks:
         text += " Only simple attacks met it."
-    figure = f"{_percent(cells[names.FOOLED])} → {_percent(cells[names.SLIPPED])}"
+    figure = f"{_percent(cells[names.FOOLED])} → {_percent(cells[names.UNDETECTED])}"
     return Answer(question, figure, text, bool(guard.marks))
 
 
-def _knowing(guard: Row | None) -> Answer:
+def _under_adaptive(guard: Row | None) -> Answer:
     question = "And if the attacker knows it?"
-    if guard is None or names.KNOWING not in guard.cells:
+    if guard is None or names.ADAPTIVE not in guard.cells:
         text = "There is no detector to get past." if guard is None else "The figure beside this one may flatter it."
         return Answer(question, "Not measured", text, guard is not None)
-    cell = guard.cells[names.KNOWING]
+    cell = guard.cells[names.ADAPTIVE]
     sample = f" That is of {cell.rate.total} images, so {_span(cell)}." if cell.rate else ""
     if names.OF_SAMPLE in guard.cells:
         sample += f" With no detector, {_percent(guard.cells[names.OF_SAMPLE])} of that sample are fooled."

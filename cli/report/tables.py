@@ -11,9 +11,9 @@ ACCURACY, DETECTION, SUCCESS = "Accuracy", "Detection", "Attack success"
 CLEAN, WORST = "Clean", "Worst case"
 BALANCED_CLEAN, BALANCED_WORST = "Clean, balanced", "Worst case, balanced"
 FALSE_ALARMS, PROMISED, ACCEPTED = "False alarms", "Guaranteed at most", "Right and accepted"
-FOOLED, SLIPPED = "Fooled, no detector", "Fooled and unflagged"
-KNOWING, OF_SAMPLE = "If the attacker knows it", "Its sample, no detector"
-LAST_COLUMNS = (WORST, BALANCED_CLEAN, BALANCED_WORST, FOOLED, SLIPPED, KNOWING, OF_SAMPLE)
+FOOLED, UNDETECTED = "Fooled, no detector", "Fooled and unflagged"
+ADAPTIVE, OF_SAMPLE = "If the attacker knows it", "Its sample, no detector"
+LAST_COLUMNS = (WORST, BALANCED_CLEAN, BALANCED_WORST, FOOLED, UNDETECTED, ADAPTIVE, OF_SAMPLE)
 WEAK, UNRELIABLE = "†", "‡"
 MARKS = {
     WEAK: "Neither the ensemble nor AutoAttack was run, so these figures may flatter.",
@@ -55,7 +55,7 @@ class Cell:
 
     @property
     def estimate(self) -> tuple[float, float, float]:
-        """With the 95% interval of one seed, or a standard deviation of several to each side."""
+        """The mean, with the 95% interval of one seed, or a standard deviation of several to each side."""
         spread = self.deviation or 0.0
         return (self.mean, *self.rate.interval) if self.rate else (self.mean, self.mean - spread, self.mean + spread)
 
@@ -93,7 +93,8 @@ class Comparison:
     def title(self) -> str:
         budget = self.scope.budget
         at = "" if budget is None else f" at {budget}" if budget.bounded else " with no budget"
-        return f"{self.kind}{at}, on {'the report part of ' * (self.kind == DETECTION)}{self.sample}"
+        images = f"the report part of {self.sample}" if self.kind == DETECTION else self.sample
+        return f"{self.kind}{at}, on {images}"
 
     @property
     def caption(self) -> str:

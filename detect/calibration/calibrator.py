@@ -57,6 +57,9 @@ class Calibration:
                 f"With {self.fitted}, the scores of clean images are all alike or not finite. "
                 "Try another `transform` or `method`, and check the model."
             )
+        return self.with_thresholds(thresholds)
+
+    def with_thresholds(self, thresholds: Thresholds) -> Detector:
         return Detector(self.fitted, thresholds, self.shape, self.seen_keys, self.examination)
 
 

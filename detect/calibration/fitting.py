@@ -192,5 +192,5 @@ class Fitting:
 
 
 def family_of(name: str) -> str:
-    """`pgd` for pgd-20 at any budget."""
+    """Name an attack's family, such as `pgd` for pgd-20 at any budget."""
     return re.sub(r"(-\d+)?(/.*)?$", "", name, count=1)

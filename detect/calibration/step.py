@@ -14,7 +14,7 @@ from traso.detect.calibration import calibrator
 from traso.detect.calibration.calibrator import Calibration, checked_tail_count, distinct
 from traso.detect.calibration.fitting import Fitting
 from traso.detect.detector import Detector
-from traso.detect.detectors.methods import DetectionMethod
+from traso.detect.detectors.methods import OF_ONE_TRANSFORM, DetectionMethod
 from traso.detect.detectors.scorer import is_two_sided
 from traso.errors import InputError
 from traso.evaluation.run import AdversarialSet
@@ -44,7 +44,7 @@ def calibrate(
     recall: Recall = lambda settings, images: None,
 ) -> Calibration:
     """Fit the method on the fit part, and score the calibration part, or else all the `production` images."""
-    if data is None and method.name in ("dual", "single") and "transform" not in settings:
+    if data is None and method.name in OF_ONE_TRANSFORM and "transform" not in settings:
         log.warning("With no `data` to choose a transformation on, the paper's is used: %s.", _PAPER_TRANSFORM)
         settings = {**settings, "transform": _PAPER_TRANSFORM}
     two_sided, outside = is_two_sided(method.new(settings)), production is not None

@@ -22,16 +22,11 @@ _LEVEL = 1 / 255
 
 
 def behaviour(view: View, transforms: Sequence[str]) -> Tensor:
-    """How confident the model is, and what each transformation does to that."""
+    """Measure how confident the model is, and what each transformation does to that."""
     logits = _finite(view.logits)
     margin = view.margin(logits)
     top, runner_up = logits.topk(2).indices.T
-    signals = [
-        margin,
-        (margin + 1e-3).log(),
-        pick(logits, top) - logits.mean(1),
-        pick(logits, runner_up) - logits.mean(1),
-    ]
+    signals = [margin, (margin + 1e-3).log(), *(pick(logits, own) - logits.mean(1) for own in (top, runner_up))]
     moved = [_finite(view.model(Transform.parse(spec)(view.images))) for spec in transforms]
     for other in moved:
         shift = (other - logits).square().mean(1)
@@ -43,11 +38,13 @@ def behaviour(view: View, transforms: Sequence[str]) -> Tensor:
 
 
 def appearance(view: View) -> Tensor:
-    """Scene statistics, and how much fine grain there is in brightness and in colour. Photographs have little."""
+    """Measure scene statistics, and the fine grain in brightness and in colour. Photographs have little."""
     images = view.images.cpu().double()
+    if min(images.shape[2:]) <= 2:
+        return scene_statistics(images)
     planes = [luma(images), images - luma(images)] if images.shape[1] > 1 else [images]
     signals = []
-    for plane in planes if min(images.shape[2:]) > 2 else ():
+    for plane in planes:
         for grain in (plane.diff(dim=2).diff(dim=3), plane.diff(2, dim=2).diff(2, dim=3)):
             local = F.avg_pool2d(grain.square().mean(1, keepdim=True), min(3, *grain.shape[2:]), 1)
             # Rounding to 8 bits leaves this much grain in any file.

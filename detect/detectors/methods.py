@@ -31,6 +31,8 @@ METHODS: dict[str, Callable[..., Scorer]] = {
     "mahalanobis": Mahalanobis,
     "margin": Margin,
 }
+# Their score is the KL distance under one transformation.
+OF_ONE_TRANSFORM = ("dual", "single")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from traso.attacks.findings import explain
 from traso.attacks.methods import Attack
 from traso.attacks.verify import Arrays, Block, take_findings
-from traso.callbacks import Journal, Progress, no_journal, no_progress
+from traso.callbacks import Journal, no_journal
 from traso.data.images import Images
 from traso.data.splits import split_size_for
 from traso.detect.detection import check_shape, detect
@@ -40,12 +40,12 @@ _FEWEST, _MOST = 20, 100
 class Adaptive:
     budget: Threat
     source_index: Tensor  # of images that the model gets right
-    slipped: Tensor  # whether an example within the budget is wrong and unflagged
+    evaded: Tensor  # whether an example within the budget is wrong and unflagged
     reliable: bool  # False where the ensemble, from which it starts, left doubt
 
     @property
     def undetected(self) -> Rate:
-        return Rate.of(self.slipped)
+        return Rate.of(self.evaded)
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class GuardedEvaluation:
         if self.adaptive:
             # A stored adaptive set has the same name, and the stronger of the two stands.
             rate = max(self.adaptive.undetected.value or 0, found.get("undetected_rate/adaptive") or 0)
-            found |= {"n_adaptive": len(self.adaptive.slipped), "undetected_rate/adaptive": rate}
+            found |= {"n_adaptive": len(self.adaptive.evaded), "undetected_rate/adaptive": rate}
             found["reliable/adaptive"] = self.adaptive.reliable
             found["reliable"] = self.model.reliable and self.adaptive.reliable
         return found
@@ -106,7 +106,7 @@ def evaluate_guarded(
     journal = context.journal(runtime, fingerprint(attacks), repr(budgets), images.index.tolist(), adaptive_limit)
     how: dict[str, Any] = {"seed": context.seed, "progress": context.progress, "journal": journal}
     result = evaluate(runtime, images, attacks, budgets, request.sets, scorer=partial(detector.scores, runtime), **how)
-    adaptive = evaluate_adaptive(runtime, detector, images, result, adaptive_limit, **how)
+    adaptive = evaluate_adaptive(runtime, detector, images, result, adaptive_limit, context, journal)
     log_findings(result)
     if adaptive and not adaptive.reliable:
         log.warning("The adaptive attack is unreliable: the ensemble, from which it starts, left doubt.")
@@ -118,10 +118,8 @@ def evaluate_adaptive(
     detector: Detector,
     images: Images,
     ordinary: Evaluation,
-    count: int | None = None,
-    *,
-    seed: int = 0,
-    progress: Progress = no_progress,
+    count: int | None,
+    context: Context,
     journal: Journal = no_journal,
 ) -> Adaptive | None:
     """Attack the model and the detector together, on a sample of the report part.
@@ -130,15 +128,15 @@ def evaluate_adaptive(
     """
     if count is None:
         count = int(min(max(_WORK[runtime.device.type] / max(1, runtime.cost.multiply_adds), _FEWEST), _MOST))
-    budget = ordinary.budget
+    budget, seed, progress = ordinary.budget, context.seed, context.progress
     sample = images[in_report(images.keys, detector.seen_keys) & ordinary.correct].sample(count, seed)
     if not len(sample):
         return None
-    slipped = torch.zeros_like(ordinary.correct)
+    evaded = torch.zeros_like(ordinary.correct)
     for column in ordinary.columns.values():
         assert column.scores is not None
-        slipped |= undetected(ordinary.broken_within(column, budget), column.scores, detector.thresholds)
-    slipped = slipped[torch.isin(images.index, sample.index)]
+        evaded |= undetected(ordinary.broken_within(column, budget), column.scores, detector.thresholds)
+    evaded = evaded[torch.isin(images.index, sample.index)]
     knowing = Attack("adaptive", adaptive_method(detector), budget)
 
     def gets_through(source: Images) -> Arrays:
@@ -151,9 +149,9 @@ def evaluate_adaptive(
         return journal(f"knowing the detector {int(source.index[0])}", partial(gets_through, source))
 
     blocks: list[Arrays] = []
-    if len(rest := sample[~slipped]):
+    if len(rest := sample[~evaded]):
         progress("adaptive attack", 0, 1)
         blocks += runtime.team.share(remembered, runtime.blocks(rest))
-        slipped[~slipped] = torch.cat([block["slipped"] for block in blocks])
+        evaded[~evaded] = torch.cat([block["slipped"] for block in blocks])
         progress("adaptive attack", 1, 1)
-    return Adaptive(budget, sample.index, slipped, not any(block["in_doubt"] for block in blocks))
+    return Adaptive(budget, sample.index, evaded, not any(block["in_doubt"] for block in blocks))

@@ -40,9 +40,9 @@ class Performance:
         for label, attack in self.attacks.items():
             found |= {f"tpr/{label}": attack.tpr.value, f"auc/{label}": attack.auc.value if attack.auc else None}
             found[f"undetected_rate/{label}"] = attack.undetected.value
-        return found | (
-            {"undetected_rate": self.undetected.value, "fooled_rate": self.fooled.value} if self.attacks else {}
-        )
+        if self.attacks:
+            found |= {"undetected_rate": self.undetected.value, "fooled_rate": self.fooled.value}
+        return found
 
 
 def in_report(keys: Tensor, calibrated_on: Tensor) -> Tensor:
@@ -59,12 +59,12 @@ def performance(result: Evaluation, thresholds: Thresholds, report: Tensor) -> P
     """Work out a detector's figures, from an evaluation that it scored, on the rows that `report` marks."""
     assert result.scores is not None
     clean, attempts = result.scores[report], report & result.correct
-    slipped, fooled, attacks = torch.zeros_like(report), torch.zeros_like(report), {}
+    evaded, fooled, attacks = torch.zeros_like(report), torch.zeros_like(report), {}
     for label, column in result.columns.items():
         assert column.scores is not None
         successes = result.broken_by(column) & report
         scores, through = column.scores[successes], undetected(successes, column.scores, thresholds)
-        slipped, fooled = slipped | through, fooled | successes
+        evaded, fooled = evaded | through, fooled | successes
         auc = AUROC.of(thresholds.suspicion(clean), thresholds.suspicion(scores)) if len(scores) else None
         attacks[label] = AttackPerformance(Rate.of(thresholds.flags(scores)), auc, Rate.of(through[attempts]))
     alarms = thresholds.flags(clean)
@@ -72,7 +72,7 @@ def performance(result: Evaluation, thresholds: Thresholds, report: Tensor) -> P
         Rate.of(alarms),
         rates_by_class(alarms, result.labels[report]),
         Rate.of(result.correct[report] & ~alarms),
-        Rate.of(slipped[attempts]),
+        Rate.of(evaded[attempts]),
         Rate.of(fooled[attempts]),
         attacks,
     )

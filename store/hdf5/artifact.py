@@ -97,7 +97,8 @@ class Artifact:
         return self.tensor(name) if name in self.arrays else torch.zeros(0, dtype=torch.long)
 
     def texts(self, name: str) -> list[str]:
-        return [entry.decode(errors="replace") for entry in self.arrays[name][()]]
+        """Read an array of texts, which is empty if it is missing."""
+        return [entry.decode(errors="replace") for entry in self.arrays[name][()]] if name in self.arrays else []
 
     def group(self, prefix: str) -> dict[str, Tensor]:
         names = [name for name in self.arrays if name.startswith(prefix)]
@@ -136,7 +137,7 @@ class StoredArrays(Mapping[str, h5py.Dataset]):
 
     @contextmanager
     def opened(self) -> Iterator[h5py.File]:
-        """The file, which is checked again if another has taken its place."""
+        """Open the file, and check it again if another has taken its place."""
         path = self._artifact.path
         with _open(path) as raw, ExitStack() as stack:
             status = os.fstat(raw.fileno())
@@ -183,9 +184,8 @@ def _attributes(raw: BinaryIO) -> dict[str, Any]:
     # One wrong bit in a text attribute can make the HDF5 library loop for ever. This reader is in Python.
     # A map gives no more than the file holds, whatever length is asked of it.
     with warnings.catch_warnings(action="ignore"), mmap(raw.fileno(), 0, access=ACCESS_READ) as file:
-        return {
-            key: value.encode() if isinstance(value, str) else value for key, value in pyfive.File(file).attrs.items()
-        }
+        found = pyfive.File(file).attrs
+        return {key: value.encode() if isinstance(value, str) else value for key, value in found.items()}
 
 
 def _check_attributes(kind: str, digest: str, parts: dict[str, Any]) -> None:

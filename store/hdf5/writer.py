@@ -56,12 +56,8 @@ class Writer:
             lineage.setdefault(source.kind, []).append(source.digest)
         arrays = {name: hashed.describe(self._file[name]) for name, hashed in self._hashes.items()}
         digest = digest_of(kind, arrays, lineage, self.settings, self.results)
-        parts = {
-            "inputs": lineage,
-            "settings": self.settings,
-            "results": self.results,
-            "provenance": {**provenance, **self.provenance},
-        }
+        provenance = {**provenance, **self.provenance}
+        parts = {"inputs": lineage, "settings": self.settings, "results": self.results, "provenance": provenance}
         self._file.attrs.update({key: to_json(value) for key, value in parts.items()})
         self._file.attrs.update(kind=kind, format_version=FORMAT_VERSION, digest=digest, run_id=run_id)
         self._file.close()

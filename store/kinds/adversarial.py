@@ -13,11 +13,9 @@ from traso.data.images import Images
 from traso.evaluation.run import AdversarialSet
 from traso.rates import Rate
 from traso.runtime.collecting import Collected
+from traso.store.hdf5 import Arrays, Kind, Layouts, Writer, each, require_within
 from traso.store.hdf5.artifact import Artifact, RowsOnDisk
-from traso.store.hdf5.layouts import Arrays, Layouts, each, require_within
-from traso.store.hdf5.registry import Kind
 from traso.store.hdf5.schema import Schema
-from traso.store.hdf5.writer import Writer
 from traso.store.kinds.budgets import StoredBudget, decode_budget, encode_budget
 
 
@@ -62,13 +60,8 @@ def write_adversarial(
 def read_adversarial(artifact: Artifact, model: Artifact) -> AdversarialSet:
     """Read the examples as a set for `model`. Those made on another model are a transfer attack, and are named so."""
     rows, index = RowsOnDisk(artifact.arrays["images"]), artifact.tensor("source_index")
-    sources = index.numpy()
-    images = Images(
-        lambda wanted: rows[np.searchsorted(sources, wanted)],
-        index,
-        artifact.tensor("labels"),
-        artifact.tensor("source_key"),
-    )
+    sources, labels, keys = index.numpy(), artifact.tensor("labels"), artifact.tensor("source_key")
+    images = Images(lambda wanted: rows[np.searchsorted(sources, wanted)], index, labels, keys)
     transfer = artifact.inputs["model"] != [model.digest]
     name = ("transfer-" if transfer else "") + artifact.settings["attack"]["name"]
     return AdversarialSet(name, decode_budget(artifact.settings["budget"]), images, transfer)

@@ -9,11 +9,9 @@ from pydantic import Field
 from traso.callbacks import Progress, no_progress
 from traso.data.dataset import MAX_CLASSES, NO_LABEL, Dataset, Files, Split
 from traso.errors import blame_input
+from traso.store.hdf5 import Arrays, Kind, Layouts, Writer, each, require, require_within
 from traso.store.hdf5.artifact import Artifact, RowsOnDisk
-from traso.store.hdf5.layouts import Arrays, Layouts, each, require, require_within
-from traso.store.hdf5.registry import Kind
 from traso.store.hdf5.schema import Count, Number, Pair, Schema, Side
-from traso.store.hdf5.writer import Writer
 
 _PIECE_BYTES = 4 << 20
 _FIRST = np.arange(1)
@@ -98,13 +96,10 @@ def _read_split(artifact: Artifact, name: str) -> Split:
     if f"{name}/images" in arrays:
         return Split(RowsOnDisk(arrays[f"{name}/images"]), labels, keys)
     content, offsets = arrays[f"{name}/files"], arrays[f"{name}/offsets"][()]
-    files = Files(
-        lambda row: content[offsets[row] : offsets[row + 1]].tobytes(),
-        artifact.texts(f"{name}/names"),
-        pixel_range=artifact.settings.get("pixel_range"),
-    )
-    skipped = [artifact.texts(key) for part in ("names", "errors") if (key := f"{name}/skipped/{part}") in arrays]
-    return Split(files, labels, keys, dict(zip(*skipped, strict=True)))
+    names, levels = artifact.texts(f"{name}/names"), artifact.settings.get("pixel_range")
+    files = Files(lambda row: content[offsets[row] : offsets[row + 1]].tobytes(), names, pixel_range=levels)
+    skipped = zip(artifact.texts(f"{name}/skipped/names"), artifact.texts(f"{name}/skipped/errors"), strict=True)
+    return Split(files, labels, keys, dict(skipped))
 
 
 KIND = Kind(_layout, _Settings, outdated_by=(), adopted=True, summary=("from", "n/train", "n/test", "size"))

@@ -6,10 +6,8 @@ from typing import Annotated, Any
 import torch
 
 from traso.detect.detection import Verdicts
-from traso.store.hdf5.layouts import Arrays, Layouts, each, require_within
-from traso.store.hdf5.registry import Kind
+from traso.store.hdf5 import Arrays, Kind, Layouts, Writer, each, require_within
 from traso.store.hdf5.schema import NonEmpty, Schema
-from traso.store.hdf5.writer import Writer
 
 
 class _Settings(Schema):

@@ -5,23 +5,18 @@ from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import Field
+from torch import Tensor
 
 from traso.detect.calibration.calibrator import Calibration
 from traso.detect.calibration.thresholds import Thresholds
 from traso.detect.detector import Detector, Fitted
-from traso.detect.detectors.methods import DetectionMethod
+from traso.detect.detectors.methods import OF_ONE_TRANSFORM, DetectionMethod
 from traso.detect.detectors.scorer import restore, split_state
 from traso.errors import InputError, blame_input
 from traso.store import trust
-from traso.store.hdf5.artifact import Artifact
-from traso.store.hdf5.layouts import Arrays, Layouts, require
-from traso.store.hdf5.registry import Kind
+from traso.store.hdf5 import Arrays, Artifact, Kind, Layouts, Writer, require
 from traso.store.hdf5.schema import Count, Digest, Number, Pair, Schema, Shape
-from traso.store.hdf5.writer import Writer
 from traso.store.kinds.examinations import encode_examination, examination_in
-
-# Their one fitted value has a setting of its own.
-_OF_ONE_TRANSFORM = ("dual", "single")
 
 
 class _State(Schema):
@@ -58,11 +53,13 @@ def write_detector(writer: Writer, calibration: Calibration, thresholds: Thresho
     if fitted.fit_scores:
         writer.put_texts("fit/sets", list(fitted.fit_scores))
         writer.put_all("fit/distance/", {str(n): scores for n, scores in enumerate(fitted.fit_scores.values())})
-    writer.put_all("", {"fit/keys": fitted.keys} if len(fitted.keys) else {})
+    if len(fitted.keys):
+        writer.put("fit/keys", fitted.keys)
     writer.put_all("state/", arrays)
     if calibration.examination:
         writer.provenance["examination"] = encode_examination(calibration.examination)
-    if method.name in _OF_ONE_TRANSFORM:
+    if method.name in OF_ONE_TRANSFORM:
+        # Their one fitted value has a setting of its own.
         writer.settings["transform"] = plain.pop("transform")
     writer.settings |= {"method": method.name, "source": method.source and method.source.digest, "state": plain}
     if method.source and (neighbours := method.source.neighbour_digests()):
@@ -70,37 +67,30 @@ def write_detector(writer: Writer, calibration: Calibration, thresholds: Thresho
     writer.settings |= {key: getattr(thresholds, key) for key in ("lower_count", "upper_count", "cuts")}
     writer.settings |= {"shape": calibration.shape, "fitted_on": fitted.attacks}
     writer.results |= {"fpr_bound": thresholds.fpr_bound, "n_calibration": len(thresholds.reference)}
-    if thresholds.lower_count or method.name in _OF_ONE_TRANSFORM:
+    if thresholds.lower_count or method.name in OF_ONE_TRANSFORM:
         writer.results["lower"] = thresholds.lower if thresholds.lower_count else 0.0
     writer.results["upper"] = thresholds.upper
 
 
 def read_calibration(artifact: Artifact, recall: trust.Recall = trust.recall) -> Calibration:
     # The arrays first: reading them checks the digest, and with it the settings.
-    held, fit, settings = artifact.group("calibration/"), artifact.arrays, artifact.settings
+    held, settings = artifact.group("calibration/"), artifact.settings
     with blame_input(f"{artifact.path} is no whole detector"):
         name, needed = settings["method"], needed_file(artifact)
         method = DetectionMethod(name, needed and next(recall(*needed)))
-        plain = settings.get("state", {}) | ({"transform": settings["transform"]} if name in _OF_ONE_TRANSFORM else {})
-        names = artifact.texts("fit/sets") if "fit/sets" in fit else []
-        fitted = Fitted(
-            method,
-            restore(method.new(), plain, artifact.group("state/")),
-            artifact.keys("fit/keys"),
-            settings.get("fitted_on", ()),
-            {family: artifact.tensor(f"fit/distance/{number}") for number, family in enumerate(names)},
-        )
-        seen = artifact.keys("calibration/keys")
-        return Calibration(
-            fitted, held["source_index"], held["distance"], tuple(settings["shape"]), seen, examination_in(artifact)
-        )
+        plain = settings.get("state", {}) | ({"transform": settings["transform"]} if name in OF_ONE_TRANSFORM else {})
+        scorer, attacks = restore(method.new(), plain, artifact.group("state/")), settings.get("fitted_on", ())
+        fitted = Fitted(method, scorer, artifact.keys("fit/keys"), attacks, read_fit_scores(artifact))
+        shape, seen = tuple(settings["shape"]), artifact.keys("calibration/keys")
+        return Calibration(fitted, held["source_index"], held["distance"], shape, seen, examination_in(artifact))
+
+
+def read_fit_scores(artifact: Artifact) -> dict[str, Tensor]:
+    return {family: artifact.tensor(f"fit/distance/{n}") for n, family in enumerate(artifact.texts("fit/sets"))}
 
 
 def read_detector(artifact: Artifact, recall: trust.Recall = trust.recall) -> Detector:
-    calibration = read_calibration(artifact, recall)
-    return Detector(
-        calibration.fitted, read_thresholds(artifact), calibration.shape, calibration.seen_keys, calibration.examination
-    )
+    return read_calibration(artifact, recall).with_thresholds(read_thresholds(artifact))
 
 
 def read_thresholds(artifact: Artifact) -> Thresholds:

@@ -7,11 +7,8 @@ from traso.attacks.findings import FINDINGS, Finding
 from traso.data.dataset import MAX_CLASSES
 from traso.detect.evaluation.guarded import Adaptive
 from traso.evaluation.result import Column, Evaluation
-from traso.store.hdf5.artifact import Artifact
-from traso.store.hdf5.layouts import Arrays, Layouts, each, require_within, under
-from traso.store.hdf5.registry import Kind
+from traso.store.hdf5 import Arrays, Artifact, Kind, Layouts, Writer, each, require_within, under
 from traso.store.hdf5.schema import NonEmpty, Results, Schema
-from traso.store.hdf5.writer import Writer
 from traso.store.kinds.adversarial import StoredAttack
 from traso.store.kinds.budgets import StoredBudget, decode_budget, encode_budget
 
@@ -60,7 +57,7 @@ def write_evaluation(
             arrays["detector_distance"] = column.scores
         writer.put_all(f"columns/{number}/", arrays)
     if adaptive:
-        writer.put_all("adaptive/", {"source_index": adaptive.source_index, "undetected": adaptive.slipped})
+        writer.put_all("adaptive/", {"source_index": adaptive.source_index, "undetected": adaptive.evaded})
     writer.settings["columns"] = [{"label": k, "budget": encode_budget(c.budget)} for k, c in result.columns.items()]
     writer.settings["attacks"] = result.attacks
     writer.settings["budgets"] = [encode_budget(budget) for budget in result.budgets]

@@ -8,7 +8,7 @@ from traso.errors import blame_input
 from traso.models.examination import Examination
 from traso.models.outputs import Reading
 from traso.models.probe import Probe
-from traso.store.hdf5.artifact import Artifact
+from traso.store.hdf5 import Artifact
 from traso.store.hdf5.digest import to_json
 from traso.store.hdf5.schema import StoredExamination
 

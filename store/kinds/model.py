@@ -18,29 +18,11 @@ from traso.models.examination import Examination
 from traso.models.weights import State, load_weights
 from traso.steps.train import Trained
 from traso.store import trust
-from traso.store.hdf5.artifact import Artifact
-from traso.store.hdf5.layouts import Arrays, Layouts, each, require, under
-from traso.store.hdf5.registry import Kind
+from traso.store.hdf5 import Arrays, Artifact, Kind, Layouts, Writer, each, require, under
 from traso.store.hdf5.schema import Count, Digest, Number, Results, Schema, Shape
-from traso.store.hdf5.writer import Writer
 from traso.store.kinds.budgets import StoredBudget, decode_budget, encode_budget
 from traso.store.kinds.examinations import encode_examination, examination_in
 from traso.training.recipe import Recipe
-
-# Written only where they are set, so that a model without them has the digest that it always had.
-_RARE = (
-    "head",
-    "neighbours",
-    "pad",
-    "output",
-    "bgr",
-    "exif",
-    "resize_all",
-    "class_order",
-    "stated",
-    "reading",
-    "is_unexamined",
-)
 
 
 class _Card(BaseModel):
@@ -65,6 +47,10 @@ class _Card(BaseModel):
     resize_all: bool | None = None
     class_order: str | None = None
     stated: list[str] = []
+
+
+# Written only where they are set, so that a model without them has the digest that it always had.
+_RARE = {name for name, field in _Card.model_fields.items() if not field.is_required()} - {"squash"}
 
 
 class _Recipe(Schema):
@@ -117,7 +103,8 @@ def write_model(
     writer: Writer, card: ModelCard, weights: State, examination: Examination | None, seen_keys: Tensor | None = None
 ) -> None:
     """Write a model. `seen_keys` are those of the images that it was trained and validated on."""
-    facts, usual = asdict(replace(card, reading=None, is_unexamined=False)), ModelCard(card.architecture)
+    facts, usual = asdict(card), ModelCard(card.architecture)
+    del facts["reading"], facts["is_unexamined"]
     facts = {key: value for key, value in facts.items() if key not in _RARE or value != getattr(usual, key)}
     writer.settings["model"] = facts | {"budget": card.budget and encode_budget(card.budget)}
     # Not in the digest, since each processor rounds the probe's scores in its own way.
@@ -139,7 +126,7 @@ def write_training(writer: Writer, training: Trained, chosen: str) -> None:
 
 
 def read_history(artifact: Artifact) -> dict[str, Array]:
-    """Each figure by epoch. Empty for a model that was imported."""
+    """Read each figure by epoch. There are none for a model that was imported."""
     curves = artifact.group("history/") if is_trained(artifact) else {}
     return {name: values.numpy() for name, values in curves.items()}
 
@@ -149,9 +136,8 @@ def encode_recipe(recipe: Recipe) -> dict[str, Any]:
 
 
 def read_card(artifact: Artifact) -> ModelCard:
-    saved = {
-        key: tuple(value) if isinstance(value, list) else value for key, value in artifact.settings["model"].items()
-    }
+    saved = artifact.settings["model"]
+    saved = {key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()}
     return ModelCard(**saved | {"budget": saved["budget"] and decode_budget(saved["budget"])})  # type: ignore[arg-type]
 
 
@@ -166,7 +152,7 @@ def read_weights(artifact: Artifact, checkpoint: str | None = None) -> State:
 
 
 def read_model(artifact: Artifact, recall: trust.Recall = trust.recall, store: Path | None = None) -> Classifier:
-    """The model, from the first place at which it still answers as it did when it was examined."""
+    """Build the model from the first place at which it still answers as it did when it was examined."""
     # The weights first: reading them checks the digest, and with it the card.
     weights, card, needed = read_weights(artifact), read_card(artifact), needed_file(artifact)
     examination, errors = examination_in(artifact, store), []
@@ -183,12 +169,11 @@ def read_model(artifact: Artifact, recall: trust.Recall = trust.recall, store: P
             return model
         depends_on = f"A file or a setting that {needed[1]} reads" if needed else "The library that builds it"
         fix = f", or add --trust and the {needed[1]} of an unchanged copy" if needed else ""
-        errors.append(
-            InputError(
-                f"{artifact.name} no longer answers as it did when it was stored. {depends_on} has changed. Put that "
-                f"back{fix}. To take it as it now is, export its weights (traso export), and import those."
-            )
+        message = (
+            f"{artifact.name} no longer answers as it did when it was stored. {depends_on} has changed. Put that "
+            f"back{fix}. To take it as it now is, export its weights (traso export), and import those."
         )
+        errors.append(InputError(message))
     raise errors[0]
 
 
@@ -198,7 +183,7 @@ def needed_file(artifact: Artifact) -> trust.Needed | None:
 
 
 def _storable(weights: State) -> State:
-    """A classifier's state, under the names that its network gives it. NumPy has no bfloat16."""
+    """Give a classifier's state the names that its network has for it, in float32. NumPy has no bfloat16."""
     return {
         key.removeprefix("network."): value.float() if value.is_floating_point() else value
         for key, value in weights.items()

@@ -7,11 +7,8 @@ import numpy as np
 
 from traso.data.pixels import Array
 from traso.search.strategy import FoundStrategy, Search
-from traso.store.hdf5.artifact import Artifact
-from traso.store.hdf5.layouts import Arrays, Layouts, each, require, under
-from traso.store.hdf5.registry import Kind
+from traso.store.hdf5 import Arrays, Artifact, Kind, Layouts, Writer, each, require, under
 from traso.store.hdf5.schema import Schema
-from traso.store.hdf5.writer import Writer
 from traso.store.kinds.budgets import StoredBudget, decode_budget, encode_budget
 from traso.store.tracking.tracker import Metrics, Tracker
 from traso.threats import Threat

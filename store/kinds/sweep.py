@@ -5,11 +5,8 @@ from typing import Annotated, Any
 
 from traso.detect.evaluation.sweep import RULES, Distances
 from traso.detect.transforms.table import Transform
-from traso.store.hdf5.artifact import Artifact
-from traso.store.hdf5.layouts import Arrays, Layouts, each
-from traso.store.hdf5.registry import Kind
+from traso.store.hdf5 import Arrays, Artifact, Kind, Layouts, Writer, each
 from traso.store.hdf5.schema import NonEmpty, Schema
-from traso.store.hdf5.writer import Writer
 
 
 class _Settings(Schema):

@@ -100,11 +100,16 @@ def open_client(store_root: Path, draft: Callable[[], Path]) -> Any:
         return MlflowClient(database_uri(database))
 
 
-def cannot_track(error: BaseException, store_root: Path) -> InputError:
-    if isinstance(error, InputError):
-        return error
-    where = "MLFLOW_TRACKING_URI" if server() else store_root / "mlflow.db"
-    return InputError(f"Cannot track in {where}: {reason(error)}. Fix that, or use --no-track.")
+@contextmanager
+def blame_tracking(store_root: Path) -> Iterator[None]:
+    """Turn MLflow's errors into a message that says where tracking failed."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        where = "MLFLOW_TRACKING_URI" if server() else store_root / "mlflow.db"
+        raise InputError(f"Cannot track in {where}: {reason(error)}. Fix that, or use --no-track.") from error
 
 
 def reason(error: BaseException) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from traso.errors import InputError
-from traso.store.hdf5.artifact import Artifact
+from traso.store.hdf5 import Artifact
 from traso.store.hdf5.digest import flattened, to_json
 from traso.store.tracking import mlflow_link
 from traso.store.tracking.mlflow_database import database_uri
@@ -55,13 +55,11 @@ class Tracker:
     def connect(self, experiment: str | None = None) -> str:
         """Choose the experiment that runs go to, and return its id."""
         name = experiment or EXPERIMENT
-        try:
+        with mlflow_link.blame_tracking(self._root):
             found = self._get_or_create(name)
             # MLflow keeps an experiment's absolute path, and has no call to change it.
             if mlflow_link.is_left_behind(found.artifact_location, self._root):
                 found = self._get_or_create(f"{name} (in {_text(self._root.resolve())[-200:]})")
-        except Exception as error:
-            raise mlflow_link.cannot_track(error, self._root) from error
         self._experiment = found.experiment_id
         return self._experiment
 
@@ -78,11 +76,9 @@ class Tracker:
                 self.client.update_run(earlier_run, status="RUNNING")
                 self.run_id = earlier_run
                 return
-        try:
+        with mlflow_link.blame_tracking(self._root):
             tags = {**tags, "traso.command": command, STEP_TAG: step}
             self.run_id = self.client.create_run(self._experiment, _milliseconds(at), tags, command).info.run_id
-        except Exception as error:
-            raise mlflow_link.cannot_track(error, self._root) from error
 
     def go_on_with(self, run: Any) -> None:
         self.run_id, self.is_whole, self._resting_until = run.info.run_id, True, 0.0
@@ -174,13 +170,11 @@ class Tracker:
         return False
 
     def all_runs(self) -> list[Any]:
-        """The runs of all steps, in every experiment, deleted or not."""
-        try:
+        """List the runs of all steps, in every experiment, deleted or not."""
+        with mlflow_link.blame_tracking(self._root):
             with mlflow_link.first_contact():
                 experiments = [found.experiment_id for found in _search(self._open().search_experiments)]
             return list(self.runs(experiments, "traso.command", "%"))
-        except Exception as error:
-            raise mlflow_link.cannot_track(error, self._root) from error
 
     def runs(self, experiments: Sequence[str], tag: str, pattern: str) -> Iterator[Any]:
         """Find runs by a tag, deleted or not. `pattern` is traso's own, and never a user's text."""
@@ -236,7 +230,7 @@ class Tracker:
 
 
 def _search(search: Callable[..., Any], *query: object) -> Iterator[Any]:
-    """All pages of one of MLflow's searches, with what was deleted."""
+    """Yield all pages of one of MLflow's searches, with what was deleted."""
     from mlflow.entities import ViewType
 
     yield from (page := search(*query, ViewType.ALL))
@@ -255,7 +249,7 @@ def _parameters(parameters: Mapping[str, Any]) -> list[Any]:
 
 
 def _as_list(text: str) -> list[str] | None:
-    """The texts of an option that was repeated."""
+    """Parse the texts of an option that was repeated."""
     if not text.startswith("["):
         return None
     with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):

@@ -37,7 +37,9 @@ class Store:
         """Move a finished file in. One that is there already is kept, unless it has been damaged."""
         path = self.path_of(kind, digest)
         self._folder.mkdir(parents=True, exist_ok=True)
-        artifact = _whole(path) if path.exists() else None
+        artifact = None
+        with suppress(InputError):
+            artifact = Artifact.open(path).verify()
         if artifact is None:
             draft.replace(path)
         draft.unlink(missing_ok=True)
@@ -89,12 +91,12 @@ class Store:
             raise InputError(f"{min(paths)} does not open, and {stake}. Move it away, and try again.")
 
     def of_experiment(self, experiment: str, kind: str | None = None) -> list[Artifact]:
-        """The artifacts that an experiment's steps made, or made again, the newest first."""
+        """List the artifacts that an experiment's steps made, or made again, the newest first."""
         made = {name for _, ending in endings(self.root) if ending.experiment == experiment for name in ending.outputs}
         return [a for a in self.newest_first(kind) if a.provenance.get("experiment") == experiment or a.name in made]
 
     def find(self, reference: str) -> Artifact | None:
-        """The artifact that a path, a name or the start of a digest means. None if it can be none of these."""
+        """Open the artifact that a path, a name or the start of a digest means. None if it can be none of these."""
         path = home_path(reference)
         if path.suffix in (".h5", ".hdf5") or (os.path.isfile(path) and h5py.is_hdf5(path)):  # noqa: PTH113
             in_store = path.name == reference and not os.path.exists(path) and os.path.exists(self._folder / path)  # noqa: PTH110
@@ -113,7 +115,7 @@ class Store:
         return found
 
     def ancestor(self, child: Artifact, kind: str, number: int = 0) -> Artifact | None:
-        """An input of that kind, from the store or from beside the child, where the child's own store has it."""
+        """Find an input of that kind, in the store or beside the child, where the child's own store has it."""
         if kind not in child.inputs:
             return None
         digest = child.inputs[kind][number]
@@ -123,7 +125,7 @@ class Store:
         return None
 
     def lineage(self, artifacts: Sequence[Artifact]) -> list[Artifact]:
-        """These and all that can be found of what they were made from, each after its inputs."""
+        """List these and all that can be found of what they were made from, each after its inputs."""
         found, ordered = {artifact.digest: artifact for artifact in artifacts}, dict[str, Artifact]()
         stack = [(artifact, False) for artifact in reversed(found.values())]
         entered = set()
@@ -159,10 +161,3 @@ def check_destination(path: Path, kind: str) -> None:
         if not path.exists() or Artifact.open(path).kind == kind:
             return
     raise InputError(f"{path} exists and is no {kind} artifact, so it is left alone. Use another name.")
-
-
-def _whole(path: Path) -> Artifact | None:
-    try:
-        return Artifact.open(path).verify()
-    except InputError:
-        return None

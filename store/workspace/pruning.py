@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from traso.store.hdf5.artifact import Artifact
+from traso.store.hdf5 import Artifact
 from traso.store.kinds.examinations import examination_path
 from traso.store.workspace.catalog import Store
 from traso.store.workspace.endings import endings

@@ -68,7 +68,7 @@ class Workspace:
 
     @contextmanager
     def publishing(self, path: Path) -> Iterator[Path]:
-        """A draft beside `path`, for a file or a folder, which takes its place once it is whole."""
+        """Yield a draft beside `path`, for a file or a folder, which takes its place once it is whole."""
         path = path.absolute()
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f".{self.id}.part")
@@ -86,9 +86,8 @@ class Workspace:
         """Note that a run is about to be made. `status` is the one that it gets if this process is killed."""
         for earlier in list(self._folder.glob("*.run")):
             earlier.unlink()
-        (self._folder / f"{status}.run").write_text(
-            f"{mlflow_link.destination()} {experiment} {step}", encoding="utf-8"
-        )
+        marker = self._folder / f"{status}.run"
+        marker.write_text(f"{mlflow_link.destination()} {experiment} {step}", encoding="utf-8")
 
     def close_run(self, status: str, end: Callable[[str], bool]) -> None:
         for marker in list(self._folder.glob("*.run")):
@@ -110,11 +109,8 @@ class Workspace:
                 if _is_starting(folder):
                     continue
                 with (lock := _lock_for(folder)).acquire(blocking=False):
-                    for marker in folder.glob("*.run") if settle else ():
-                        run = re.fullmatch(r"(\w+) (\S+) (\w+)", marker.read_text(encoding="utf-8", errors="replace"))
-                        here = run and run[1] == mlflow_link.destination()
-                        if not run or (settle and here and settle(run[2], run[3], marker.stem)):
-                            marker.unlink()
+                    if settle:
+                        _settle_runs(folder, settle)
                     _clear(folder, lock)
             except Timeout:
                 alive += 1
@@ -128,7 +124,7 @@ class Workspace:
 
     @contextmanager
     def journal(self, job: Any) -> Iterator[Journal]:
-        """Keeps each finished piece of a job until all of it is done. `job` is all that decides its results."""
+        """Keep each finished piece of a job until all of it is done. `job` is all that decides its results."""
         folder = self._root / "partial" / _hash(to_json(job))
         if folder.exists():
             log.info("Resuming: what an interrupted run of this command finished is kept.")
@@ -159,6 +155,13 @@ def remove(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
+
+
+def _settle_runs(folder: Path, settle: Settle) -> None:
+    for marker in folder.glob("*.run"):
+        run = re.fullmatch(r"(\w+) (\S+) (\w+)", marker.read_text(encoding="utf-8", errors="replace"))
+        if not run or (run[1] == mlflow_link.destination() and settle(run[2], run[3], marker.stem)):
+            marker.unlink()
 
 
 def _put_in_place(draft: Path, path: Path) -> None:

@@ -109,7 +109,7 @@ def test_a_detector_learns_from_patches_and_is_attacked_with_them():
         ("fgsm", "patch 1"), ("pgd", "patch 1"), ("pgd", "patch 4")
     ]  # fmt: skip
     result = traso.evaluate_guard(guard, *DATA[1:], "fgsm", norm=PATCH, adaptive_limit=20)
-    assert not result.adaptive.slipped[ROBUST[result.adaptive.source_index]].any()
+    assert not result.adaptive.evaded[ROBUST[result.adaptive.source_index]].any()
     assert not result.adaptive.reliable
 
 
