@@ -62,7 +62,7 @@ def autoattack_stages(pair: Pair, folder: Path) -> list[Stage]:
         path = folder / "autoattack" / f"{pair.name} {name}.json"
         if not path.exists():
             counted, start = _Counted(model), time.process_time()
-            adversary = AutoAttack(counted, norm=NORM_NAMES[pair.budget.norm], eps=pair.budget.eps, seed=0)
+            adversary = AutoAttack(counted, norm=NORM_NAMES[type(pair.budget)], eps=pair.budget.eps, seed=0)
             adversary.attacks_to_run = [name]
             if len(rows):
                 examples = adversary.run_standard_evaluation(images[rows], labels[rows], batch_size=PEER_BATCH)[0]

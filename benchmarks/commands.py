@@ -73,7 +73,7 @@ def steps(case: Case, count: int) -> None:
     images[::2] = images[::2].flip(3)
     artifact, guards = case.artifact.absolute(), []
     with _elsewhere():
-        np.savez("data.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
+        np.savez("data.npz", x_train=images.roll(1, 3), y_train=labels, x_test=images, y_test=labels)
         inputs, few = ("--model", artifact, "--data", "data.h5"), min(200, count // 20)
         search = {"population": 4, "generations": 1, "probe_size": few}
         fixed = {"transform": "translate:4", "fpr": 0.25}

@@ -71,7 +71,7 @@ def subjects(report: Fitting, count: int, everything: bool) -> Iterator[tuple[st
     yield "The paper's attacks", pixels(report.by_family(paper_detection([STANDARD]), count))
     if everything:
         yield "Small budgets", small(False)
-        rounded = report.by_family(paper_detection([Linf(quantize=True)]), count // 2)
+        rounded = report.by_family(paper_detection([Linf(STANDARD.eps, quantize=True)]), count // 2)
         yield "With --quantize", pixels(rounded) | small(True)
         clean = report.images[: 3 * count]
         noise = torch.randn(clean.shape, generator=torch.Generator().manual_seed(0)).to(clean.device)

@@ -127,7 +127,9 @@ def _detector(case: Case, name: str) -> Result:
         DetectionMethod(name), _fitting(case), settings | ({"fit_attacks": ["fgsm"]} if name == "fused" else {})
     )
     peer, ours = (lambda own=own: float(fitted.scores(own, images).median()) for own in (plain, runtime))
-    return _race(case, "plain passes", len(images), (peer, plain.passes), (ours, _counters(runtime)), "median {:.3g}")
+    return _race(
+        case, "plain passes", len(images), (peer, plain.model.passes), (ours, _counters(runtime)), "median {:.3g}"
+    )
 
 
 @cache
