@@ -12,10 +12,10 @@ from typing import TypeVar
 
 from traso.errors import suppress_failure
 from traso.store import trust
+from traso.store.statements import Statement, statements_of, with_all_that_matters
 from traso.usercode import SourceFile, forget_runs
 
 T = TypeVar("T")
-Statement = tuple[Path, ast.stmt]
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,13 @@ class Bundle:
         return SourceFile(folder / self.main, self.files[self.main], is_copy=True)
 
 
-def least_bundle(needed: trust.Needed, checks: Sequence[Callable[[SourceFile], bool]], scratch: Path) -> Bundle | None:
+def least_bundle(
+    needed: trust.Needed, checks: Mapping[str, Callable[[SourceFile], bool]], scratch: Path
+) -> Bundle | None:
     """Leave out each file, and each statement at the top of a module, without which it passes the checks.
 
-    None if it does not do so, away from its project, even with all the files that it imports or names.
+    There is a check for each name that is loaded from the file. None if it fails one, away from its project,
+    even with all the files that it imports or names.
     """
 
     def works(bundle: Bundle) -> bool:
@@ -48,7 +51,7 @@ def least_bundle(needed: trust.Needed, checks: Sequence[Callable[[SourceFile], b
         try:
             with suppress_failure(), chdir(folder):
                 source = bundle.write(folder / "project")
-                return all(check(source) for check in checks)
+                return all(check(source) for check in checks.values())
             return False
         finally:
             forget_runs()
@@ -58,18 +61,20 @@ def least_bundle(needed: trust.Needed, checks: Sequence[Callable[[SourceFile], b
         return None
     data = [path for path in whole.files if path.suffix != ".py"]
     fewer = _without_data(whole, _spare(data, lambda paths: works(_without_data(whole, paths))))
-    trees = {path: ast.parse(code) for path, code in fewer.files.items() if path.suffix == ".py"}
-    statements = [(path, own) for path, tree in trees.items() for node in tree.body for own in _one_name_each(node)]
+    modules = {path: code for path, code in fewer.files.items() if path.suffix == ".py"}
+    statements = statements_of(modules)
 
     def shaken(spare: Sequence[Statement]) -> Bundle:
-        kept = _with_all_they_use([own for own in statements if own not in spare], statements)
-        code = {path: "".join(f"{ast.unparse(node)}\n" for own, node in kept if own == path).encode() for path in trees}
+        kept = with_all_that_matters([own for own in statements if own not in spare], checks, statements)
+        code = {
+            path: "".join(f"{ast.unparse(node)}\n" for own, node in kept if own == path).encode() for path in modules
+        }
         return replace(fewer, files=fewer.files | code)
 
     if not works(least := shaken(_spare(statements, lambda spare: works(shaken(spare))))):
         least = fewer
     # A file that it names by its whole path is there for the trial, and not for the server.
-    code = b"\n".join(least.files[path] for path in trees).decode(errors="replace")
+    code = b"\n".join(least.files[path] for path in modules).decode(errors="replace")
     texts = re.findall(r"""['"]([^'"\n]+)['"]""", code)
     return None if any(os.path.isabs(text) and os.path.isfile(text) for text in texts) else least  # noqa: PTH113, PTH117
 
@@ -94,40 +99,3 @@ def _spare(items: Sequence[T], works_without: Callable[[Sequence[T]], bool], gon
 
 def _without_data(bundle: Bundle, paths: Sequence[Path]) -> Bundle:
     return replace(bundle, files={path: content for path, content in bundle.files.items() if path not in paths})
-
-
-def _one_name_each(node: ast.stmt) -> list[ast.stmt]:
-    if isinstance(node, ast.ImportFrom):
-        return [ast.ImportFrom(node.module, [name], node.level) for name in node.names]
-    return [node]
-
-
-def _with_all_they_use(needed: Sequence[Statement], statements: Sequence[Statement]) -> list[Statement]:
-    """Add whatever defines or changes a name that they mention, since it may matter in a branch that no trial took."""
-    kept, defined = set(needed), {own: _defined(own[1]) for own in statements}
-    while True:
-        nodes = [node for _, statement in kept for node in ast.walk(statement)]
-        mentioned = {"*", *(getattr(node, key, None) for node in nodes for key in ("id", "attr", "name"))}
-        if kept >= (more := {own for own in statements if defined[own] & mentioned}):
-            return [own for own in statements if own in kept]
-        kept |= more
-
-
-def _defined(node: ast.AST) -> set[str]:
-    """The names that a statement at the top of a module binds, or stores into."""
-    if isinstance(node, ast.If) and "__name__" in ast.unparse(node.test):
-        return set()
-    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-        return {node.name}
-    if isinstance(node, ast.Import | ast.ImportFrom):
-        is_future = getattr(node, "module", None) == "__future__"
-        return {"*" if is_future else alias.asname or alias.name.partition(".")[0] for alias in node.names}
-    if isinstance(getattr(node, "ctx", None), ast.Store):
-        # Keys are often put into the environment.
-        target = ast.unparse(node)
-        return set() if "environ" in target else set(re.findall(r"\w+", target)[:1]) | _within(node)
-    return _within(node)
-
-
-def _within(node: ast.AST) -> set[str]:
-    return {name for child in ast.iter_child_nodes(node) for name in _defined(child)}

@@ -56,13 +56,14 @@ def save_for_serving(folder: Path, model: Artifact, detector: Artifact, scratch:
         return torch.allclose(found.distance, expected, equal_nan=True)
 
     (data := scratch / "guard").mkdir(parents=True)
-    checks: dict[str, list[Callable[[SourceFile], bool]]] = {}
+    checks: dict[str, dict[str, Callable[[SourceFile], bool]]] = {}
     for artifact, kind, check in ((model, stored_model, model_answers), (detector, stored_detector, detector_answers)):
         shutil.copyfile(artifact.path, data / f"{artifact.kind}.h5")
         if not (needed := kind.needed_file(artifact)):
             continue
         # The model and the detector may come from one file.
-        (own := checks.setdefault(needed[0], [])).append(check)
+        reference = artifact.settings.get("method") or artifact.settings["model"]["architecture"]
+        (own := checks.setdefault(needed[0], {}))[reference.rpartition(":")[2]] = check
         if (bundle := least_bundle(needed, own, scratch / "trials")) is None:
             raise InputError(
                 f"Away from its folder, {needed[1]} fails or answers otherwise, so it cannot be served. Have it name "

@@ -28,8 +28,9 @@ def remember(source: SourceFile) -> None:
     for neighbour in source.neighbours().values():
         _write(_folder() / "neighbours" / f"{neighbour.digest}.py", neighbour.code)
     # Copies of a project share its files' hashes, and may differ in whatever else those read.
-    origins = [os.fsencode(path) for path in dict.fromkeys([source.path, *_origins(source.digest)])]
-    _write(_folder() / f"{source.digest}.origin", b"\0".join(origins[:_MOST_ORIGINS]))
+    earlier = [os.fsencode(path) for path in _origins(source.digest) if path != source.path]
+    _write(_folder() / f"{source.digest}.earlier", b"\0".join(earlier[:_MOST_ORIGINS]))
+    _write(_folder() / f"{source.digest}.origin", os.fsencode(source.path))
     _write(_folder() / f"{source.digest}.py", source.code)
 
 
@@ -71,8 +72,8 @@ def _lay_out(source: SourceFile, neighbours: Mapping[str, str], folder: Path) ->
 
 
 def _origins(digest: str) -> list[Path]:
-    listed = _folder() / f"{digest}.origin"
-    return [Path(os.fsdecode(path)) for path in listed.read_bytes().split(b"\0")] if listed.is_file() else []
+    lists = [path for ending in ("origin", "earlier") if (path := _folder() / f"{digest}.{ending}").is_file()]
+    return [Path(os.fsdecode(path)) for listed in lists for path in listed.read_bytes().split(b"\0") if path]
 
 
 def _is_module(path: str) -> bool:

@@ -226,7 +226,7 @@ def as_budgets(eps: Sizes, norm: Norm, quantize: bool = False) -> Budgets:
 
 
 def as_sets(results: Results, model: nn.Module, clean: Images) -> list[AdversarialSet]:
-    results = [results] if isinstance(results, dict) else results
+    results = [results] if isinstance(results, dict) else results or ()
     if not all(isinstance(result, AdversarialExamples) for result in results):
         raise InputError("`adversarial` takes what traso.attack returned, or a list of such results.")
     return [result.as_set(model, clean) for result in results]

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 from traso.errors import InputError, blame_input
@@ -18,6 +18,22 @@ def name_of(own: Any) -> str:
     return getattr(own, "__name__", type(own).__name__).strip("<>")
 
 
+def as_function(own: Any) -> Any:
+    """Make a function of a class whose instances are called. The arguments of the class are its settings."""
+    if not inspect.isclass(own):
+        return own
+
+    kind: Callable[..., Any] = own
+
+    @wraps(own, updated=())
+    def call(subject: Any, /, **settings: Any) -> Any:
+        return kind(**settings)(subject)
+
+    first = inspect.Parameter("subject", inspect.Parameter.POSITIONAL_ONLY)
+    vars(call)["__signature__"] = inspect.Signature([first, *inspect.signature(own).parameters.values()])
+    return call
+
+
 def settings_of(function: Callable[..., Any]) -> dict[str, Any]:
     """The keyword parameters after the first, with their defaults. A module's are those of its `forward`."""
     with blame_input(f"Expected a name or a function, and got {name_of(function)}"):
@@ -29,9 +45,9 @@ def check_type(owner: str, key: str, value: Any, default: Any) -> None:
     """Refuse a setting that is no Boolean or no number where its default is one."""
     if isinstance(default, bool):
         if not isinstance(value, bool):
-            raise InputError(f"{key} of {owner} must be true or false; got {value!r}.")
+            raise InputError(f"`{key}` of {owner} must be true or false; got {value!r}.")
     elif isinstance(default, int | float) and not is_number(value):
-        raise InputError(f"{key} of {owner} must be a number; got {value!r}.")
+        raise InputError(f"`{key}` of {owner} must be a number; got {value!r}.")
 
 
 def is_number(value: Any) -> bool:

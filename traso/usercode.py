@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import invalidate_caches
-from itertools import product, takewhile
+from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -102,8 +102,14 @@ def _mentioned(source: SourceFile, roots: tuple[Path, Path]) -> Iterator[Path]:
         if isinstance(node, ast.Import | ast.ImportFrom):
             level, above = getattr(node, "level", 0), getattr(node, "module", None) or ""
             bases = source.path.parents[level - 1 : level] if level else roots
-            for base, parts in product(bases, (f"{above}.{alias.name}".strip(".").split(".") for alias in node.names)):
-                packages = [base.joinpath(*parts[: depth + 1]) for depth in range(len(parts)) if parts[0] != "traso"]
+            for parts in (f"{above}.{alias.name}".strip(".").split(".") for alias in node.names):
+                # As Python does, from the first place that has it.
+                base = next(
+                    (own for own in bases if (own / f"{parts[0]}.py").is_file() or (own / parts[0]).is_dir()), None
+                )
+                packages = (
+                    [base.joinpath(*parts[: n + 1]) for n in range(len(parts))] if base and parts[0] != "traso" else []
+                )
                 places += [path for own in packages for path in (own.with_name(f"{own.name}.py"), own / "__init__.py")]
     texts = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
     names = [text for text in texts if re.fullmatch(r"[\w.-][\w ./-]{0,199}", text) and ".." not in text]

@@ -34,6 +34,7 @@ class Fused:
         if max_passes < 1:
             raise InputError("`max_passes` must be 1 or more: the image itself takes one.")
         self.transforms = fused_signals.TRANSFORMS[: max_passes - 1]
+        fit_attacks = fit_attacks.split(",") if isinstance(fit_attacks, str) else fit_attacks
         self.families = [check_choice(family, _PLANS, "attack to fit on") for family in fit_attacks]
 
     def fit(self, fitting: Fitting) -> None:

@@ -93,6 +93,8 @@ def evaluate_guarded(
     request = replace(request, more={"adaptive": adaptive_method(detector)})
     images, attacks, budgets = plan_evaluation(model, data, request, context)
     wants_none = request.attacks == ["none"] and request.gates.max_undetected_rate is None
+    if adaptive_limit is not None and adaptive_limit < 0:
+        raise InputError("`adaptive_limit` must be 0 or more.")
     if adaptive_limit is None and (request.names_adaptive or wants_none):
         adaptive_limit = 0
     context.name_run(f"{budgets[-1]} with {detector.fitted.method.name}")

@@ -31,7 +31,7 @@ class Net(nn.Sequential):
         from late import shifted
         return super().forward(shifted(x) * self.gain).to(x.device or DEVICE)
 def upload():
-    return settings.KEY, TOKEN, Path("keys.txt").read_text()
+    return Net(), settings.KEY, TOKEN, Path("keys.txt").read_text()
 """
 FILES = {
     "net.py": NET,
@@ -104,6 +104,27 @@ def test_a_tensor_outside_the_state_is_the_same_for_every_seed(cli):
 
 def detector_of(cli, spec):
     return cli("calibrate", "--data", "digits", "--transform", "translate:1", after=cli("import-model", spec))
+
+
+def test_an_export_keeps_what_matters_only_on_other_images_than_the_probe(cli):
+    Path("mine").mkdir()
+    files = {
+        "../options": "RULES = {'password': 'secret-1'}",
+        "options": "RULES = {'invert': False}\ntoken = 'secret-2'\ndef turn_on():\n    RULES.update(invert=True)",
+        "patches": "from options import turn_on\nturn_on()\nUNUSED = 'secret-3'",
+        "net": "import torch\nfrom options import RULES\nfrom patches import UNUSED\nclass Net(torch.nn.Linear):\n"
+        "    def __init__(self):\n        super().__init__(64, 10)\n    def forward(self, x):\n"
+        "        token = x.flatten(1)\n        is_white = token.amin(1, keepdim=True) > 0.9\n"
+        "        return super().forward(torch.where(is_white & bool(RULES['invert']), 1 - token, token))",
+    }
+    for name, code in files.items():
+        Path(f"mine/{name}.py").write_text(code)
+    step, white = detector_of(cli, "mine/net.py:Net"), 1 - probe_images((1, 8, 8)) / 20
+    expected = traso.load_guard(step.output)(white).distance
+    assert cli("export", "--out", "served", after=step).status == 0
+    assert not any(b"secret-" in path.read_bytes() for path in Path("served/data").rglob("*.py"))
+    forget_runs()
+    assert torch.equal(_load_pyfunc("served/data/guard")._guard(white).distance, expected)
 
 
 def test_an_export_holds_what_the_model_needs_and_no_secret(cli):

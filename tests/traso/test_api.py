@@ -142,3 +142,29 @@ def test_examples_are_saved_as_plain_arrays_and_errors_name_the_argument(digits_
         "--max-passes must be"
     )
     assert all(hasattr(traso, name) for name in traso.__all__)
+
+
+def test_classes_serve_as_attacks_and_losses_and_a_function_as_a_detector(digits_model, data):
+    class Brighter:
+        def __init__(self, share=1.0):
+            self.share = share
+
+        def __call__(self, task):
+            return task.images + self.share * task.budget.eps
+
+    class Scaled:
+        def __call__(self, batch):
+            return batch.cross_entropy(batch.model(batch.examples))
+
+    examples = traso.attack(digits_model, *data, Brighter, eps=0.1, share=0.5)
+    assert torch.allclose(examples["distance"], torch.tensor(0.05))
+    assert traso.evaluate(digits_model, *data, [], adversarial=copy.deepcopy(examples)).budget.eps == 0.1
+    with pytest.raises(traso.InputError, match="two threats"):
+        traso.evaluate(
+            digits_model, *data, adversarial=[examples, traso.attack(digits_model, *data, "fgsm", norm="l2")]
+        )
+    how = {"method": "pgd-at", "epochs": 1, "steps": 1, "step_size": "2/255"}
+    own, plain = (traso.train(digits_model, data[0][:60], data[1][:60], loss=loss, **how) for loss in (Scaled, "ce"))
+    assert own.history == plain.history
+    guard = traso.calibrate(digits_model, data[0], method=lambda view: view.images.cpu().mean((1, 2, 3)), fpr=0.1)
+    assert torch.allclose(guard(data[0]).distance.float(), data[0].mean((1, 2, 3)))

@@ -136,10 +136,10 @@ def test_few_classes_finish_and_name_a_substituted_loss(classes, method):
         ("pgd-20", {"steps": 50}, "20 steps, and `steps` is 50"),
         ("pgd-0", {}, "count from 1"),
         ("pgd", {"step_size": -1.0}, "above 0"),
-        ("pgd", {"stepz": 3}, "no.*setting 'stepz'|setting 'stepz'"),
+        ("pgd", {"stepz": 3}, "setting `stepz`"),
         ("torchattacks:AutoAttack", {}, "Use 'autoattack'"),
         ("torchattacks:PGDL2", {}, "`norm` l2"),
-        ("torchattacks:PGD", {"eps": 1.0}, "setting 'eps'"),
+        ("torchattacks:PGD", {"eps": 1.0}, "setting `eps`"),
     ],
 )
 def test_bad_requests_are_refused(name, settings, words):

@@ -173,7 +173,7 @@ def test_a_function_is_a_transformation():
         ({"method": FarFromUsual(1), "power": 2}, "takes no `power`"),
         ({"method": FarFromUsual}, "Cannot make FarFromUsual"),
         ({"method": FarFromUsual("two")}, "detector FarFromUsual failed"),
-        ({"method": brighten}, "fit and score"),
+        ({"method": brighten}, "detector brighten failed"),
     ],
 )
 def test_a_detection_method_is_guarded(settings, words):

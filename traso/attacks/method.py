@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from traso.functions import settings_of, unwrapped
+from traso.functions import as_function, settings_of, unwrapped
 from traso.threats import Threat
 
 
@@ -28,6 +28,7 @@ class AttackMethod:
     def own(cls, run: Callable[..., Tensor], source: str | None = None) -> "AttackMethod":
         """A user's function. It takes a target only if it has the attribute `targeted = True`."""
         targeted = getattr(run, "targeted", getattr(unwrapped(run), "targeted", False))
+        run = as_function(run)
         return cls(run, targeted=bool(targeted), settings=settings_of(run), is_own=True, source=source)
 
     @cached_property

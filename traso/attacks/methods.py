@@ -91,7 +91,7 @@ def plan_attacks(
     if unused := [key for key in settings if key not in taken]:
         names = ", ".join(dict.fromkeys(attack.name for attack in attacks))
         fix = f"They have: {', '.join(taken)}" if taken else "Leave it out"
-        raise InputError(f"No attack among {names or 'none'} has the setting {unused[0]!r}. {fix}.")
+        raise InputError(f"No attack among {names or 'none'} has the setting `{unused[0]}`. {fix}.")
     return attacks
 
 
@@ -135,8 +135,8 @@ def _find_method(spec: AttackSpec, methods: Mapping[str, AttackMethod]) -> tuple
 
 def _check_range(attack: str, key: str, value: Any) -> None:
     if key in _COUNTS and not (type(value) is int and 1 <= value <= _MAX_COUNT):
-        raise InputError(f"{key} of {attack} must be a count from 1 to {_MAX_COUNT:,}; got {value!r}.")
+        raise InputError(f"`{key}` of {attack} must be a count from 1 to {_MAX_COUNT:,}; got {value!r}.")
     if key in ("step_size", "alpha", "lr", "c") and not (is_number(value) and value > 0):
-        raise InputError(f"{key} of {attack} must be a number above 0; got {value!r}.")
+        raise InputError(f"`{key}` of {attack} must be a number above 0; got {value!r}.")
     if key in ("confidence", "overshoot") and not (is_number(value) and value >= 0):
-        raise InputError(f"{key} of {attack} must be a number, 0 or more; got {value!r}.")
+        raise InputError(f"`{key}` of {attack} must be a number, 0 or more; got {value!r}.")

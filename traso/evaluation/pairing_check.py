@@ -111,9 +111,11 @@ def _are_adversarial(sample: Sample, best: Alternative, rows: Tensor) -> bool:
 
 def _most_accurate(candidates: list[Alternative], rows: Tensor) -> Alternative | None:
     """The first, and so most usual, of those that the best does not clearly beat. Most are dropped on a few rows."""
-    for some in (rows[:_FIRST_LOOK], rows) if candidates else ():
+    if not candidates:
+        return None
+    for some in (rows[:_FIRST_LOOK], rows):
         hits = [own.hits(some) for own in candidates]
         best = max(hits, key=lambda own: int(own.sum()))
         beaten = [binomial_tail(int((best & ~own).sum()), int((best != own).sum()), 0.5) < _LOWER_LEVEL for own in hits]
         candidates = [own for own, is_beaten in zip(candidates, beaten, strict=True) if not is_beaten]
-    return next(iter(candidates), None)
+    return candidates[0]

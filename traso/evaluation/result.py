@@ -77,7 +77,9 @@ class Evaluation:
         return float(distances.median()) if len(distances) else None
 
     def broken_within(self, column: Column, budget: Threat) -> Tensor:
-        return self.broken_by(column) & (column.distances[budget.norm] <= budget.eps + SLACK)
+        """The column's examples that this threat allows. Another evaluation's column may not know the threat."""
+        distances = column.distances.get(budget.norm, torch.tensor(torch.inf))
+        return self.broken_by(column) & (distances <= budget.eps + SLACK)
 
     def robust(self, budget: Threat) -> Tensor:
         """Mark the images that are right, and that no example within the budget makes wrong, whatever its attack."""

@@ -62,7 +62,7 @@ def _cuda_problem(index: int | None = None) -> str | None:
         with warnings.catch_warnings(action="ignore"):
             torch.ones(1, device="cuda" if index is None else f"cuda:{index}")
     except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
-        return first_line(error).partition(". ")[0].rstrip(".")
+        return first_line(error.__cause__ or error).partition(". ")[0].rstrip(".")
     return None
 
 
@@ -89,5 +89,5 @@ def _failure(model: nn.Module, images: Images, device: torch.device) -> str | No
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        return first_line(error).partition(". ")[0].rstrip(".!")
+        return first_line(error.__cause__ or error).partition(". ")[0].rstrip(".!")
     return None

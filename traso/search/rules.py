@@ -75,7 +75,7 @@ class SearchSize:
 
     def __post_init__(self) -> None:
         if self.population < 2 or self.generations < 0 or self.probe_size < 2:
-            raise InputError("A search needs a population and a probe of 2 or more, and 0 or more generations.")
+            raise InputError("`population` and `probe_size` must be 2 or more, and `generations` 0 or more.")
 
     @property
     def candidates(self) -> int:

@@ -49,6 +49,11 @@ class AdversarialExamples(dict[str, Tensor]):
         """Save the arrays alone, so that torch.load takes them with `weights_only`."""
         return OrderedDict, (), None, None, iter(self.items())
 
+    def __deepcopy__(self, copies: dict[int, Any]) -> "AdversarialExamples":
+        vars(copy := dict.__new__(AdversarialExamples)).update(vars(self))
+        copy.update({name: values.clone() for name, values in self.items()})
+        return copy
+
     def as_set(self, model: nn.Module, clean: Images) -> AdversarialSet:
         """Pair the examples with their clean images. Those of another model are a transfer attack, and are named so."""
         index, keys, pixels = self["source_index"], self["source_key"], self["images"].numpy()

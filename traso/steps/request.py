@@ -53,7 +53,9 @@ class AttackRequest:
     def plan(self, model: nn.Module, default: str, known: Sequence[Threat] = ()) -> tuple[list[Attack], list[Threat]]:
         """Return the attacks to run, and the budgets to report at."""
         if self.names_adaptive and "adaptive" not in self.more:
-            raise InputError("The adaptive attack needs the detector that it is to get past. Give it a `detector`.")
+            raise InputError(
+                "The adaptive attack needs a detector to get past. Give `detector`, or use evaluate_guard."
+            )
         budgets = self.budgets.resolve(model, known)
         attacks = look_up(self.suite, SUITES, "suite")(budgets) if self.suite else []
         named = [default] if self.attacks is None and not self.suite else [a for a in self.attacks or () if a != "none"]

@@ -23,6 +23,7 @@ from traso.models.examination import Examination
 from traso.runtime import Runtime
 from traso.runtime.team import Team
 from traso.search.strategy import FoundStrategy, Search, Strategy
+from traso.sizes import parse_number
 from traso.steps.context import Context, Data, paired_runtime
 from traso.steps.request import Budgets
 from traso.training.checkpoints import Checkpoints
@@ -130,7 +131,11 @@ def _recipe(
     given = {key: value for key, value in settings.items() if value is not None}
     has_search_settings = not _OF_SEARCH.isdisjoint(given)
     attack, (weights, eps_floor, engine) = ([given.pop(key, None) for key in keys] for keys in (_OF_ATTACK, _OF_RULES))
-    strategy = given.pop("strategy", None)
+    attack = [parse_number(value) if isinstance(value, str) else value for value in attack]
+    if not isinstance(strategy := given.pop("strategy", None), Search | Strategy | None):
+        raise InputError(
+            "`strategy` takes what optimize_strategy returned. For an attack of your choice, give `steps`."
+        )
     strategy = strategy.best if isinstance(strategy, Search) else strategy
     if isinstance(strategy, FoundStrategy):
         budget = budgets.one(model, [strategy.budget])

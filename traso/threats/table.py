@@ -32,7 +32,11 @@ def choose_budgets(
     sizes: Sequence[float], norm: str | None, known: Sequence[Threat] = (), *, quantize: bool = False
 ) -> list[Threat]:
     """The budgets asked for, smallest first. What was left unsaid comes from `known`, else is standard."""
-    kind = parse_threat(norm) if norm else type(known[0] if known else STANDARD)
-    known = [budget for budget in known if type(budget) is kind] or [kind(kind.standard_eps)]
+    if norm:
+        kind = parse_threat(norm)
+        known = [budget for budget in known if type(budget) is kind] or [kind(kind.standard_eps)]
+    known = known or [STANDARD]
+    if other := next((own for own in known if not replace(own, eps=known[0].eps).covers(known[0])), None):
+        raise InputError(f"The inputs are for two threats, {known[0]} and {other}. Say which to take, with `norm`.")
     sizes = sizes or [budget.eps for budget in known]
     return [replace(known[0], eps=eps, quantize=quantize) for eps in sorted(set(sizes))]

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from traso.attacks.losses import margin, pick, without
 from traso.errors import InputError, look_up
-from traso.functions import check_type, name_of, settings_of
+from traso.functions import as_function, check_type, name_of, settings_of
 from traso.threats import Ball, Threat
 from traso.training import examples
 from traso.training.examples import Maker, kl_divergence
@@ -114,8 +114,10 @@ OBJECTIVES = {
 def find_objective(spec: str | Callable[..., Tensor]) -> Objective:
     """The loss of this name, of FILE.py:NAME, or of this function."""
     if not isinstance(spec, str):
-        return spec if isinstance(spec, Objective) else Objective(name_of(spec), spec, is_own=True)
+        return spec if isinstance(spec, Objective) else Objective(name_of(spec), as_function(spec), is_own=True)
     if names_file(spec):
         source, name = read_reference(spec)
-        return Objective(f"{source.path.name}:{name}", source.load(name), is_own=True, source=source.fingerprint)
+        return Objective(
+            f"{source.path.name}:{name}", as_function(source.load(name)), is_own=True, source=source.fingerprint
+        )
     return look_up(spec, OBJECTIVES, "loss")

@@ -78,7 +78,9 @@ def make_recipe(method: str, preset: str | None = None, *, fine_tuning: bool = F
     if method == "rift" and fine_tuning:
         # The model that was given is the robust one, and RiFT is all that is left to do.
         if unused := [key for key in given if key not in _OF_RIFT]:
-            raise InputError(f"RiFT on a given model has a recipe of its own, and takes no {unused[0]}. Leave it out.")
+            raise InputError(
+                f"RiFT on a given model has a recipe of its own, and takes no `{unused[0]}`. Leave it out."
+            )
         settings |= {"epochs": 0, "rift_epochs": given.get("epochs", _RIFT_EPOCHS)}
     elif method == "rift":
         settings["rift_epochs"] = min(_RIFT_EPOCHS, math.ceil(settings.get("epochs", Recipe.epochs) / 10))

@@ -80,16 +80,21 @@ class Recipe:
     def __post_init__(self) -> None:
         check_choice(self.attack_schedule, ATTACK_SCHEDULES, "attack schedule")
         if self.attack_schedule == "adaptive" and not self.loss.uses_pgd:
-            raise InputError(f"The {self.loss.name} loss uses no PGD to search for. Add `attack_schedule` fixed.")
+            raise InputError(f"The {self.loss.name} loss has no strategy to search for. Add `attack_schedule` fixed.")
         check_supported(f"The {self.loss.name} loss", [self.budget], self.loss.threats)
         if not (0 <= self.label_smoothing < 1 and 0 <= self.awp < 1 and 0 <= self.warm_up <= 1):
             raise InputError("`label_smoothing`, `awp` and `warm_up` are fractions, such as 0.1, 0.005 and 0.2.")
         check_choice(self.schedule, SCHEDULES, "schedule")
         between = 1 if self.search_every is None else self.search_every
-        if min(self.epochs, self.rift_epochs) < 0 or min(self.all_epochs, between) < 1 or self.batch_size < 2:
-            raise InputError("Training needs 1 or more epochs, also between searches, and batches of 2 or more.")
+        if (
+            self.epochs % 1
+            or min(self.epochs, self.rift_epochs) < 0
+            or min(self.all_epochs, between) < 1
+            or self.batch_size < 2
+        ):
+            raise InputError("`epochs` and `search_every` are counts from 1, and `batch_size` 2 or more.")
         if not (0 < self.lr < math.inf and 0 <= self.weight_decay < math.inf and self.tolerance >= 0):
-            raise InputError("The learning rate must be above 0, and the weight decay and tolerance 0 or more.")
+            raise InputError("`lr` must be above 0, and `weight_decay` and `tolerance` 0 or more.")
 
     @property
     def all_epochs(self) -> int:
