@@ -47,7 +47,12 @@ def right_pairings(folder: Path, zoo: Path, models: Path, data: dict[str, str]) 
     for weights in ("resnet20.th", "resnet32.th", "resnet20-robust.safetensors"):
         how = [f"{models}/cifar_resnet.py:{weights[:8]}", "--weights", models / weights, *_IMAGENET]
         yield weights.partition(".")[0], list(how), data["cifar10"]
-    yield from ((name.partition(".")[0], [f"timm:{name}"], data["imagenet"]) for name in _TIMM)
+    for name in _TIMM:
+        yield name.partition(".")[0], [f"timm:{name}"], data["imagenet"]
+        # As after fine-tuning, when the library's preprocessing is no longer known to be right.
+        if not (saved := folder / f"{name}.safetensors").exists():
+            _run(folder, "export", "--model", f"timm:{name}", "--out", saved)
+        yield f"{name.partition('.')[0]} --weights", [f"timm:{name}", "--weights", saved], data["imagenet"]
     for architecture, source, count in _BRIEF:
         name, size = f"{architecture}, one epoch on {count:,} of {source}", ["--input-size", "3,32,32"]
         trained, weights = (folder / f"{architecture}-{source}-{count}.{ending}" for ending in ("h5", "safetensors"))
@@ -68,9 +73,13 @@ def _run(folder: Path, *arguments: object) -> dict[str, Any]:
 def measure(folder: Path, pairing: Pairing) -> float:
     """The share that the check adds to the step's own time. A refusal ends the benchmark."""
     name, how, data = pairing
+    # The same weights are one model in a store, whoever gave them.
+    folder = folder / "own" if name.endswith("--weights") else folder
     cost: dict[str, float] = {}
 
     def clocked(runtime: Runtime, *arguments: Any) -> None:
+        # The attacks would make the fast twin anyway.
+        runtime.module(exact=False)
         before = runtime.model.passes["forward"]
         cost["seconds"] = timed(partial(check_pairing, runtime, *arguments))[1]
         cost["passes"] = runtime.model.passes["forward"] - before

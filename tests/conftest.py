@@ -5,6 +5,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 
 import pytest
+import torch
 from hypothesis import settings
 
 from traso.cli.app import run
@@ -31,6 +32,12 @@ def _own_home(tmp_path_factory):
         for name in ("TRASO_STORE", "TRASO_NO_GUESS", "TRASO_EXPERIMENT", "MLFLOW_TRACKING_URI", "FORCE_COLOR"):
             patch.delenv(name, raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _same_draws():
+    """A network that a test makes has the same weights in every run. One in many would have no gradient."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

@@ -87,7 +87,7 @@ def command(
             raise InputError(f"{spec} is of kind {parent.kind}, and no model.")
         original, source = stored.read_model(step.inputs.use(parent), store=step.store.root), None
         load_weights(original.network, state or stored.read_weights(parent, checkpoint))
-        card = replace(original.card, reading=None) if output or weights else original.card
+        card = replace(original.card, reading=None, is_published=False) if output or weights else original.card
         model, seen = Classifier(original.network, told(card)), parent.keys("seen_keys")
         # Whatever the original was trained on, this one was too.
         step.inherited = {kind: digests for kind, digests in parent.inputs.items() if kind == "dataset"}

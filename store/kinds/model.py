@@ -105,6 +105,7 @@ def write_model(
     """Write a model. `seen_keys` are those of the images that it was trained and validated on."""
     facts, usual = asdict(card), ModelCard(card.architecture)
     del facts["reading"], facts["is_unexamined"]
+    writer.provenance["published"] = facts.pop("is_published")
     facts = {key: value for key, value in facts.items() if key not in _RARE or value != getattr(usual, key)}
     writer.settings["model"] = facts | {"budget": card.budget and encode_budget(card.budget)}
     # Not in the digest, since each processor rounds the probe's scores in its own way.
@@ -163,7 +164,10 @@ def read_model(artifact: Artifact, recall: trust.Recall = trust.recall, store: P
             errors.append(error)
             continue
         model = Classifier(network, replace(card, reading=examination.reading if examination else None))
-        model.card = replace(model.card, is_unexamined="examination" not in artifact.provenance)
+        made = artifact.provenance
+        model.card = replace(
+            model.card, is_unexamined="examination" not in made, is_published=bool(made.get("published"))
+        )
         if examination is None or examination.holds_for(model):
             keep_seen_keys(model, artifact.keys("seen_keys"))
             return model

@@ -24,7 +24,7 @@ from traso.seeds import generator
 Source = tuple[Dataset, str]
 Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
 _MOST_IMAGES, _FOR_STATISTICS, _UNKNOWN = 512, 32, -2
-_MOST_LEARNT_CLASSES = 32
+_MOST_LEARNT_CLASSES, _LARGE_MODEL = 32, 5e8
 _SIDES = (28, 32, 48, 64, 96, 112, 128, 160, 192, 224, 256, 299, 384)
 _NORMALISATIONS: dict[str, Normalisation] = {
     "ImageNet's mean and std": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
@@ -61,6 +61,7 @@ class Sample:
         distinct = torch.from_numpy(np.unique(images.keys.numpy(), return_index=True)[1])
         self.images = images[distinct[torch.randperm(len(distinct), generator=generator("pairing"))[:_MOST_IMAGES]]]
         self.runtime, self.classes, self._pixels = runtime, runtime.classes, dict[int, Tensor]()
+        self.is_costly = runtime.cost.multiply_adds >= _LARGE_MODEL
         self.present = self.changed(lambda pixels: pixels)
 
     def __len__(self) -> int:
@@ -72,14 +73,14 @@ class Sample:
         return torch.stack([self._pixels[row] for row in rows.tolist()])
 
     def changed(self, change: Callable[[Tensor], Tensor], **about: Any) -> Alternative:
-        return self.answered(lambda rows: predict(self.runtime.logits(change(self.pixels(rows)))), **about)
+        return self.answered(lambda rows: self._predict(change(self.pixels(rows))), **about)
 
     def reframed(self, framed: Images, **about: Any) -> Alternative:
         def answer(rows: Tensor) -> Tensor:
             pixels = replace(self.images, fetch=framed.fetch)[rows].read(self.runtime.device)
             if pixels.shape[1:] == self.runtime.shape and torch.equal(pixels, self.pixels(rows)):
                 return self.present.predictions(rows)
-            return predict(self.runtime.logits(pixels))
+            return self._predict(pixels)
 
         return self.answered(answer, **about)
 
@@ -96,6 +97,10 @@ class Sample:
 
         return Alternative(predictions, self.images.labels, **about)
 
+    def _predict(self, pixels: Tensor) -> Tensor:
+        # A count of errors is no verdict, so a large model may run as fast as it will when it is attacked.
+        return predict(self.runtime.logits(pixels, exact=not self.is_costly))
+
     @property
     def is_poor(self) -> bool:
         return bool(self.present.hits(torch.arange(len(self))[:_FOR_STATISTICS]).float().mean() < 0.6)
@@ -110,7 +115,8 @@ def alternatives(sample: Sample, model: nn.Module, source: Source | None) -> Ite
     # A model that traso trained has the preprocessing that it was trained with.
     if card.budget is not None:
         return
-    yield from _normalisations(sample, card, open_fields := unstated(card))
+    open_fields = set() if card.is_published else unstated(card)
+    yield from _normalisations(sample, card, open_fields)
     if is_varied and card.bgr is None and sample.runtime.shape[0] == 3:
         about = {"how": "with its channels as blue, green, red", "take": {"bgr": True}, "keep": {"bgr": False}}
         yield sample.changed(lambda pixels: pixels.flip(1), **about)

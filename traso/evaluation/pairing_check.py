@@ -23,6 +23,8 @@ _LEVEL, _LOWER_LEVEL, _FEWEST = 1e-4, 1e-2, 7
 # What an alternative must gain, as a share of the images and of the errors; and how far above chance it must be.
 _LEAST_GAIN, _LEAST_MENDED, _LEAST_KAPPA = 0.03, 0.15, 0.25
 _VAST_GAIN, _AT_ONCE = 0.4, 8
+# On a large model, an alternative that gains less than this so far is not worth more passes.
+_PROMISING = 0.07
 
 
 def as_call(facts: Mapping[str, Any]) -> str:
@@ -78,7 +80,9 @@ def _is_better(sample: Sample, new: Alternative, old: Alternative, rows: Tensor)
         hits = old.hits(seen)
         wins, losses = int(new.hits(seen[~hits]).sum()), 0
         needed = max(_LEAST_GAIN * len(seen), _LEAST_MENDED * int((~hits).sum()))
-        bearable = wins - (needed / 2 if count > _FIRST_LOOK else 0 if wins else 1)
+        to_go_on = max(needed / 2, _PROMISING * len(seen)) if sample.is_costly else needed / 2
+        # On the first few images it need only mend some, and break no more.
+        bearable = wins - (to_go_on if count > _FIRST_LOOK else 0 if wins else 1)
         for some in seen[hits].split(_AT_ONCE):
             losses += int((~new.hits(some)).sum()) if losses <= bearable else 0
         if losses > bearable:

@@ -42,8 +42,8 @@ def describe(spec: str) -> tuple[ModelCard, SourceFile | None]:
 
 def unstated(card: ModelCard) -> set[str]:
     """Which of its normalisation, size and resize a model has only by default, or from its library."""
-    is_published = card.architecture.startswith(("timm:", "torchvision:"))
-    usual = describe(card.architecture)[0] if is_published else ModelCard(card.architecture)
+    of_library = card.architecture.startswith(("timm:", "torchvision:"))
+    usual = describe(card.architecture)[0] if of_library else ModelCard(card.architecture)
     # A new size keeps the library's margin, which does not make that the user's.
     margin = usual.told(input_size=card.input_size).resize if card.input_size else None
     same = {key for key in ("mean", "std", "input_size") if getattr(card, key) == getattr(usual, key)}
@@ -130,7 +130,8 @@ def assemble(card: ModelCard, source: SourceFile | None, weights: State | None, 
         card = replace(card, arguments={key: size for key, size in sizes.items() if size})
     if source and weights is not None:
         card = replace(card, arguments=card.arguments | _required_sizes(card, source))
-    network = build(card, source, pretrained=published and weights is None, seed=seed)
+    card = replace(card, is_published=published and weights is None)
+    network = build(card, source, pretrained=card.is_published, seed=seed)
     if weights is not None:
         if sizes := _sizes_in(weights, network):
             card = replace(card, arguments=card.arguments | sizes)

@@ -44,6 +44,7 @@ class ModelCard:
     stated: tuple[str, ...] = ()  # other fields for which the user gave the value that they had anyway
     reading: Reading | None = field(default=None, repr=False, compare=False)  # from its examination
     is_unexamined: bool = field(default=False, repr=False, compare=False)  # stored when the first part was the scores
+    is_published: bool = field(default=False, repr=False, compare=False)  # its library gave the weights
 
     def __post_init__(self) -> None:
         counts = {len(self.mean), len(self.std), self.input_size[0] if self.input_size else 1} - {1}
