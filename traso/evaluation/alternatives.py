@@ -24,7 +24,9 @@ from traso.seeds import generator
 Source = tuple[Dataset, str]
 Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
 _MOST_IMAGES, _FOR_STATISTICS, _UNKNOWN = 512, 32, -2
-_MOST_LEARNT_CLASSES, _LARGE_MODEL = 32, 5e8
+_MOST_LEARNT_CLASSES = 32
+# Multiply-adds an image from which alternatives are tried on the fast twin, and given up sooner.
+_COSTLY_TO_TRY = 5e8
 _SIDES = (28, 32, 48, 64, 96, 112, 128, 160, 192, 224, 256, 299, 384)
 _NORMALISATIONS: dict[str, Normalisation] = {
     "ImageNet's mean and std": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
@@ -61,7 +63,7 @@ class Sample:
         distinct = torch.from_numpy(np.unique(images.keys.numpy(), return_index=True)[1])
         self.images = images[distinct[torch.randperm(len(distinct), generator=generator("pairing"))[:_MOST_IMAGES]]]
         self.runtime, self.classes, self._pixels = runtime, runtime.classes, dict[int, Tensor]()
-        self.is_costly = runtime.cost.multiply_adds >= _LARGE_MODEL
+        self.is_costly = runtime.cost.multiply_adds >= _COSTLY_TO_TRY
         self.present = self.changed(lambda pixels: pixels)
 
     def __len__(self) -> int:

@@ -30,7 +30,8 @@ from traso.torch_internals.settings import has_native_bfloat16, true_float32
 
 log = logging.getLogger(__name__)
 _CHECKED_IMAGES = 8
-_LARGE_MODEL = 2e8
+# Multiply-adds an image above which the twins are checked on half as many.
+_FEWER_CHECKS_PAY = 2e8
 # Multiply-adds an image below which casting costs more than bfloat16 saves.
 _BFLOAT16_PAYS = 2e6
 # Multiply-adds of forward passes in a job, above which compiling saves more time than it takes.
@@ -60,7 +61,7 @@ class TorchModel(Model):
         self.cost = measure_cost(self.plain, sample[:2])
         wanted = options.batch_size or self.cost.batch_size(self.device)
         self.batch_size = 1 if self.reading.batches == "one" else wanted
-        checked = _CHECKED_IMAGES // 2 if self.cost.multiply_adds > _LARGE_MODEL else _CHECKED_IMAGES
+        checked = _CHECKED_IMAGES // 2 if self.cost.multiply_adds > _FEWER_CHECKS_PAY else _CHECKED_IMAGES
         self.sample = sample[: min(checked, self.batch_size)]
         self.exact, self._response = self._exact_twin()
 
