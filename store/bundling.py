@@ -22,6 +22,7 @@ T = TypeVar("T")
 class Bundle:
     main: Path
     files: dict[Path, bytes]  # by their paths within the bundle
+    is_trimmed: bool = False  # whether its Python files have lost their comments and spare statements
 
     @property
     def names(self) -> list[str]:
@@ -39,14 +40,18 @@ class Bundle:
 def least_bundle(
     needed: trust.Needed, checks: Mapping[str, Callable[[SourceFile], bool]], scratch: Path
 ) -> Bundle | None:
-    """Leave out each file, and each statement at the top of a module, without which it passes the checks.
+    """Leave out each top-level statement, and then each unnamed file, without which it passes the checks.
 
     There is a check for each name that is loaded from the file. None if it fails one, away from its project,
     even with all the files that it imports or names.
     """
 
-    def works(bundle: Bundle) -> bool:
+    def new_folder() -> Path:
         (folder := scratch.absolute() / uuid.uuid4().hex).mkdir(parents=True)
+        return folder
+
+    def works(bundle: Bundle) -> bool:
+        folder = new_folder()
         forget_runs()
         try:
             with suppress_failure(), chdir(folder):
@@ -59,9 +64,7 @@ def least_bundle(
     whole = next(filter(works, (_whole(source, needed[2]) for source in trust.recall(*needed))), None)
     if whole is None:
         return None
-    data = [path for path in whole.files if path.suffix != ".py"]
-    fewer = _without_data(whole, _spare(data, lambda paths: works(_without_data(whole, paths))))
-    modules = {path: code for path, code in fewer.files.items() if path.suffix == ".py"}
+    modules = {path: code for path, code in whole.files.items() if path.suffix == ".py"}
     statements = statements_of(modules)
 
     def shaken(spare: Sequence[Statement]) -> Bundle:
@@ -69,10 +72,13 @@ def least_bundle(
         code = {
             path: "".join(f"{ast.unparse(node)}\n" for own, node in kept if own == path).encode() for path in modules
         }
-        return replace(fewer, files=fewer.files | code)
+        return replace(whole, files=whole.files | code, is_trimmed=True)
 
-    if not works(least := shaken(_spare(statements, lambda spare: works(shaken(spare))))):
-        least = fewer
+    if not works(fewer := shaken(_spare(statements, lambda spare: works(shaken(spare))))):
+        fewer = whole
+    # A file that the remaining code names may be read in a branch that no trial took.
+    unnamed = _unnamed_data(fewer, new_folder())
+    least = _without_data(fewer, _spare(unnamed, lambda paths: works(_without_data(fewer, paths))))
     # A file that it names by its whole path is there for the trial, and not for the server.
     code = b"\n".join(least.files[path] for path in modules).decode(errors="replace")
     texts = re.findall(r"""['"]([^'"\n]+)['"]""", code)
@@ -80,7 +86,8 @@ def least_bundle(
 
 
 def _whole(source: SourceFile, neighbours: Mapping[str, str]) -> Bundle:
-    paths = {source.path, *source.related(), *((source.path.parent / name).resolve() for name in neighbours)}
+    modules = [source, *(SourceFile.read(source.path.parent / name) for name in neighbours)]
+    paths = {path for module in modules for path in (module.path, *module.related())}
     # The topmost folder keeps its name, by which the files may import each other.
     root = Path(os.path.commonpath([path.parent for path in paths])).parent
     files = {path.relative_to(root): source.code if path == source.path else path.read_bytes() for path in paths}
@@ -95,6 +102,14 @@ def _spare(items: Sequence[T], works_without: Callable[[Sequence[T]], bool], gon
         return []
     first = _spare(items[: len(items) // 2], works_without, gone)
     return first + _spare(items[len(items) // 2 :], works_without, [*gone, *first])
+
+
+def _unnamed_data(bundle: Bundle, folder: Path) -> list[Path]:
+    """The files other than code that none of the bundle's modules names."""
+    bundle.write(folder := folder.resolve())
+    modules = [SourceFile(folder / path, code) for path, code in bundle.files.items() if path.suffix == ".py"]
+    named = {path for module in modules for path in module.related()}
+    return [path for path in bundle.files if path.suffix != ".py" and folder / path not in named]
 
 
 def _without_data(bundle: Bundle, paths: Sequence[Path]) -> Bundle:

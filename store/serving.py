@@ -21,7 +21,7 @@ from traso.errors import InputError
 from traso.models.examination import Examination
 from traso.models.outputs import Logits
 from traso.models.probe import Probe, probe_images
-from traso.store.bundling import least_bundle
+from traso.store.bundling import Bundle, least_bundle
 from traso.store.hdf5 import Artifact
 from traso.store.kinds import detector as stored_detector
 from traso.store.kinds import model as stored_model
@@ -41,10 +41,10 @@ _ANSWERS = {
 }
 
 
-def save_for_serving(folder: Path, model: Artifact, detector: Artifact, scratch: Path) -> tuple[Guard, list[str]]:
-    """Save an MLflow model, with traso's code and those of the user's files that it needs. Returns their names too."""
+def save_for_serving(folder: Path, model: Artifact, detector: Artifact, scratch: Path) -> tuple[Guard, list[Bundle]]:
+    """Save an MLflow model, with traso's code and those of the user's files that it needs. Returns those too."""
     guard = Guard(stored_model.read_model(model), stored_detector.read_detector(detector))
-    probe, names = probe_images(guard.detector.shape), []
+    probe, bundles = probe_images(guard.detector.shape), []
     expected, reading = guard(probe).distance, guard.detector.reading_of(guard.model)
     examination = Examination(reading, Probe.of(Logits(guard.model, reading).eval(), probe.shape[1:]))
 
@@ -72,7 +72,7 @@ def save_for_serving(folder: Path, model: Artifact, detector: Artifact, scratch:
             )
         source = bundle.write(data / needed[0])
         (data / f"{needed[0]}.txt").write_text(source.path.relative_to(data).as_posix(), encoding="utf-8")
-        names += bundle.names
+        bundles.append(bundle)
     mlflow_link.configure()
     from mlflow import pyfunc
     from mlflow.models import ModelSignature
@@ -90,7 +90,7 @@ def save_for_serving(folder: Path, model: Artifact, detector: Artifact, scratch:
             code_paths=[str(_copy_of_traso(scratch / "traso"))],
             pip_requirements=_requirements(stored_model.read_card(model).architecture),
         )
-    return guard, list(dict.fromkeys(names))
+    return guard, bundles
 
 
 def _copy_of_traso(folder: Path) -> Path:

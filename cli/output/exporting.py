@@ -56,10 +56,16 @@ def export_guard(step: Step, out: Path, form: str) -> Outcome:
     detector, model = step.inputs.detector_artifact(), step.inputs.model_artifact
     check_space((out, 2 * sum(artifact.path.stat().st_size for artifact in (model, detector))))
     with step.file(out) as draft:
-        guard, files = save_for_serving(draft, model, detector, step.workspace.draft())
+        guard, bundles = save_for_serving(draft, model, detector, step.workspace.draft())
     rows = [("detector", guard.detector.fitted), ("false positives", f"at most {guard.fpr_bound:.2%}")]
-    if files:
-        log.warning("The export holds these files of yours, which it needs in order to answer: %s.", ", ".join(files))
+    if files := dict.fromkeys(name for bundle in bundles for name in bundle.names):
+        log.warning("The export holds these files of yours, which it may need to answer: %s.", ", ".join(files))
+    if whole := dict.fromkeys(bundle.main.name for bundle in bundles if not bundle.is_trimmed):
+        log.warning(
+            "Trimmed, the code of %s fails or answers otherwise. So it and what it imports are untrimmed, with every "
+            "comment and every file that they name. Look for secrets in them before you share the export.",
+            " and ".join(whole),
+        )
     caption = "Serve it with: mlflow models serve --env-manager local --model-uri FOLDER"
     return Outcome({"fpr_bound": guard.fpr_bound}, [Table("MLflow model", ["", ""], rows, caption)])
 

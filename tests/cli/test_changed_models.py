@@ -132,11 +132,46 @@ def test_an_export_holds_what_the_model_needs_and_no_secret(cli):
     expected = traso.load_guard(step.output)(probe_images((1, 8, 8))).distance
     exported = cli("export", "--out", "served", after=step)
     assert "answer: config.json, lib/late.py, net.py, sizes.py." in exported.stderr
+    assert "untrimmed" not in exported.stderr
     assert not any(b"secret-" in path.read_bytes() for path in Path("served").rglob("*") if path.is_file())
     assert any("'cuda'" in path.read_text() for path in Path("served/data").rglob("net.py"))
     shutil.rmtree("mine")
     forget_runs()
     assert torch.equal(_load_pyfunc("served/data/guard")._guard(probe_images((1, 8, 8))).distance, expected)
+
+
+def test_an_export_keeps_the_files_that_are_read_only_for_other_images_than_the_probe(cli):
+    late = (
+        "from pathlib import Path\ndef shifted(x):\n    if x.min() < 0.9:\n        return x\n"
+        "    return x - float((Path(__file__).parent / 'tables' / 'white.txt').read_text())"
+    )
+    dark = "if x.max() < 0.1:\n            x = x + float((Path(__file__).parent / 'dark.txt').read_text())"
+    spec = project("mine", 2, late=late, net=NET.replace("from late", f"{dark}\n        from late"))
+    Path("mine/lib/tables").mkdir()
+    Path("mine/lib/tables/white.txt").write_text("0.5")
+    Path("mine/dark.txt").write_text("0.25")
+    step, dim = detector_of(cli, spec), probe_images((1, 8, 8)) / 20
+    expected = [traso.load_guard(step.output)(images).distance for images in (dim, 1 - dim)]
+    exported = cli("export", "--out", "served", after=step)
+    assert "answer: config.json, dark.txt, lib/late.py, lib/tables/white.txt, net.py, sizes.py." in exported.stderr
+    shutil.rmtree("mine")
+    forget_runs()
+    guard = _load_pyfunc("served/data/guard")._guard
+    assert all(map(torch.equal, (guard(images).distance for images in (dim, 1 - dim)), expected))
+
+
+def test_an_export_leaves_out_a_file_that_only_a_spare_statement_reads(cli):
+    net = f"{NET}KEYS = (Path(__file__).parent / 'keys.txt').read_text()"
+    assert cli("export", "--out", "served", after=detector_of(cli, project("mine", 2, net=net))).status == 0
+    assert not list(Path("served").rglob("keys.txt"))
+
+
+def test_an_export_says_so_when_it_could_not_trim_the_code(cli):
+    sizes = "# 16\nfrom pathlib import Path\nWIDTH, TOKEN = int(Path(__file__).read_text().split()[1]), ''"
+    exported = cli("export", "--out", "served", after=detector_of(cli, project("mine", 2, sizes=sizes)))
+    assert exported.status == 0
+    assert all(words in exported.stderr for words in ("code of net.py", "untrimmed", "keys.txt"))
+    assert next(Path("served/data").rglob("sizes.py")).read_text() == sizes
 
 
 @pytest.mark.parametrize("whole", [False, True])
