@@ -1,8 +1,13 @@
 """`nox` runs lint, types and tests. They share one environment, since torch is large."""
 
+from pathlib import Path
+
 import nox
 
 nox.options.reuse_existing_virtualenvs = True
+nox.options.error_on_missing_interpreters = True
+# Given in a list, it is part of the name of an environment, so one of another version is never reused.
+PYTHON = Path(__file__).with_name(".python-version").read_text(encoding="utf-8").strip()
 CHECKS = {
     "lint": [("ruff", "check", "."), ("ruff", "format", "--check", ".")],
     "types": [("mypy", "-p", "traso")],
@@ -10,17 +15,18 @@ CHECKS = {
 }
 
 
-@nox.session
+@nox.session(python=[PYTHON])
 def check(session: nox.Session) -> None:
     """All three checks, or those named: `nox -- lint types`."""
-    session.install("-e", ".[test]")
+    # A reused environment would stay on the releases that it was made with.
+    session.install("--upgrade", "--upgrade-strategy", "eager", "-e", ".[test]")
     for name in session.posargs or CHECKS:
         for command in CHECKS[name]:
             # The tests' models are tiny, so processes gain more than threads.
             session.run(*command, env={"OMP_NUM_THREADS": "1"})
 
 
-@nox.session(default=False, reuse_venv=False)
+@nox.session(python=[PYTHON], default=False, reuse_venv=False)
 def lowest(session: nox.Session) -> None:
     """`nox -s lowest` runs the demo on a plain install of the lowest versions that pyproject.toml allows."""
     session.install("uv")
