@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,6 @@ from traso.store.hdf5.artifact import Artifact
 from traso.store.kinds.model import read_model
 from traso.torch_internals.settings import has_native_bfloat16
 
-T = TypeVar("T")
 PEER_BATCH = 128
 
 
@@ -38,7 +37,7 @@ def run_command(*arguments: object) -> dict[str, Any]:
     return json.loads(printed.getvalue())
 
 
-def timed(work: Callable[[], T], repeats: int = 1) -> tuple[T, float]:
+def timed[T](work: Callable[[], T], repeats: int = 1) -> tuple[T, float]:
     """The result, and the shortest time."""
     seconds = []
     for _ in range(repeats):

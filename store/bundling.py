@@ -8,14 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import chdir
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 from traso.errors import suppress_failure
 from traso.store import trust
 from traso.store.statements import Statement, statements_of, with_all_that_matters
 from traso.usercode import SourceFile, forget_runs
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -94,7 +91,7 @@ def _whole(source: SourceFile, neighbours: Mapping[str, str]) -> Bundle:
     return Bundle(source.path.relative_to(root), dict(sorted(files.items())))
 
 
-def _spare(items: Sequence[T], works_without: Callable[[Sequence[T]], bool], gone: Sequence[T] = ()) -> list[T]:
+def _spare[T](items: Sequence[T], works_without: Callable[[Sequence[T]], bool], gone: Sequence[T] = ()) -> list[T]:
     """Find, by halving, those of the items that can go as well as `gone`."""
     if not items or works_without([*gone, *items]):
         return list(items)

@@ -5,9 +5,6 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
 class InputError(ValueError):
@@ -23,7 +20,7 @@ def check_choice(name: str, choices: Collection[str], what: str) -> str:
     raise InputError(f"Unknown {what} {name!r}. {hint}{listed}".strip())
 
 
-def look_up(name: str, table: Mapping[str, T], what: str) -> T:
+def look_up[T](name: str, table: Mapping[str, T], what: str) -> T:
     return table[check_choice(name, table, what)]
 
 

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from traso.cli.output.terminal import plain
 from traso.sizes import format_size
@@ -12,8 +12,6 @@ from traso.store.tracking.paths import file_names, without_folders
 
 if TYPE_CHECKING:
     from traso.store.hdf5 import Artifact
-
-K = TypeVar("K", bound=Hashable)
 
 
 def model_name(model: "Artifact") -> str:
@@ -41,7 +39,7 @@ def labelled_path(out: Path, label: str) -> Path:
     return out.with_stem(out.stem + (re.sub(r"[^\w.-]", "-", f"-{label}") if label else ""))
 
 
-def told_apart(things: Mapping[K, tuple[str, Mapping[str, Any]]]) -> dict[K, str]:
+def told_apart[K: Hashable](things: Mapping[K, tuple[str, Mapping[str, Any]]]) -> dict[K, str]:
     """Give unique names to things that each have a name and facts, by adding the first few facts that differ."""
     names, uses = {}, Counter[str]()
     for key, (name, facts) in things.items():

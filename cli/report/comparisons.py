@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
 
 from traso.cli.output.naming import told_apart
 from traso.cli.report import tables
@@ -18,8 +17,6 @@ from traso.store.kinds.detector import read_thresholds
 from traso.threats import in_order
 from traso.training.validation import are_unequal
 
-T = TypeVar("T")
-K = TypeVar("K", bound=Hashable)
 _HIDDEN = "The model hides its gradients from the attack that knows the detector."
 
 
@@ -151,7 +148,7 @@ def _headings(attacks: Iterable[AttackKey]) -> Mapping[AttackKey, str]:
     return told_apart({(name, facts): (name, json.loads(facts)) for name, facts in attacks})
 
 
-def _grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+def _grouped[T, K: Hashable](items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     groups: dict[K, list[T]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -17,7 +16,6 @@ from traso.data.depth import Depth, to_8_bits
 from traso.data.pixels import Array, PixelRange, RangeError
 from traso.errors import InputError, first_line
 
-T = TypeVar("T")
 MAX_PIXELS, MAX_ASPECT, MAX_FILE_BYTES = 80_000_000, 1000, 512 << 20
 # Pillow would hand some other formats, such as EPS, to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "TIFF", "AVIF")
@@ -75,7 +73,7 @@ def decode(content: bytes | Image.Image, *, exif: bool = True, pixel_range: Pixe
     return image if turn is None else image.transpose(turn)
 
 
-def decode_each(
+def decode_each[T](
     files: Files,
     rows: Sequence[int],
     use: Callable[[Image.Image], T],

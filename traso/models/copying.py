@@ -4,18 +4,17 @@ import copy
 from contextlib import suppress
 from functools import partial
 from types import CellType, FunctionType, MethodType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 
 from traso.errors import InputError, blame_input
 
-M = TypeVar("M", bound=nn.Module)
 _HOLDERS = (FunctionType, MethodType, partial, dict, list, tuple)
 
 
-def copy_model(model: M) -> M:
+def copy_model[M: nn.Module](model: M) -> M:
     """A deep copy, in which functions such as `lambda x: self.conv(x)` mean the copy's own layers."""
     if not isinstance(model, nn.Module):
         raise InputError(

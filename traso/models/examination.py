@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from traso.data.images import Images
 from traso.errors import InputError, blame_input, suppress_failure
 from traso.models.classifier import Classifier, ModelCard
-from traso.models.copying import M, copy_model
+from traso.models.copying import copy_model
 from traso.models.outputs import Batches, Logits, Reading, Scale, log_of, predict, same_logits
 from traso.models.parts import UnclearOutputError, choose_part, parts_of, possible_scores
 from traso.models.probe import Probe, probe_images
@@ -143,7 +143,7 @@ def output_widths(model: nn.Module, images: Tensor) -> list[int]:
         return [part.shape[1] for part in _first_pass(plain, images)[1].values()]
 
 
-def _plain_copy(model: M, device: torch.device) -> M:
+def _plain_copy[M: nn.Module](model: M, device: torch.device) -> M:
     # A model's own train() need not return it.
     (copy := copy_model(model).to(device, torch.float32)).eval()
     return copy

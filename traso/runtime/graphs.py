@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from traso.seeds import random_streams
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 # Set while a function runs that is to be recorded whole, since graphs do not nest.
 is_recording = ContextVar("is_recording", default=False)
 
@@ -60,7 +59,7 @@ class Recorder:
                 gc.enable()
 
 
-class Replayed(Generic[T]):
+class Replayed[T]:
     """A function of tensors whose shapes never change. Its result holds until the recorder's next call."""
 
     def __init__(

@@ -5,15 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
 from traso.errors import InputError
 
-T = TypeVar("T")
-R = TypeVar("R")
 # A process waits for the slowest block of the others, and AutoAttack on a large model takes hours.
 _PATIENCE = timedelta(days=1)
 
@@ -29,21 +27,21 @@ class Team:
     def is_main_process(self) -> bool:
         return self.rank == 0
 
-    def gather(self, own: T) -> list[T]:
+    def gather[T](self, own: T) -> list[T]:
         """Every process's value, in the order of their ranks."""
         values: list[Any] = [own] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, own)
         return values
 
-    def broadcast(self, own: T) -> T:
+    def broadcast[T](self, own: T) -> T:
         """The main process's value."""
         values = [own]
         if self.size > 1:
             distributed.broadcast_object_list(values, 0)
         return values[0]
 
-    def share(self, work: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+    def share[T, R](self, work: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
         """Each item is worked on by one process, and every process gets every result, in order."""
         for start in range(0, len(items), self.size):
             mine = items[start : start + self.size][self.rank : self.rank + 1]
