@@ -18,6 +18,11 @@ def name_of(own: Any) -> str:
     return getattr(own, "__name__", type(own).__name__).strip("<>")
 
 
+def signature_of(own: Callable[..., Any]) -> inspect.Signature:
+    """The signature of a user's function or class."""
+    return inspect.signature(own)
+
+
 def as_function(own: Any) -> Any:
     """Make a function of a class whose instances are called. The arguments of the class are its settings."""
     if not inspect.isclass(own):
@@ -30,14 +35,14 @@ def as_function(own: Any) -> Any:
         return kind(**settings)(subject)
 
     first = inspect.Parameter("subject", inspect.Parameter.POSITIONAL_ONLY)
-    vars(call)["__signature__"] = inspect.Signature([first, *inspect.signature(own).parameters.values()])
+    vars(call)["__signature__"] = inspect.Signature([first, *signature_of(own).parameters.values()])
     return call
 
 
 def settings_of(function: Callable[..., Any]) -> dict[str, Any]:
     """The keyword parameters after the first, with their defaults. A module's are those of its `forward`."""
     with blame_input(f"Expected a name or a function, and got {name_of(function)}"):
-        parameters = list(inspect.signature(getattr(function, "forward", function)).parameters.values())
+        parameters = list(signature_of(getattr(function, "forward", function)).parameters.values())
     return {p.name: p.default for p in parameters[1:] if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
 
 

@@ -21,7 +21,7 @@ from traso.detect.detectors.scorer import Scorer
 from traso.detect.detectors.sfad import Selective
 from traso.detect.detectors.view import View
 from traso.errors import InputError, blame_input, check_choice, look_up
-from traso.functions import name_of, unwrapped
+from traso.functions import name_of, signature_of, unwrapped
 from traso.usercode import SourceFile, names_file, read_reference
 
 METHODS: dict[str, Callable[..., Scorer]] = {
@@ -66,7 +66,7 @@ class DetectionMethod:
         if not all(callable(getattr(unwrapped(kind), part, None)) for part in ("fit", "score")):
             raise InputError(f"{self.name} must be a function of a view, or a class with the methods fit and score.")
         make: Callable[..., Any] = kind if inspect.isclass(unwrapped(kind)) else lambda: copy.deepcopy(kind)
-        if unknown := [key for key in settings or {} if key not in inspect.signature(make).parameters]:
+        if unknown := [key for key in settings or {} if key not in signature_of(make).parameters]:
             raise InputError(f"The method {self.name} takes no `{unknown[0]}`. Leave it out.")
         with blame_input(f"Cannot make {self.name}"):
             return make(**settings or {})

@@ -1,6 +1,5 @@
 """From a name such as `resnet18`, `timm:NAME` or `FILE.py:FACTORY` to a classifier."""
 
-import inspect
 import logging
 from collections.abc import Iterable
 from dataclasses import replace
@@ -9,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from traso.errors import InputError, blame_input, check_choice, look_up
+from traso.functions import signature_of
 from traso.models.builtin import ARCHITECTURES
 from traso.models.classifier import Classifier, ModelCard
 from traso.models.examination import takes
@@ -62,10 +62,10 @@ def build(card: ModelCard, source: SourceFile | None = None, *, pretrained: bool
     with blame_input(f"Cannot build {card.architecture}"), seeded(seed, "weights"):
         if source is not None:
             factory = source.load(name)
-            accepted = inspect.signature(factory).parameters
+            accepted = signature_of(factory).parameters
             given = {key: value for key, value in arguments.items() if key in accepted}
             with blame_input(f"Cannot call {card.architecture}", "Name a function that makes the model by itself."):
-                inspect.signature(factory).bind(**given)
+                signature_of(factory).bind(**given)
             network = factory(**given)
         elif library == "timm":
             size = {"img_size": (arguments.pop("height"), arguments.pop("width"))} if "height" in arguments else {}
@@ -157,7 +157,7 @@ def assemble(card: ModelCard, source: SourceFile | None, weights: State | None, 
 def _required_sizes(card: ModelCard, source: SourceFile) -> dict[str, int]:
     """A first guess at the sizes that a factory cannot do without. `_sizes_in` then corrects it."""
     with blame_input(f"Cannot build {card.architecture}"):
-        accepted = inspect.signature(source.load(card.architecture.rpartition(":")[2])).parameters
+        accepted = signature_of(source.load(card.architecture.rpartition(":")[2])).parameters
     guesses = {"num_classes": len(card.classes) or 2, "in_chans": 3}
     return {key: n for key, n in guesses.items() if key in accepted and accepted[key].default is accepted[key].empty}
 
