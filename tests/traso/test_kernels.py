@@ -7,7 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from traso.data.images import Images
+from traso.runtime import Runtime, RuntimeOptions
 from traso.torch_internals.kernels import has_kernels, use_kernels
+from traso.torch_internals.settings import has_native_bfloat16
 
 pytestmark = pytest.mark.skipif(not has_kernels(torch.device("cpu")), reason="needs an x86 processor")
 
@@ -45,6 +48,21 @@ def test_a_convolution_of_any_shape(least_work, channels, size, stride, padding,
 def test_a_linear_layer_on_any_shape(shape, bias):
     torch.manual_seed(0)
     assert_same_as_torch_s(nn.Linear(256, 130, bias), torch.rand(shape[::-1]).permute(*range(len(shape))[::-1]))
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_the_runtime_does_not_fall_back_on_this_release_of_torch(precision):
+    if precision == "bfloat16" and not has_native_bfloat16(torch.device("cpu")):
+        pytest.skip("needs native bfloat16")
+    model = nn.Sequential(nn.Conv2d(3, 16, 4, 4), nn.Tanh(), nn.Conv2d(16, 4, 1), nn.Flatten(), nn.Linear(256, 200))
+    images = torch.rand(32, 3, 32, 32, requires_grad=True)
+    twin = Runtime(model, Images.of(images.detach()), RuntimeOptions("cpu", precision)).module(exact=False)
+    assert twin.tuning.bfloat16 == (precision == "bfloat16")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        twin(images).sum().backward()
+    called = {event.name for event in profile.events()}
+    assert {"mkldnn::_linear_pointwise", "_ThroughBlocksBackward"} <= called
+    assert precision == "bfloat16" or "aten::thnn_conv2d" in called
 
 
 def test_layers_that_were_patched_by_hand_are_left_as_they_are():
