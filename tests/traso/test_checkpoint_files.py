@@ -18,6 +18,7 @@ import pytest
 import torch
 from safetensors.torch import save_file, save_model
 from torch import nn
+from torch.jit import _script, _serialization
 
 from traso import InputError
 from traso.models.building import assemble, describe
@@ -99,8 +100,8 @@ def test_a_checkpoint_that_would_run_code_is_refused(tmp_path, function):
 
     torch.save({"state_dict": STATE, "notes": Trap()}, tmp_path / "trap.pt")
     (tmp_path / "bare.pt").write_bytes(pickle.dumps(Trap(), 2))
-    for name in ("trap.pt", "bare.pt"):
-        with pytest.raises(InputError, match="would run"):
+    for name, words in (("trap.pt", "would run"), ("bare.pt", "written by pickle")):
+        with pytest.raises(InputError, match=words):
             read_weights(tmp_path / name)
     assert not (tmp_path / "ran").exists()
 
@@ -185,6 +186,26 @@ def test_every_pickle_protocol_loads_and_runs_nothing(tmp_path, protocol, zipped
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize("protocol", [1, 2, 4])
+def test_a_legacy_file_keeps_each_type_and_what_tensors_share(tmp_path, protocol):
+    whole, kinds = (
+        torch.rand(600, 600),
+        (torch.half, torch.bfloat16, torch.double, torch.long, torch.bool, torch.uint16),
+    )
+    saved = {"whole": whole, "part": whole[3:, 5], "empty": torch.ones(0)}
+    saved |= {str(kind): torch.arange(5).to(kind) for kind in kinds}
+    torch.save(saved, tmp_path / "old.pt", pickle_protocol=protocol, _use_new_zipfile_serialization=False)
+    torch.testing.assert_close(dict(read_weights(tmp_path / "old.pt")), saved, rtol=0, atol=0)
+
+
+def test_a_legacy_file_that_lacks_a_storage_is_refused(tmp_path):
+    torch.save({"weight": torch.ones(3)}, file := io.BytesIO(), _use_new_zipfile_serialization=False)
+    contents = file.getvalue()
+    (tmp_path / "old.pt").write_bytes(contents[: contents.rindex(b"\x80\x02]")] + pickle.dumps([], 2))
+    with pytest.raises(InputError, match="cannot be read safely"):
+        read_weights(tmp_path / "old.pt")
+
+
 SAVERS = {
     "zip": partial(torch.save, STATE),
     "legacy": partial(torch.save, STATE, _use_new_zipfile_serialization=False),
@@ -241,7 +262,7 @@ def test_other_files_are_called_what_they_are(tmp_path, contents, words):
 @pytest.mark.parametrize(
     ("words", "save"),
     [
-        ("TorchScript", lambda net, file: torch.jit.save(torch.jit.script(net), file)),
+        ("TorchScript", lambda net, file: _serialization.save(_script.script(net), file)),
         (
             "torch.export",
             lambda net, file: torch.export.save(torch.export.export(net, (torch.ones(1, 3, 9, 9),)), file),
@@ -253,6 +274,8 @@ def test_other_files_are_called_what_they_are(tmp_path, contents, words):
 )
 def test_the_code_that_a_refusal_offers_gives_the_weights(tmp_path, monkeypatch, words, save):
     monkeypatch.chdir(tmp_path)
+    # As in the releases that still offer it.
+    monkeypatch.setattr(torch.jit, "load", _serialization.load, raising=False)
     (network := small_cnn(num_classes=4).eval()).load_state_dict(STATE)
     with Path("net.pt2").open("wb") as file:
         save(network, file)

@@ -68,7 +68,7 @@ def test_files_that_are_no_checkpoint_run_nothing(tmp_path):
     torch.save(STATE, tmp_path / "whole.pt")
     for content in (b"<html>", b"", (tmp_path / "whole.pt").read_bytes()[:999], pickle.dumps(Touch(), 2)):
         (tmp_path / "bad.pt").write_bytes(content)
-        with pytest.raises(InputError, match="not a whole checkpoint"):
+        with pytest.raises(InputError, match=r"not a whole checkpoint|written by pickle"):
             read_weights(tmp_path / "bad.pt")
     assert not (tmp_path / "ran").exists()
 

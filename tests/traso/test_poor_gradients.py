@@ -52,7 +52,8 @@ class Ramp(nn.Module):
 
 def scripted():
     with warnings.catch_warnings(action="ignore"):
-        return torch.jit.script(Ramp())
+        # torch 2.16 has no public way to make one, and earlier releases do.
+        return torch.jit._script.script(Ramp())
 
 
 def averaged(z):

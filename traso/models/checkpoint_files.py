@@ -23,6 +23,9 @@ from traso.models.weights import NestedState, State, without_wrappers
 log = logging.getLogger(__name__)
 _NESTS = ("state_dict", "model_state_dict", "model", "net", "network", "model_state", "weights")
 _MAX_DEPTH = 8
+_REMEDY = (
+    "If you trust it, open it with `{}`, and save the weights alone, as torch.save(model.state_dict(), FILE) does."
+)
 # What training scripts keep beside the weights. Each is read as an empty stand-in, and none is imported.
 _DICTS = """
     collections.defaultdict easydict.EasyDict lightning.fabric.utilities.data.AttributeDict
@@ -85,7 +88,9 @@ class _IgnoredDict:
 
 
 def _load(path: Path) -> Any:
-    kind = checkpoint_format(path)
+    if (kind := checkpoint_format(path)) == "pickle":
+        remedy = _REMEDY.format(f"pickle.load(open({str(path)!r}, 'rb'))")
+        raise InputError(f"{path} was written by pickle, and not by torch.save, so it cannot be read safely. {remedy}")
     stand_ins: list[Any] = [(_Ignored, name) for name in _OBJECTS.split()]
     stand_ins += [(_IgnoredDict, name) for name in _DICTS.split()]
     try:
@@ -103,11 +108,12 @@ def _load(path: Path) -> Any:
 def _unpickle(file: IO[bytes], kind: str) -> Any:
     load = partial(torch.load, map_location="cpu", weights_only=True)
     with warnings.catch_warnings(action="ignore"):
-        try:
-            return load(file)
-        except pickle.UnpicklingError as error:
-            if kind == "pickle" or "Unsupported operand" not in str(error):
-                raise
+        if kind == "zip":
+            try:
+                return load(file)
+            except pickle.UnpicklingError as error:
+                if "Unsupported operand" not in str(error):
+                    raise
         with tempfile.TemporaryFile() as rewritten:
             file.seek(0)
             rewrite_checkpoint(file, rewritten, zipped=kind == "zip")
@@ -117,18 +123,12 @@ def _unpickle(file: IO[bytes], kind: str) -> Any:
 
 def _explain(error: Exception, path: Path, kind: str) -> InputError:
     said, name = str(error), repr(str(path))
-    opening = f"pickle.load(open({name}, 'rb'))" if kind == "pickle" else f"torch.load({name}, weights_only=False)"
-    remedy = (
-        f"If you trust it, open it with `{opening}`, and save the weights alone, "
-        "as torch.save(model.state_dict(), FILE) does."
-    )
+    remedy = _REMEDY.format(f"torch.load({name}, weights_only=False)")
     if code := re.search(r"GLOBAL ([\w.]{1,200})", said):
         return InputError(
             f"{path} is not a whole checkpoint of plain tensors: loading it would run {code[1]}. {remedy}"
         )
-    if kind == "pickle":
-        return InputError(f"{path} was written by pickle, and not by torch.save, so it cannot be read safely. {remedy}")
-    if kind == "legacy" and "unexpected EOF" in said:
+    if kind == "legacy" and isinstance(error, EOFError):
         return cut_off(path)
     if isinstance(error, pickle.UnpicklingError):
         return InputError(f"{path} holds something other than tensors that cannot be read safely. {remedy}")

@@ -41,7 +41,8 @@ _OF_ARCHIVES = [
     (
         r"^[^/]+/constants\.pkl$",
         "is a TorchScript program",
-        "If you trust it, take its weights by `torch.save(torch.jit.load({path}, 'cpu').state_dict(), 'weights.pt')`.",
+        "If you trust it, take its weights with a torch that still reads one, such as 2.14, "
+        "by `torch.save(torch.jit.load({path}, 'cpu').state_dict(), 'weights.pt')`.",
     ),
     (
         r"^([^/]+/)?(archive_format|serialized_exported_program\.json)$",

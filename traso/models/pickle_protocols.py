@@ -1,4 +1,4 @@
-"""Checkpoints of any pickle protocol, rewritten in protocol 2, the only one that torch's safe reader takes.
+"""Checkpoints of any format and protocol, rewritten as all that torch's safe reader takes: archives in protocol 2.
 
 Instructions are only exchanged for older ones. None is carried out here, so that reader still decides what may run.
 """
@@ -10,9 +10,11 @@ import struct
 import zipfile
 from typing import IO, Any
 
+from torch.serialization import StorageType
+
 # The magic number, the version, the system, the contents and the storages' keys. The storages' bytes follow.
 LEGACY_PICKLES = 5
-_LONGEST_NAME = 256
+_LONGEST_NAME, _PIECE = 256, 1 << 20
 _TEXTS = {"SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8"}
 _BYTES = {"SHORT_BINBYTES", "BINBYTES", "BINBYTES8", "BYTEARRAY8"}
 # No weight is kept in a set, so a list will do for one.
@@ -20,10 +22,9 @@ _OLDER = {"FRAME": b"", "EMPTY_SET": pickle.EMPTY_LIST, "ADDITEMS": pickle.APPEN
 
 
 def rewrite_checkpoint(source: IO[bytes], target: IO[bytes], *, zipped: bool) -> None:
-    """Copy what `torch.save` wrote, in either of its formats, with its pickles in protocol 2."""
+    """Copy what `torch.save` wrote, in either of its formats, to an archive with its pickle in protocol 2."""
     if not zipped:
-        target.writelines(_in_protocol_2(source) for _ in range(LEGACY_PICKLES))
-        shutil.copyfileobj(source, target)
+        _archive_legacy(source, target)
         return
     with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
         for name in old.namelist():
@@ -32,6 +33,51 @@ def rewrite_checkpoint(source: IO[bytes], target: IO[bytes], *, zipped: bool) ->
                     copy.write(_in_protocol_2(member))
                 else:
                     shutil.copyfileobj(member, copy)
+
+
+def _archive_legacy(source: IO[bytes], target: IO[bytes]) -> None:
+    """Give each storage a member of its own. In the file, each follows its number of elements."""
+    *_, contents, listing = [_in_protocol_2(source) for _ in range(LEGACY_PICKLES)]
+    contents, widths = _with_archive_ids(contents)
+    keys = [value for _, value, _ in pickletools.genops(listing) if isinstance(value, str)]
+    if sorted(keys) != sorted(widths):
+        raise pickle.UnpicklingError("the storages are not those that the contents name")
+    with zipfile.ZipFile(target, "w") as archive:
+        archive.writestr("archive/data.pkl", contents)
+        archive.writestr("archive/version", "3")
+        for key in keys:
+            left = int.from_bytes(_exactly(source, 8), "little") * widths[key]
+            with archive.open(f"archive/data/{key}", "w", force_zip64=True) as member:
+                while left:
+                    left -= member.write(_exactly(source, min(left, _PIECE)))
+
+
+def _with_archive_ids(contents: bytes) -> tuple[bytes, dict[str, int]]:
+    """The pickle with its storages named as in an archive, and the bytes of an element of each, by its key.
+
+    A legacy name is ("storage", type, key, device, elements, None), and an archive's lacks the last.
+    """
+    seen: list[tuple[Any, Any]] = []  # each instruction's value, and its place
+    memo: dict[Any, Any] = {}
+    widths, pieces, start = {}, [], 0
+    for opcode, value, place in pickletools.genops(contents):
+        if opcode.name == "LONG_BINPUT":
+            memo[value] = seen[-1][0]
+            continue
+        if opcode.name == "BINPERSID" and len(seen) > 7 and seen[-7][0] == "storage":
+            (kind, _), (key, _), _, _, (_, last), _ = seen[-6:]
+            name = kind.rpartition(" ")[2]
+            widths[key] = 1 if name == "UntypedStorage" else StorageType(name).dtype.itemsize
+            pieces.append(contents[start:last])
+            start = last + len(pickle.NONE)
+        seen.append((memo[value] if opcode.name == "LONG_BINGET" else value, place))
+    return b"".join([*pieces, contents[start:]]), widths
+
+
+def _exactly(file: IO[bytes], count: int) -> bytes:
+    if len(piece := file.read(count)) < count:
+        raise EOFError
+    return piece
 
 
 def _in_protocol_2(file: IO[bytes]) -> bytes:
