@@ -166,7 +166,9 @@ def test_a_search_finds_the_cpus_fitness(model, mac):
 def test_a_guard_gives_the_same_verdicts_on_both_devices(method, model, mac, monkeypatch):
     monkeypatch.setattr("traso.detect.detectors.sfad._STEPS", 5)
     guard = traso.calibrate(model, PIXELS, LABELS, method=method, eps=0.15, fpr=0.2)
-    expected, found = guard(PIXELS[:20]), guard.to("mps")(PIXELS[:20].to("mps"))
+    # A calibration image's score can be the threshold itself, where rounding decides.
+    unseen = PIXELS[:20].flip(3)
+    expected, found = guard(unseen), guard.to("mps")(unseen.to("mps"))
     assert torch.equal(found.prediction, LABELS[:20])
     assert found.verdict == expected.verdict
     assert torch.allclose(found.distance, expected.distance, rtol=1e-2, atol=1e-4)
