@@ -19,7 +19,7 @@ from traso.cli.framework.pipe import NotDeliveredError
 from traso.cli.framework.startup import claim_process
 from traso.cli.output import terminal
 from traso.disk import NoRoomError
-from traso.errors import InputError, first_line, is_disk_full, is_out_of_memory
+from traso.errors import FailedError, InputError, first_line, is_disk_full, is_out_of_memory
 
 app = typer.Typer(pretty_exceptions_enable=False, context_settings={"help_option_names": ["--help", "-h"]})
 _PANELS = {
@@ -70,6 +70,8 @@ def run(arguments: Sequence[str]) -> int:
         status = INTERRUPTED
     except InputError as error:
         return _fail(str(error), 2)
+    except FailedError as error:
+        return _fail(str(error), 1)
     except typer.TyperException as error:
         return _fail(error.format_message(), error.exit_code)
     except typer.Abort:

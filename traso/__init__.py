@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from traso.detect.detectors.view import View
     from traso.detect.guard import Guard
     from traso.runtime import RuntimeOptions
+    from traso.steps.train import NotHardenedError
     from traso.store.api import load_guard, load_model
     from traso.threats import L2, Ball, Linf, Threat
     from traso.training.losses import Batch
@@ -32,14 +33,15 @@ _EXPORTS = {
     "detect.detectors.scorer": ("Fitting", "Scorer", "View"),
     "detect.guard": ("Guard",),
     "runtime": ("RuntimeOptions",),
+    "steps.train": ("NotHardenedError",),
     "store.api": ("load_guard", "load_model"),
     "threats": ("L2", "Ball", "Linf", "Threat"),
     "training.losses": ("Batch",),
 }
 __all__ = [
-    "L2", "Ball", "Batch", "Fitting", "Guard", "InputError", "Linf", "RuntimeOptions", "Scorer", "Task", "Threat",
-    "View", "attack", "calibrate", "classifier", "evaluate", "evaluate_guard", "load_guard", "load_model",
-    "optimize_strategy", "sweep", "train",
+    "L2", "Ball", "Batch", "Fitting", "Guard", "InputError", "Linf", "NotHardenedError", "RuntimeOptions", "Scorer",
+    "Task", "Threat", "View", "attack", "calibrate", "classifier", "evaluate", "evaluate_guard", "load_guard",
+    "load_model", "optimize_strategy", "sweep", "train",
 ]  # fmt: skip
 
 

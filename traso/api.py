@@ -28,6 +28,7 @@ from traso.steps.attack import AdversarialExamples
 from traso.steps.context import Context
 from traso.steps.request import AttackRequest, Budgets
 from traso.threats import Threat
+from traso.training.pace import stopwatch
 
 Attacks = Any  # a name, a function or a class; a list of them; or names with commas between
 Sizes = float | str | Sequence[float | str] | None
@@ -155,8 +156,10 @@ def train(
     eps: float | str | None = None,
     norm: Norm = None,
     validation: Source | tuple[Tensor, Tensor] | None = None,
-    fine_tune: bool = False,
-    checkpoint: str = "sum",
+    extra_data: Source | tuple[Tensor, Tensor] | None = None,
+    label_model: nn.Module | None = None,
+    fine_tune: bool | None = None,
+    checkpoint: str | None = None,
     preset: str | None = None,
     seed: int = 0,
     options: RuntimeOptions | None = None,
@@ -169,16 +172,25 @@ def train(
         model, images, labels, eps, norm, seed, options, progress: As for `evaluate`, but every image is used.
         method, preset: The training method, and "paper" or "common" for its settings.
         validation: The images that choose the checkpoint. By default a part of `images`.
-        fine_tune: Check the model against the images first, and train at a tenth of the rate.
-        checkpoint: The weights to return: "sum", "adv", "final" or "early".
-        **settings: Of the recipe, such as `epochs`, `lr`, `loss` and `strategy`.
+        extra_data: More training images, with labels or without. `extra_share` of each batch is from them.
+        label_model: Labels those that have none. By default a plain model is trained for that.
+        fine_tune: Take the recipe for a trained model. By default, if its norms show that it is one.
+            True also checks the model against the images first.
+        checkpoint: The weights to return: "sum" by default, "adv", "final" or "early"; "floor" with a floor.
+        **settings: Of the recipe, such as `epochs` or `time`, `min_clean_accuracy`, `lr`, `loss` and `strategy`.
+
+    Raises:
+        NotHardenedError: Fine-tuning gained no robustness. Its `trained` is the result.
     """
-    held = None
-    if validation is not None:
-        held = as_images(*validation) if isinstance(validation, tuple) else as_images(validation)
+
+    def optional(source: Source | tuple[Tensor, Tensor] | None) -> Images | None:
+        return None if source is None else as_images(*source) if isinstance(source, tuple) else as_images(source)
+
+    clock, context = stopwatch(), Context(seed, options, progress)
     return training.train(
-        model, as_images(images, labels), as_budgets(eps, norm), settings, Context(seed, options, progress),
-        method=method, preset=preset, checkpoint=checkpoint, fine_tune=fine_tune, validation=held,
+        model, as_images(images, labels), as_budgets(eps, norm), settings, context, clock, method=method,
+        preset=preset, checkpoint=checkpoint, fine_tune=fine_tune, validation=optional(validation),
+        extra_data=optional(extra_data), label_model=label_model,
     )  # fmt: skip
 
 

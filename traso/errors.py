@@ -11,6 +11,10 @@ class InputError(ValueError):
     """Bad usage or input. The message names the cause and the fix."""
 
 
+class FailedError(RuntimeError):
+    """A step had good input, and did not reach its aim. The message says what to try."""
+
+
 def check_choice(name: str, choices: Collection[str], what: str) -> str:
     if name in choices:
         return name

@@ -43,7 +43,7 @@ def command(
     rows: list[list[object]] = [
         ["strategy", search.best],
         ["fitness", f"{search.best_fitness:.5f}"],
-        ["noise", f"{search.noise:.5f}" if rules.noise else None],
+        ["noise", f"{search.noise:.5f}" if rules.to_noise else None],
         ["scored", search.evaluations],
     ]
     return Outcome(writer.results, [Table(f"Best strategy at {budget}", ["", ""], rows)])

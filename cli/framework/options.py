@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Option
 
 from traso.errors import InputError
-from traso.sizes import parse_number
+from traso.sizes import parse_duration, parse_number
 
 INPUTS, ATTACKS, RUNTIME, OUTPUT = "Inputs", "Attack", "Runtime", "Output"
 SEARCH, TRACKING, GATES = "Search", "MLflow", "Gates (exit status 3)"
@@ -76,12 +76,7 @@ def pixel_range(text: str | None) -> tuple[float, float] | None:
 
 
 def seconds(text: str | None) -> float:
-    if text is None:
-        return math.inf
-    found = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([smhdw])", text.strip())
-    if found is None:
-        raise InputError(f"Expected a time with its unit, such as 90s, 45m, 3h or 30d; got {text!r}.")
-    return float(found[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}[found[2]]
+    return math.inf if text is None else parse_duration(text)
 
 
 def attack_settings(pairs: list[str] | None, **named: Any) -> dict[str, Any]:

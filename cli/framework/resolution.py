@@ -47,6 +47,10 @@ class Resolver:
             self._known[kind] = list({artifact.digest: artifact for artifact in found}.values())
         return self._known[kind]
 
+    def find(self, kind: str, reference: str | None) -> Artifact | None:
+        """Return what some other option names, if it was given."""
+        return None if reference is None else self._find(kind, reference)
+
     def name(self, artifact: Artifact) -> None:
         """Take an artifact as if its option had named it."""
         self._named, self._known[artifact.kind] = {**self._named, artifact.kind: [artifact.name]}, [artifact]

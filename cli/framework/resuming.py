@@ -20,11 +20,12 @@ class ResumableEpochs:
     """Goes on from the snapshot of the same job, and keeps one after each epoch."""
 
     def __init__(self, step: Step, sources: Sequence[str], *, fine_tuning: bool) -> None:
-        # `sources` are the fingerprints of the files that build a new model.
+        # `sources` are the fingerprints of the files that build a new model, and of any extra data and its labeller.
         self._step, self._sources, self._fine_tuning = step, sources, fine_tuning
 
     def __call__(self, training: Training | Rift, recipe: Recipe, model: Classifier) -> None:
-        step, card, epochs = self._step, model.card, recipe.all_epochs
+        step, card = self._step, model.card
+        of_all = "" if recipe.time else f" of {recipe.all_epochs}"
         self.snapshot = step.snapshot(repr(card), encode_recipe(recipe), *card.neighbours.values(), *self._sources)
         saved = step.team.broadcast(self.snapshot.load() if step.team.is_main_process else {})
         if step.asked.values["resume"]:
@@ -32,11 +33,11 @@ class ResumableEpochs:
         title = f"{recipe.method} at {recipe.budget}, seed {step.seed}"
         step.name_run(title if self._fine_tuning else f"{title}, {card.architecture}")
         # A snapshot has the weights, their average, the momentum and the checkpoints, and is written beside the last.
-        step.reserve(4 * stored_size(model), meanwhile=14 * stored_size(model))
+        step.reserve(4 * stored_size(model), meanwhile=18 * stored_size(model))
         if saved:
             training.load_state_dict(saved["training"])
         if training.history:
-            log.info("Resuming after epoch %d of %d.", len(training.history), epochs)
+            log.info("Resuming after epoch %d%s.", len(training.history), of_all)
         if saved.get("run_id") != step.tracker.run_id:
             for figures in training.history:
                 step.tracker.log_metrics(figures, int(figures["epoch"]))
@@ -47,11 +48,11 @@ class ResumableEpochs:
                 self._save(training)
                 epoch, loss = int(figures["epoch"]), figures["train/loss"]
                 step.tracker.log_metrics(figures, epoch)
-                if epoch == epochs or time.monotonic() - last_line >= _SECONDS_A_LINE:
+                if epoch == recipe.all_epochs or time.monotonic() - last_line >= _SECONDS_A_LINE:
                     accuracies = (percent(figures[f"val/{kind}_accuracy"]) for kind in ("clean", "robust"))
-                    log.info("Epoch %d of %d: loss %.3f, clean %s, PGD-10 %s.", epoch, epochs, loss, *accuracies)
+                    log.info("Epoch %d%s: loss %.3f, clean %s, PGD-10 %s.", epoch, of_all, loss, *accuracies)
                     last_line = time.monotonic()
-            if len(training.history) < epochs and training.checkpoints.stopped_early:
+            if recipe.early_stop and training.checkpoints.stopped_early:
                 self._save(training)
         finally:
             self.snapshot.wait()

@@ -36,6 +36,7 @@ from traso.store.workspace.catalog import Store, check_destination, note_use
 from traso.store.workspace.endings import Ending, Status, write_ending
 from traso.store.workspace.scratch import Workspace
 from traso.store.workspace.snapshots import Snapshot
+from traso.training.pace import stopwatch
 
 
 class Step(Context):
@@ -48,6 +49,7 @@ class Step(Context):
         device, precision = (values.get(key, "auto") for key in ("device", "precision"))
         options = RuntimeOptions(device, precision, values.get("batch_size"), values.get("compiled"), team)
         super().__init__(values["seed"], options, progress, values.get("limit"))
+        self.clock = stopwatch()
         self.store = Store(values["store"])
         self.workspace = Workspace(self.store.root)
         self.tracker = Tracker(self.store.root, self.workspace.draft)

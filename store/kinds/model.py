@@ -115,8 +115,8 @@ def write_model(
         writer.put("seen_keys", seen_keys)
 
 
-def write_training(writer: Writer, training: Trained, chosen: str) -> None:
-    checkpoints, history = training.checkpoints, training.history
+def write_training(writer: Writer, training: Trained) -> None:
+    checkpoints, history, chosen = training.checkpoints, training.history, training.checkpoint
     writer.settings["checkpoint"] = chosen
     writer.results["checkpoints"] = {name: {"epoch": c.epoch, **c.scores} for name, c in checkpoints.items()}
     for epoch, weights in {c.epoch: c.weights for c in checkpoints.values()}.items():

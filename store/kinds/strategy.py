@@ -23,6 +23,8 @@ def _layout(settings: Mapping[str, Any], arrays: Arrays) -> Layouts:
     yield from each("number searches", *(f"records/{name}" for name in needed), *under(arrays, "records"))
     for name, most in (("eps", 1e30), ("step_size", 1e30), ("steps", 1e6)):
         require(((values := arrays[f"records/{name}"][()]) > 0).all() and (values < most).all(), f"records/{name}")
+    if (name := "records/noise_size") in arrays:
+        require(((values := arrays[name][()]) >= 0).all() and (values < 1e30).all(), name)
     for n in range(len(arrays["records/eps"])):
         yield f"searches/{n}/population", f"float g{n} p{n} 3"
         yield f"searches/{n}/fitness", f"float g{n} p{n}"
@@ -30,10 +32,13 @@ def _layout(settings: Mapping[str, Any], arrays: Arrays) -> Layouts:
 
 def write_strategy(writer: Writer, searches: Sequence[Search], budget: Threat) -> None:
     for number, search in enumerate(searches):
-        writer.put_all(f"searches/{number}/", {"population": search.population, "fitness": search.fitness})
+        arrays = {"population": search.population[..., :3], "fitness": search.fitness}
+        noise = {"noise_size": search.population[..., 3]} if search.population.shape[2] > 3 else {}
+        writer.put_all(f"searches/{number}/", arrays | noise)
     records = [
         {"epoch": s.epoch, "lr": s.lr, "eps": s.best.eps, "step_size": s.best.step_size, "steps": s.best.steps}
         | {"fitness": s.best_fitness, "evaluations": s.evaluations, "noise": s.noise}
+        | ({"noise_size": s.best.noise_size} if s.population.shape[2] > 3 else {})
         for s in searches
     ]
     writer.put_all("records/", {key: np.array([record[key] for record in records]) for key in records[0]})
@@ -44,7 +49,9 @@ def write_strategy(writer: Writer, searches: Sequence[Search], budget: Threat) -
 def read_strategy(artifact: Artifact) -> FoundStrategy:
     """Read the result of the last search."""
     eps, step_size, steps = (artifact.arrays[f"records/{key}"][-1] for key in ("eps", "step_size", "steps"))
-    return FoundStrategy(float(eps), float(step_size), round(float(steps)), decode_budget(artifact.settings["budget"]))
+    noise_size = float(artifact.arrays["records/noise_size"][-1]) if "records/noise_size" in artifact.arrays else 0.0
+    budget = decode_budget(artifact.settings["budget"])
+    return FoundStrategy(float(eps), float(step_size), round(float(steps)), budget, noise_size=noise_size)
 
 
 def read_searches(artifact: Artifact) -> list[tuple[dict[str, float], Array]]:
@@ -64,7 +71,7 @@ def _log_searches(tracker: Tracker, strategy: Artifact, alone: bool) -> None:
         given = {key: record.pop(key, None) for key in ("epoch", "lr")}
         if not alone:
             curves[len(fitness) - 1] |= record
-            children[f"search before epoch {(given['epoch'] or 0) + 1:g}"] = (given, dict(curves))
+            children[f"search after {given['epoch'] or 0:.4g} epochs"] = (given, dict(curves))
         elif not tracker.logged_steps("search/best"):
             tracker.log_curves(curves)
     if children:

@@ -67,6 +67,22 @@ class Images:
         """Those of the given source rows that are among these images."""
         return self[torch.isin(self.index, rows)]
 
+    def joined(self, other: "Images") -> "Images":
+        """These images and then the others, as one new source."""
+        parts, sample = (self, other), [own.fetch(own.index[:1].numpy()) for own in (self, other)]
+        dtype = sample[0].dtype if sample[0].dtype == sample[1].dtype else np.dtype(np.float32)
+
+        def fetch(rows: Array) -> Array:
+            pixels, later = np.empty((len(rows), *sample[0].shape[1:]), dtype), rows >= len(self)
+            for part, chosen, start in zip(parts, (~later, later), (0, len(self)), strict=True):
+                if chosen.any():
+                    own = part.fetch(part.index.numpy()[rows[chosen] - start])
+                    pixels[chosen] = own if own.dtype == dtype else as_float(torch.from_numpy(own)).numpy()
+            return pixels
+
+        labels, keys = torch.cat([self.labels, other.labels]), torch.cat([self.keys, other.keys])
+        return Images(fetch, torch.arange(len(keys)), labels, keys)
+
     @property
     def fit_in_memory(self) -> bool:
         return self.fetch(self.index[:1].numpy()).nbytes * len(self) <= _CACHE_BYTES

@@ -1,7 +1,8 @@
 """The architectures that traso knows by name. Each takes `num_classes` and `in_chans`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -51,6 +52,23 @@ def small_cnn(*, num_classes: int = 10, in_chans: int = 3) -> nn.Sequential:
     return nn.Sequential(*layers, QuadrantPool(), *head)
 
 
+class Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
+def shallow_cnn(widths: Sequence[int], *, num_classes: int = 10, in_chans: int = 3) -> nn.Sequential:
+    """A network that does its work in a few wide layers on small maps, where a processor is fastest."""
+
+    def layer(convolution: nn.Conv2d) -> list[nn.Module]:
+        return [convolution, nn.BatchNorm2d(convolution.out_channels), nn.SiLU()]
+
+    layers = layer(nn.Conv2d(in_chans, widths[0], 4, 2, 1, bias=False))
+    for width_in, width in pairwise(widths):
+        layers += [*layer(conv3x3(width_in, width, 2)), Residual(*layer(conv3x3(width, width)))]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], num_classes))
+
+
 def _narrow_resnet(depth: int) -> Callable[..., nn.Module]:
     return partial(ResNet, partial(BasicBlock, project=False), (16, 32, 64), (depth - 2) // 6, stem=16)
 
@@ -62,6 +80,8 @@ def _wide_resnet(depth: int, factor: int) -> Callable[..., nn.Module]:
 
 ARCHITECTURES: dict[str, Callable[..., nn.Module]] = {
     "small-cnn": small_cnn,
+    "shallow-32": partial(shallow_cnn, (32, 64, 128)),
+    "shallow-64": partial(shallow_cnn, (64, 128, 256)),
     "resnet18": partial(ResNet, BasicBlock, (64, 128, 256, 512), 2, stem=64),
     "preactresnet18": partial(ResNet, PreActBlock, (64, 128, 256, 512), 2, stem=64, pre_activation=True),
     "resnet20": _narrow_resnet(20),

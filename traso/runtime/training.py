@@ -1,6 +1,7 @@
 """Training a model in the runtime's precision and layout."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -45,6 +46,20 @@ class TrainingRuntime:
     def arithmetic(self) -> AbstractContextManager[None]:
         """The precision that `forward` and its backward pass must run in."""
         return self._model.fast.tuning.arithmetic(self._model.device)
+
+    @contextmanager
+    def evaluating(self, trainable: nn.Module) -> Iterator[None]:
+        """Put a copy in eval mode for a while, in which it draws nothing and moves no statistics."""
+        trainable.eval()
+        try:
+            yield
+        finally:
+            trainable.train()
+
+    @property
+    def matrix_dtype(self) -> torch.dtype:
+        """The type for products of matrices that need not be exact."""
+        return torch.bfloat16 if self._model.fast.tuning.bfloat16 else torch.float32
 
     def load(self, trainable: nn.Module, *, for_verdicts: bool = True) -> None:
         """Have the runtime attack these weights, and also judge by them unless only an attack is to come."""

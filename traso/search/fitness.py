@@ -1,4 +1,4 @@
-"""How much one training step on a strategy's examples would help the model."""
+"""The paper's fitness: how much one training step on a strategy's examples would help the model."""
 
 import math
 import statistics
@@ -52,23 +52,15 @@ class Fitness:
         self._task = Task(runtime, probe.read(runtime.device), probe.labels.to(runtime.device), budget)
         self._standard = Strategy.standard(budget)
         self._last_attack = Strategy(0, 0, 0), self._task.images
-        if rules.shared_steps:
-            self._training.load(model, for_verdicts=False)
-            # From another start than the candidates', or the step would favour those that copy it.
-            self._shared = self._attack(self._standard, self._start(self._standard, -1))
 
     def __call__(self, strategy: Strategy) -> float:
         fitness = float(self._after_step(strategy).mean())
         return fitness if math.isfinite(fitness) else WORST
 
     def noise(self, strategy: Strategy) -> float:
-        """The standard deviation of F over the strategy's random starts, or of the step's gain over probes."""
-        if self.rules.noise == "start":
-            values = [float(self._after_step(strategy, start).mean()) for start in range(1, _OTHER_STARTS + 1)]
-            return statistics.stdev(values) if all(map(math.isfinite, values)) else 0.0
-        after = self._after_step(strategy)
-        self._training.load(self._model)
-        return float((after - self._each_image()).std().nan_to_num(0.0, 0.0)) / math.sqrt(len(after))
+        """The standard deviation of F over the strategy's random starts."""
+        values = [float(self._after_step(strategy, start).mean()) for start in range(1, _OTHER_STARTS + 1)]
+        return statistics.stdev(values) if all(map(math.isfinite, values)) else 0.0
 
     def _after_step(self, strategy: Strategy, start: int = 0) -> Tensor:
         self._training.load(self._model, for_verdicts=False)
@@ -88,10 +80,7 @@ class Fitness:
 
     def _each_image(self) -> Tensor:
         """Each image's share of F, for the weights that the runtime has."""
-        if self.rules.shared_steps:
-            attacked = self._attack(replace(self._standard, steps=self.rules.shared_steps), self._shared)
-        else:
-            attacked = self._attack(self._standard, self._start(self._standard))
+        attacked = self._attack(self._standard, self._start(self._standard))
         logits = torch.stack([self._runtime.logits(images) for images in (attacked, self._task.images)], 2)
         labels = self._task.labels.cpu()[:, None].expand(-1, 2)
         losses = F.cross_entropy(logits.cpu().double(), labels, reduction="none")

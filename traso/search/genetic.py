@@ -21,17 +21,17 @@ def find_engine(name: str) -> Engine:
         return import_module(f"traso.search.on_{name}").evolve
 
 
-def first_population(space: Space, size: int, random: np.random.Generator, earlier: Array | None = None) -> Array:
-    """Draw a Latin hypercube. The best of an `earlier` population take half the places, which leaves variety."""
+def first_population(space: Space, size: int, random: np.random.Generator, kept: Array | None = None) -> Array:
+    """Draw a Latin hypercube, for the places that the `kept` members leave."""
     low, high = space
-    kept = np.empty((0, 3)) if earlier is None else earlier[: size // 2].clip(low, high)
+    kept = np.empty((0, len(low))) if kept is None else kept[:size].clip(low, high)
     count = size - len(kept)
-    cube = (random.permuted(np.tile(np.arange(count), (3, 1)), axis=1).T + random.random((count, 3))) / count
-    return whole_steps(np.concatenate([kept, low + cube * (high - low)]))
+    ranks = random.permuted(np.tile(np.arange(count), (len(low), 1)), axis=1).T
+    return whole_steps(np.concatenate([kept, low + (ranks + random.random(ranks.shape)) / count * (high - low)]))
 
 
 def whole_steps(genes: Array) -> Array:
-    return np.column_stack([genes[:, :2], genes[:, 2].round()])
+    return np.column_stack([genes[:, :2], genes[:, 2].round(), genes[:, 3:]])
 
 
 def choose_parents(fitness: Array, count: int, random: np.random.Generator) -> Array:

@@ -14,7 +14,8 @@ _REAL_AND_INTEGER = "RI"
 
 
 def evolve(score: Callable[[Array], Array], space: Space, first: Array, seed: int) -> Iterator[tuple[Array, Array]]:
-    field = geatpy.crtfld(_REAL_AND_INTEGER, np.array([0, 0, 1]), np.stack(space), np.ones((2, 3)))
+    is_whole = np.array([0, 0, 1, 0])[: first.shape[1]]
+    field = geatpy.crtfld(_REAL_AND_INTEGER, is_whole, np.stack(space), np.ones((2, len(is_whole))))
     crossover, mutation = geatpy.Recsbx(XOVR=CROSSOVER, n=INDEX), geatpy.Mutpolyn(Pm=MUTATION, DisI=INDEX)
     genes, fitness, random = first, score(first), np.random.default_rng(seed)
     for generation in count():

@@ -38,7 +38,8 @@ def evolve(score: Callable[[Array], Array], space: Space, first: Array, seed: in
         repair=_WholeSteps(),
         eliminate_duplicates=False,
     )
-    algorithm.setup(Problem(n_var=3, n_obj=1, xl=space[0], xu=space[1]), termination=NoTermination(), seed=seed)
+    problem = Problem(n_var=first.shape[1], n_obj=1, xl=space[0], xu=space[1])
+    algorithm.setup(problem, termination=NoTermination(), seed=seed)
     while True:
         children = algorithm.ask()
         children.set("F", -score(children.get("X"))[:, None])

@@ -1,7 +1,6 @@
 """One search for the best strategy."""
 
 from collections.abc import Sequence
-from dataclasses import astuple
 from itertools import islice
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from traso.callbacks import Progress, no_progress
 from traso.data.pixels import Array
 from traso.errors import InputError
+from traso.search.efficiency import Efficiency
 from traso.search.fitness import Fitness
 from traso.search.genetic import Space, find_engine, first_population
 from traso.search.rules import SearchSize
@@ -16,46 +16,49 @@ from traso.search.strategy import Search, Strategy
 from traso.seeds import derive_seed
 
 # A search ends when so many generations together have gained less than the noise.
-_PATIENCE = {"start": 3, "probe": 1}
+_PATIENCE = 3
 
 
 def optimize_strategy(
-    fitness: Fitness, size: SearchSize, earlier: Search | None = None, epoch: int = 0, progress: Progress = no_progress
+    fitness: Fitness | Efficiency,
+    size: SearchSize,
+    known: Sequence[Strategy] = (),
+    epoch: float = 0,
+    progress: Progress = no_progress,
 ) -> Search:
-    """Run the genetic search, starting from the best of an `earlier` one. A team shares the candidates out."""
+    """Run the genetic search, with the `known` strategies in its first population. A team shares the candidates out."""
     if fitness.budget.eps == 0:
         raise InputError("A search needs a budget above 0, such as `eps` 8/255.")
     rules, seed = fitness.rules, derive_seed(fitness.seed, "search", epoch)
     space, scores = rules.space(fitness.budget), _Scores(fitness, size.candidates, progress)
-    kept = earlier.population[-1] if earlier else None
+    kept = np.array([strategy.genes[: len(space[0])] for strategy in known]) if known else None
     first = first_population(space, size.population, np.random.default_rng(seed), kept)
-    if rules.noise:
+    if rules.to_noise:
         # However small the search, it then has a cheap strategy to fall back on.
         cheap = Strategy.standard(fitness.budget).told(steps=rules.steps[0])
-        first[-1] = np.clip(astuple(cheap), *space)
+        first[-1] = np.clip(cheap.genes[:3], *space)
     generations = find_engine(rules.engine)(lambda rows: scores.of([*map(Strategy.of, rows)]), space, first, seed)
     populations, fitnesses, noise = [], [], 0.0
     for genes, values in islice(generations, size.generations + 1):
         order = np.argsort(-values, kind="stable")
         populations.append(genes[order])
         fitnesses.append(values[order])
-        if not rules.noise:
+        if isinstance(fitness, Efficiency) or not rules.to_noise:
             continue
         if len(fitnesses) == 1:
             noise = next(fitness.team.share(fitness.noise, [scores.fittest]))
-        patience = _PATIENCE[rules.noise]
-        if len(fitnesses) > patience and fitnesses[-1][0] - fitnesses[-1 - patience][0] <= noise:
+        if len(fitnesses) > _PATIENCE and fitnesses[-1][0] - fitnesses[-1 - _PATIENCE][0] <= noise:
             break
-    best = _cheapest_tie(scores, space, noise) if rules.noise else scores.fittest
+    best = _cheapest_tie(scores, space, noise) if rules.to_noise else scores.fittest
     progress("searching", size.candidates, size.candidates)
-    known = scores.known
-    return Search(epoch, fitness.lr, np.stack(populations), np.stack(fitnesses), len(known), best, known[best], noise)
+    scored = scores.known
+    return Search(epoch, fitness.lr, np.stack(populations), np.stack(fitnesses), len(scored), best, scored[best], noise)
 
 
 class _Scores:
     """Scores strategies, and none of them twice."""
 
-    def __init__(self, fitness: Fitness, most: int, progress: Progress) -> None:
+    def __init__(self, fitness: Fitness | Efficiency, most: int, progress: Progress) -> None:
         self.known: dict[Strategy, float] = {}
         self._fitness, self._most, self._progress = fitness, most, progress
 
@@ -69,7 +72,7 @@ class _Scores:
 
     def of(self, strategies: Sequence[Strategy]) -> Array:
         # In this order, an attack can go on from a shorter one of the same sizes.
-        new = sorted(set(strategies) - set(self.known), key=lambda s: (s.eps, s.step_size, s.steps))
+        new = sorted(set(strategies) - set(self.known), key=lambda strategy: strategy.genes)
         for strategy, value in zip(new, self._fitness.team.share(self._fitness, new), strict=True):
             self.known[strategy] = value
             self._progress("searching", min(len(self.known), self._most - 1), self._most)

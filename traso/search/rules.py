@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 
@@ -11,10 +10,6 @@ from traso.errors import InputError, check_choice
 from traso.threats import Threat
 
 ENGINES = ("pymoo", "geatpy")
-# In gradient passes an image: a float32 training step, and two float32 forward passes.
-_STEP_AND_LOSSES = 6
-# A pass over a small probe costs as much as if it had this many more images.
-_OVERHEAD = 8
 
 
 @dataclass(frozen=True)
@@ -25,10 +20,9 @@ class Rules:
     step_size: tuple[float, float] = (1 / 8, 1 / 2)
     steps: tuple[int, int] = (4, 20)
     weights: tuple[float, float] = (2, 2)  # of the loss under attack, and of the clean loss
-    # What counts as noise: another random start, or another probe. With None, every generation is run.
-    noise: Literal["start", "probe"] | None = None
-    # The standard attack on a stepped model takes so many steps from examples that all candidates share.
-    shared_steps: int | None = None
+    noise_size: tuple[float, float] | None = None  # None: it is no gene
+    to_noise: bool = False  # whether it ends once its gains are under the noise, and gives ties to fewer steps
+    by_efficiency: bool = False  # whether the fitness is `Efficiency`, and not the paper's
     engine: str = "pymoo"
 
     def __post_init__(self) -> None:
@@ -38,11 +32,6 @@ class Rules:
         if not 0 < self.eps[0] <= 2:
             raise InputError("`eps_floor` is a multiple of the budget, above 0 and up to 2, such as 0.5.")
 
-    @property
-    def looks_back(self) -> bool:
-        """Whether a search starts from the last one's best, and answers a collapse. The paper's starts afresh."""
-        return self.noise is not None
-
     def told(self, weights: Sequence[float], eps_floor: float | None, engine: str) -> "Rules":
         """Return a copy with the settings that the user gave."""
         eps = self.eps if eps_floor is None else (eps_floor, max(self.eps[1], 1.01 * eps_floor))
@@ -50,15 +39,16 @@ class Rules:
 
     def space(self, budget: Threat) -> tuple[Array, Array]:
         """The lowest and highest genes."""
-        genes = np.array([self.eps, self.step_size, self.steps]).T * [budget.eps, budget.eps, 1]
+        ranges = np.array([self.eps, self.step_size, self.steps, *([self.noise_size] if self.noise_size else [])])
+        genes = ranges.T * np.array([budget.eps, budget.eps, 1, budget.eps])[: len(ranges)]
         genes[:, 0] = genes[:, 0].clip(max=budget.max_eps)
         return genes[0], genes[1]
 
 
 PAPER = Rules()
 # The paper's question, answered to within the noise.
-SINGLE = replace(PAPER, noise="start")
-TRAINING = Rules((1, 1.25), (1 / 4, 1), (2, 10), weights=(3, 1), noise="probe", shared_steps=1)
+SINGLE = replace(PAPER, to_noise=True)
+TRAINING = Rules((1, 1.4), (1 / 4, 1.5), (1, 8), weights=(1, 0), noise_size=(0, 2), by_efficiency=True)
 
 
 def single_search_rules(preset: str | None) -> Rules:
@@ -80,9 +70,3 @@ class SearchSize:
     @property
     def candidates(self) -> int:
         return self.population * (self.generations + 1)
-
-    def passes(self, rules: Rules) -> float:
-        """The cost in gradient passes of one image, if no generation is left out and no candidate comes twice."""
-        each = sum(rules.steps) / 2 + (rules.shared_steps or 10) + _STEP_AND_LOSSES
-        # Two more pay for the shared examples and the noise.
-        return (self.candidates + 2) * (self.probe_size + _OVERHEAD) * each

@@ -1,7 +1,7 @@
 """Attack strategies, and the records of a search for one."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from traso.data.pixels import Array
 from traso.errors import InputError
@@ -19,6 +19,8 @@ class Strategy:
     eps: float
     step_size: float
     steps: int
+    # Of noise that moves the image, and the budget with it, before the attack, as in N-FGSM.
+    noise_size: float = field(default=0.0, kw_only=True)
 
     @classmethod
     def standard(cls, budget: Threat) -> "Strategy":
@@ -26,7 +28,15 @@ class Strategy:
 
     @classmethod
     def of(cls, genes: Array) -> "Strategy":
-        return cls(float(genes[0]), float(genes[1]), round(float(genes[2])))
+        return cls(float(genes[0]), float(genes[1]), round(float(genes[2])), noise_size=float(genes[3:].sum()))
+
+    @property
+    def genes(self) -> tuple[float, ...]:
+        return self.eps, self.step_size, self.steps, self.noise_size
+
+    def times(self, share: float) -> "Strategy":
+        """Return it with all its sizes scaled."""
+        return Strategy(share * self.eps, share * self.step_size, self.steps, noise_size=share * self.noise_size)
 
     def told(self, eps: float | None = None, step_size: float | None = None, steps: int | None = None) -> "Strategy":
         """Return a copy with some settings changed. Steps that fall short get longer, unless their size is given."""
@@ -51,19 +61,22 @@ class FoundStrategy(Strategy):
         own = self.budget
         if own.norm != budget.norm or not 0 < own.eps < math.inf:
             raise InputError(f"The strategy was found for {own}, and this run is for {budget}. Leave one of them out.")
-        scale = budget.eps / own.eps
-        return Strategy(min(self.eps * scale, float(PAPER.space(budget)[1][0])), self.step_size * scale, self.steps)
+        scaled = self.times(budget.eps / own.eps)
+        return replace(scaled, eps=min(scaled.eps, float(PAPER.space(budget)[1][0])))
 
     def __str__(self) -> str:
-        eps, step_size = (self.budget.format(size, roughly=True) for size in (self.eps, self.step_size))
-        return f"ε {eps}, {self.steps} steps of {step_size}"
+        eps, step, noise = (
+            self.budget.format(own, roughly=True) for own in (self.eps, self.step_size, self.noise_size)
+        )
+        steps = f"{self.steps} steps" if self.steps > 1 else "1 step"
+        return f"ε {eps}, {steps} of {step}" + (f", after noise of {noise}" if self.noise_size else "")
 
 
 @dataclass(frozen=True)
 class Search:
-    epoch: int
+    epoch: float  # epochs trained before it
     lr: float
-    population: Array  # (generations run + 1, population, 3): ε, step size and steps, the fittest first
+    population: Array  # (generations run + 1, population, genes): ε, step size, steps and any noise; the fittest first
     fitness: Array  # (generations run + 1, population)
     evaluations: int  # distinct strategies that were scored
     best: Strategy  # the fittest, or one of fewer steps that ties with it
@@ -71,4 +84,5 @@ class Search:
     noise: float  # fitnesses that are closer than this tie
 
     def found_for(self, budget: Threat) -> "Search":
-        return replace(self, best=FoundStrategy(self.best.eps, self.best.step_size, self.best.steps, budget))
+        own = self.best
+        return replace(self, best=FoundStrategy(own.eps, own.step_size, own.steps, budget, noise_size=own.noise_size))

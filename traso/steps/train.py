@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -11,40 +10,37 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from traso.attacks.methods import strongest_attack
 from traso.callbacks import Progress
 from traso.data.dataset import Dataset
 from traso.data.images import Images
-from traso.errors import InputError, check_choice
-from traso.evaluation.run import evaluate
+from traso.errors import FailedError, InputError, check_choice
 from traso.models.classifier import Classifier, keep_seen_keys, seen_keys
-from traso.models.copying import copy_model
 from traso.models.examination import Examination
-from traso.runtime import Runtime
 from traso.runtime.team import Team
-from traso.search.strategy import FoundStrategy, Search, Strategy
-from traso.sizes import parse_number
+from traso.search.strategy import FoundStrategy, Search
 from traso.steps.context import Context, Data, paired_runtime
+from traso.steps.extra_data import extra_images
 from traso.steps.request import Budgets
 from traso.training.checkpoints import Checkpoints
+from traso.training.conclusion import conclude
+from traso.training.fine_tuning import Start, has_learnt
 from traso.training.fresh import model_to_fine_tune
-from traso.training.loop import Training
-from traso.training.methods import make_recipe, setting_names
+from traso.training.loop import Training, TrainingJob
+from traso.training.pace import Clock
 from traso.training.recipe import Recipe
 from traso.training.rift import Rift, start_training
-from traso.training.validation import accuracies, training_images
+from traso.training.settings import given_strategy, recipe_for
+from traso.training.validation import MOST_FOR_A_FLOOR, is_near_chance, training_images
 
 log = logging.getLogger(__name__)
 # Takes a run through its epochs. It gets the run, its recipe and the model that it starts from.
 RunEpochs = Callable[[Training | Rift, Recipe, Any], object]
-# Settings that are no fields of a `Recipe`.
-_OF_ATTACK, _OF_RULES = ("attack_eps", "step_size", "steps"), ("fitness_weights", "eps_floor", "engine")
-_OF_SEARCH = {"search_every", "population", "generations", "probe_size", "tolerance", "fitness_weights", "eps_floor"}
 
 
 @dataclass(frozen=True)
 class Trained:
     model: nn.Module  # a copy of the one given, with the chosen checkpoint's weights
+    checkpoint: str  # the name of that
     history: list[dict[str, float]]
     checkpoints: Checkpoints
     searches: list[Search]
@@ -54,6 +50,19 @@ class Trained:
     features: dict[str, Tensor]  # of adversarial validation images, by epoch
     finished: bool  # False if the time ran out
     diverged: bool
+
+    @property
+    def keeps_floor(self) -> bool:
+        """Whether the model has the clean accuracy that was asked for, if any was."""
+        return self.metrics["val/clean_accuracy"] >= (self.recipe.min_clean_accuracy or 0)
+
+
+class NotHardenedError(FailedError):
+    """Fine-tuning ran to its end, and gained no robustness. `trained` is what it gave."""
+
+    def __init__(self, message: str, trained: Trained) -> None:
+        super().__init__(message)
+        self.trained = trained
 
 
 class _OutOfTimeError(Exception):
@@ -66,17 +75,20 @@ def train(
     budgets: Budgets,
     settings: Mapping[str, Any],
     context: Context,
+    clock: Clock,
     *,
     method: str = "traso",
     preset: str | None = None,
-    checkpoint: str = "sum",
-    fine_tune: bool = False,
+    checkpoint: str | None = None,
+    fine_tune: bool | None = None,
     new_head: bool | None = None,
     validation: Images | None = None,
-    deadline: float = math.inf,
+    extra_data: Data | None = None,
+    label_model: nn.Module | None = None,
+    max_time: float = math.inf,
     run_epochs: RunEpochs = lambda training, recipe, model: deque(training, 0),
 ) -> Trained:
-    """Train a copy of the model, and choose its checkpoint. It stops at the `deadline`, on the monotonic clock."""
+    """Train a copy of the model, and choose its checkpoint. It stops when the `clock` passes `max_time`."""
     start, seed, options = model, context.seed, context.options
     settings = {"batch_size": options and options.batch_size, **settings}
     if isinstance(data, Dataset):
@@ -86,109 +98,79 @@ def train(
             settings["flips"] = False
         if "train" not in data.splits:
             log.info("The data has no split, so a fifth is held out, and later steps test this model on it.")
-    recipe = _recipe(model, budgets, settings, method, preset, fine_tune)
-    check_choice(checkpoint, recipe.checkpoints, "checkpoint")
+    strategy = given_strategy(settings)
+    budget = budgets.one(model, [strategy.budget] if isinstance(strategy, FoundStrategy) else [])
+    fine_tuning = method != "rift" and has_learnt(model) if fine_tune is None else fine_tune
+    recipe = recipe_for(start, budget, settings, method, preset, fine_tuning=fine_tuning)
+    checkpoint = check_choice(checkpoint or recipe.checkpoints[0], recipe.checkpoints, "checkpoint")
     if not recipe.epochs and start is not model:
         raise InputError("RiFT needs a model that is trained on these classes. Fine-tune it by another `method` first.")
-    images, validation = training_images(start, data, validation)
+    if extra_data is None and (label_model is not None or settings.get("extra_share") is not None):
+        raise InputError("`label_model` and `extra_share` are for `extra_data`, which was not given.")
+    images, validation = training_images(
+        start, data, validation, MOST_FOR_A_FLOOR if recipe.min_clean_accuracy else None
+    )
     if fine_tune and start is model:
         # Refused now, if the pairing is wrong: the weights would learn it.
         paired_runtime(model, data, images, context)
 
+    sample, before = images.sample(context.limit, seed), None
+    if fine_tuning and recipe.epochs:
+        may_fit_head = new_head is not False and preset != "paper"
+        before = Start.of(start, sample, validation, budget, options, may_fit_head=may_fit_head)
+        start = before.model
+        if before.is_robust and settings.get("warm_up") is None and settings.get("clean_phase") is None:
+            recipe = replace(recipe, warm_up=0.0, clean_phase=0.0)
     team = options.team if options else Team()
-    progress, sample = _until(deadline, context.progress, team), images.sample(context.limit, seed)
-    training = start_training(start, sample, validation, recipe, options=options, seed=seed, progress=progress)
+    job = TrainingJob(start, sample, validation, recipe, options, seed, _until(max_time, clock, context.progress, team))
+    training: Training | Rift | None = None
     try:
+        extra = None if extra_data is None else extra_images(extra_data, data, job, label_model)
+        training = start_training(**vars(replace(job, extra=extra, clock=clock)))
         run_epochs(training, recipe, start)
-        finished = not any(team.gather(time.monotonic() > deadline))
+        finished = not any(team.gather(clock() > max_time))
     except _OutOfTimeError:
-        if not training.checkpoints:
-            first = "RiFT" if training.history else "one epoch"
-            raise InputError(f"The time ran out before {first} was done. Repeat it, or raise `max_time`.") from None
-        done, finished = len(training.history), False
-        log.warning("The time ran out after %d of %d epochs. Repeat the command to go on.", done, recipe.all_epochs)
+        training, finished = _cut_off(training, fine_tuning=fine_tuning), False
 
-    trained = _conclude(training, checkpoint, context.progress, in_time=finished)
-    keep_seen_keys(trained, torch.cat([images.keys, validation.keys, seen_keys(model)]).unique())
+    trained = conclude(training, checkpoint, context.progress, in_time=finished)
+    seen = [images.keys, validation.keys, seen_keys(model), *([] if training.extra is None else [training.extra.keys])]
+    keep_seen_keys(trained, torch.cat(seen).unique())
     if isinstance(trained, Classifier):
-        trained.card = replace(trained.card, budget=recipe.budget)
+        trained.card = replace(trained.card, budget=budget)
     scores = training.checkpoints[checkpoint].scores
-    if scores["val/balanced_clean_accuracy"] <= 0.02 + 1 / len(validation.labels.unique()):
-        log.warning("The trained model is no better than chance. Try a lower `lr` or `eps`, or more `epochs`.")
-    searches = [search.found_for(recipe.budget) for search in training.searches]
-    return Trained(
-        trained, training.history, training.checkpoints, searches, scores,
+    searches = [search.found_for(budget) for search in training.searches]
+    result = Trained(
+        trained, checkpoint, training.history, training.checkpoints, searches, scores,
         recipe, Examination.of(trained, validation), training.features, finished, training.diverged,
     )  # fmt: skip
+    judged = before and finished and recipe.loss.make and result.keeps_floor
+    if before and judged and (shortfall := before.shortfall(scores, validation)):
+        raise NotHardenedError(shortfall, result)
+    if is_near_chance(scores, validation.labels):
+        log.warning("The trained model is no better than chance. Try a lower `lr` or `eps`, or more `epochs`.")
+    return result
 
 
-def _recipe(
-    model: nn.Module, budgets: Budgets, settings: Mapping[str, Any], method: str, preset: str | None, fine_tune: bool
-) -> Recipe:
-    """Settle the budget, the training attack and the search. A strategy is scaled to the run's budget."""
-    for key in settings:
-        check_choice(key, [*setting_names(method, settings.get("loss")), *_OF_ATTACK, *_OF_RULES], "setting")
-    given = {key: value for key, value in settings.items() if value is not None}
-    has_search_settings = not _OF_SEARCH.isdisjoint(given)
-    attack, (weights, eps_floor, engine) = ([given.pop(key, None) for key in keys] for keys in (_OF_ATTACK, _OF_RULES))
-    attack = [parse_number(value) if isinstance(value, str) else value for value in attack]
-    if not isinstance(strategy := given.pop("strategy", None), Search | Strategy | None):
-        raise InputError(
-            "`strategy` takes what optimize_strategy returned. For an attack of your choice, give `steps`."
-        )
-    strategy = strategy.best if isinstance(strategy, Search) else strategy
-    if isinstance(strategy, FoundStrategy):
-        budget = budgets.one(model, [strategy.budget])
-        strategy = strategy.scaled_to(budget)
-    else:
-        budget = budgets.one(model)
-    if any(value is not None for value in attack):
-        strategy = (strategy or Strategy.standard(budget)).told(*attack)
-        if method == "traso" and "attack_schedule" not in given:
-            log.info("The attack is given, so there is no search. `attack_schedule` adaptive starts one from it.")
-            given["attack_schedule"] = "fixed"
-    recipe = make_recipe(method, preset, fine_tuning=fine_tune, budget=budget, strategy=strategy, **given)
-    if has_search_settings and recipe.attack_schedule != "adaptive":
-        log.warning("This run has no search, so its options do nothing. `attack_schedule` adaptive adds one.")
-    return replace(recipe, rules=recipe.rules.told(weights or (), eps_floor, engine or recipe.rules.engine))
-
-
-def _until(deadline: float, progress: Progress, team: Team) -> Progress:
-    """Stop a run at its first report after the deadline. It reports after every batch and every candidate."""
+def _until(max_time: float, clock: Clock, progress: Progress, team: Team) -> Progress:
+    """Stop a run at its first report after the time is up. It reports after every batch and every candidate."""
 
     def report(job: str, done: float, total: float) -> None:
         progress(job, done, total)
-        if done < total and any(team.gather(time.monotonic() > deadline)):
+        if done < total and any(team.gather(clock() > max_time)):
             raise _OutOfTimeError
 
-    return progress if deadline == math.inf else report
+    return progress if max_time == math.inf else report
 
 
-def _conclude(training: Training | Rift, checkpoint: str, progress: Progress, *, in_time: bool) -> nn.Module:
-    """Run the strongest attack on a checkpoint, and return a copy of the model with its weights.
-
-    PGD-10 is enough to choose a checkpoint, but can flatter it.
-    The result becomes `val/robust_accuracy` of that checkpoint and its epoch. PGD-10's stays as `val/pgd_accuracy`.
-    """
-    chosen, trained = training.checkpoints[checkpoint], copy_model(training.model)
-    trained.eval()
-    trained.load_state_dict(chosen.weights)
-    same = [kept.scores for kept in training.checkpoints.values() if kept.epoch == chosen.epoch]
-    # RiFT's checkpoint is a mixture of two epochs, and has no row of its own.
-    rows = [row for row in training.history if row["epoch"] == chosen.epoch and chosen.scores.items() <= row.items()]
-    for figures in (*training.history, *(kept.scores for kept in training.checkpoints.values())):
-        figures["val/pgd_accuracy"] = figures["val/robust_accuracy"]
-    if not in_time:
-        log.warning("No time was left for the ensemble, so the robust accuracy is PGD-10's. Repeat the command for it.")
-        chosen.scores["val/reliable"] = False
-        return trained
-    validation, budget = training.validation, training.recipe.budget
-    runtime = Runtime(trained, validation, training.options)
-    result = evaluate(runtime, validation, [strongest_attack(budget)], [budget], progress=progress)
-    for finding in result.doubts:
-        log.warning("The robust accuracy on the validation images is unreliable. %s", finding.text)
-    for figures in (*same, *rows):
-        figures |= accuracies("robust", result.robust(budget), validation.labels)
-    for scores in same:
-        scores["val/reliable"] = result.reliable
-    return trained
+def _cut_off(training: Training | Rift | None, *, fine_tuning: bool) -> Training | Rift:
+    """Return a run whose time ran out, if it has a model to show."""
+    if training is None or not training.checkpoints:
+        first = "RiFT" if training and training.history else "one epoch"
+        raise InputError(f"The time ran out before {first} was done. Repeat it, or raise `max_time`.")
+    if not training.checkpoints.at_full_size:
+        too_soon = "The time ran out before the attack had reached its full size"
+        if fine_tuning:
+            raise InputError(f"{too_soon}. Repeat the command to go on, or use `time`, which sizes the run.")
+        log.warning("%s, so these weights are only a stage on the way.", too_soon)
+    log.warning("The time ran out after %d epochs. Repeat the command to go on.", len(training.history))
+    return training

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from traso.attacks.pgd import fixed_step, pgd
+from traso.attacks.pgd import fixed_step
 from traso.attacks.pgd_loop import AttackState, pgd_loop
 from traso.attacks.task import Task
+from traso.search.efficiency import strategy_examples
 from traso.search.strategy import Strategy
 from traso.threats import per_image
 
@@ -29,7 +30,7 @@ def kl_divergence(log_p: Tensor, logits: Tensor) -> Tensor:
 
 
 def pgd_attack(task: Task, strategy: Strategy, done: Tensor) -> Examples:
-    return Examples(pgd(task, strategy.steps, strategy.step_size))
+    return Examples(strategy_examples(task, strategy))
 
 
 def jittered_pgd(task: Task, strategy: Strategy, done: Tensor) -> Examples:
@@ -81,5 +82,4 @@ def fat_attack(task: Task, strategy: Strategy, done: Tensor) -> Examples:
 
 def n_fgsm(task: Task, strategy: Strategy, done: Tensor) -> Examples:
     """Noise of twice the budget, then one step of the budget, not projected back (de Jorge et al., 2022)."""
-    start = task.budget.times(2).sample(task.images, task.generator)
-    return Examples(pgd_loop(replace(task, budget=task.budget.times(3)), start, fixed_step(strategy.eps), 1).images)
+    return pgd_attack(task, replace(strategy, noise_size=2 * strategy.eps), done)

@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from traso.data.dataset import Dataset
 from traso.data.images import Images
@@ -15,6 +15,7 @@ from traso.models.classifier import Classifier, ModelCard
 from traso.models.copying import copy_model
 from traso.models.pairing import classes_to_match, count_outputs, framed_images
 from traso.seeds import seeded
+from traso.training.heads import last_layer
 from traso.training.validation import training_images
 from traso.usercode import SourceFile
 
@@ -22,9 +23,11 @@ log = logging.getLogger(__name__)
 _STATISTICS_IMAGES = 1000
 
 
-def default_architecture(dataset: Dataset) -> str:
+def default_architecture(dataset: Dataset, device: torch.device) -> str:
     side = min(dataset.size) if dataset.size else 224
-    return "small-cnn" if side < 32 else "resnet18" if side <= 64 or dataset.channels != 3 else "torchvision:resnet18"
+    if side > 64 and dataset.channels == 3:
+        return "torchvision:resnet18"
+    return "small-cnn" if side < 32 else "shallow-64" if device.type == "cpu" else "resnet18"
 
 
 def fresh_model(
@@ -91,11 +94,9 @@ def _has_classes(card: ModelCard, outputs: int, dataset: Dataset) -> bool:
 
 def with_new_head(model: Classifier, classes: tuple[str, ...], sample: Tensor, seed: int) -> Classifier:
     """A copy in which the last layer that runs has an output for each of `classes`, and random weights."""
-    network, ran = copy_model(model.network), list[nn.Module]()
-    names = {layer: name for name, layer in network.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
-    with nn.modules.module.register_module_forward_hook(lambda layer, *_: ran.append(layer)), torch.no_grad():
-        Classifier(network, model.card)(sample.clone())
-    head = next((names[layer] for layer in reversed(ran) if layer in names), "")
+    network = copy_model(model.network)
+    last = last_layer(Classifier(network, model.card), sample)
+    head = next((name for name, layer in network.named_modules() if layer is last), "")
     if head:
         with seeded(seed, "head"):
             replace_head(network, head, len(classes))

@@ -12,109 +12,125 @@ from torch.nn.parallel import DistributedDataParallel
 
 from traso.attacks.task import Task
 from traso.errors import InputError, blame_input
+from traso.models.weights import State
 from traso.runtime import Runtime
 from traso.runtime.graphs import Replayed
 from traso.runtime.training import TrainingRuntime
 from traso.search.strategy import Strategy
-from traso.training.addons import AWP_FROM, averaging_share, perturbed_weights, update_average
-from traso.training.batches import augment
+from traso.training.addons import AWP_FROM, averaging_share, perturbed_weights, update_average, with_own_batchnorm
+from traso.training.augmentation import AUGMENTATIONS
+from traso.training.heads import last_layer
 from traso.training.losses import Batch
+from traso.training.optimizers import Optimizer
+from traso.training.pace import Pace
 from traso.training.recipe import Recipe
+
+# The images, their examples, and the share of the attack that each survived.
+_Made = tuple[Tensor, Tensor, Tensor]
 
 
 class Learner:
     """The live model, its optimiser, and the `result` to judge and keep: the model itself, or its average."""
 
-    def __init__(self, runtime: Runtime, recipe: Recipe, steps: int, adjustment: Tensor | None = None) -> None:
-        self._runtime, self._recipe, self._steps = runtime, recipe, steps
+    def __init__(self, runtime: Runtime, recipe: Recipe, adjustment: Tensor | None = None) -> None:
+        self._runtime, self._recipe = runtime, recipe
         self._adjustment = None if adjustment is None else adjustment.to(runtime.device)
         if recipe.loss.make:
             runtime.gradients.require_for_training()
         self._training = TrainingRuntime(runtime)
         self.model = self._training.trainable()
         self.result = self._training.trainable() if recipe.weight_averaging else self.model
-        weights = [weight for weight in self.model.parameters() if weight.requires_grad]
-        if not weights:
+        if not any(weight.requires_grad for weight in self.model.parameters()):
             raise InputError("The model has no weights to train: all of them are frozen.")
-        on_gpu, alone = runtime.device.type == "cuda", runtime.team.size == 1
-        self.random = torch.Generator(runtime.device if on_gpu else "cpu")
-        self._optimizer = torch.optim.SGD(
-            weights, recipe.lr, recipe.momentum, weight_decay=recipe.weight_decay, foreach=not on_gpu, fused=on_gpu
+        # The second takes AutoAugment's views.
+        self._models = nn.ModuleList(
+            [self.model, with_own_batchnorm(self.model)] if recipe.loss.views else [self.model]
         )
-        self._shared_loss = self._loss if alone else DistributedDataParallel(_WholeLoss(self.model, self._loss))
-        for weight in weights:
-            # The fused step fails on a weight whose first gradient comes later than the others'.
-            self._optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        self.random = torch.Generator(runtime.device if runtime.device.type == "cuda" else "cpu")
+        head = last_layer(self.model, runtime.torch_model.sample[:2])
+        self._optimizer = Optimizer(self._models, head, recipe, self._training.matrix_dtype)
+        alone = runtime.team.size == 1
+        self._shared_loss = self._loss if alone else DistributedDataParallel(_WholeLoss(self._models, self._loss))
         # A graph fixes every Python value, so another strategy needs another graph.
-        self._attacker, self._descender = lru_cache(1)(self._new_attacker), lru_cache(1)(self._new_descender)
+        self._attackers, self._descender = lru_cache(1)(self._new_attackers), lru_cache(1)(self._new_descender)
 
     @torch.enable_grad()
-    def step(self, step: int, images: Tensor, labels: Tensor, strategy: Strategy) -> Tensor:
+    def step(self, pace: Pace, images: Tensor, labels: Tensor, strategy: Strategy) -> Tensor:
         """Train on a batch and return its loss, which holds until the next step. Nothing here waits for the device."""
-        done = step / self._steps
-        awp = self._recipe.awp if done >= AWP_FROM else 0
-        numbers = (done, self._recipe.rate(done), averaging_share(step, self._steps))
+        recipe, done = self._recipe, pace.done
+        numbers = (done, recipe.rate(done), averaging_share(pace.step, pace.steps))
         fraction, rate, share = (images.new_full((), number) for number in numbers)
-        load, descend = self._descender(awp)
-        if self._recipe.loss.make:
-            # The attack sees the model in eval mode, so it moves no BatchNorm statistics.
-            load()
-        made = self._attacker(strategy)(images, labels, fraction)
-        return descend(labels, done if self._recipe.loss.is_own else fraction, rate, share, *made)
+        loads, descend = self._descender(recipe.awp if done >= AWP_FROM else 0)
+        made: list[Tensor] = []
+        for load, attack, pixels in zip(loads, self._attackers(strategy), images.tensor_split([len(labels)])):  # noqa: B905
+            if recipe.loss.make and strategy.eps:
+                # The attack sees the model in eval mode, so it moves no BatchNorm statistics.
+                load()
+            made += attack(pixels, labels, fraction)
+        return descend(labels, done if recipe.loss.is_own else fraction, rate, share, *made)
+
+    def go_back(self, weights: State) -> None:
+        """Put these weights in the place of the model's and of its average's."""
+        for model in (self.model, self.result):
+            model.model.load_state_dict(weights)
+        self._optimizer.forget_momentum()
 
     def sync_batchnorm(self) -> None:
         """Average the BatchNorm statistics, of which the last step leaves each process its own."""
-        for model in dict.fromkeys((self.model, self.result)):
+        for model in dict.fromkeys((*self._models, self.result)):
             self._runtime.team.average([buffer for buffer in model.buffers() if buffer.is_floating_point()])
 
     def state_dict(self) -> dict[str, Any]:
-        momentum = self._optimizer.state_dict()["state"]
-        return {"model": self.model.state_dict(), "result": self.result.state_dict(), "momentum": momentum}
+        parts = {"models": self._models, "result": self.result, "optimizer": self._optimizer}
+        return {name: part.state_dict() for name, part in parts.items()}  # type: ignore[attr-defined]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.model.load_state_dict(state["model"])
+        self._models.load_state_dict(state["models"])
         self.result.load_state_dict(state["result"])
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": state["momentum"]})
+        self._optimizer.load_state_dict(state["optimizer"])
 
-    def _new_attacker(self, strategy: Strategy) -> Replayed[list[Tensor]]:
-        recorder = self._training.recorder(None, self._recipe.batch_size // self._runtime.team.size)
-        return Replayed(recorder, partial(self._attack, strategy), self.random)
+    def _new_attackers(self, strategy: Strategy) -> list[Replayed[_Made]]:
+        size, attack = self._recipe.batch_size // self._runtime.team.size, partial(self._attack, strategy)
+        return [Replayed(self._training.recorder(None, size), attack, self.random) for _ in self._models]
 
-    def _new_descender(self, awp: float) -> tuple[Callable[[], None], Callable[..., Tensor]]:
+    def _new_descender(self, awp: float) -> tuple[list[Replayed[None]], Callable[..., Tensor]]:
         """Load the attack's twin, and descend. Neither is replayed for a user's loss, which may keep state."""
         replays = self._runtime.team.size == 1 and not self._recipe.loss.is_own
-        recorder = self._training.recorder(self.model, self._recipe.batch_size, wanted=replays)
-        load = Replayed(recorder, partial(self._training.load, self.model, for_verdicts=False))
-        return load, Replayed(recorder, partial(self._descend, awp))
+        recorder = self._training.recorder(self._models, self._recipe.batch_size, wanted=replays)
+        loads = [Replayed(recorder, partial(self._training.load, model, for_verdicts=False)) for model in self._models]
+        return loads, Replayed(recorder, partial(self._descend, awp))
 
-    def _attack(self, strategy: Strategy, images: Tensor, labels: Tensor, done: Tensor) -> list[Tensor]:
-        recipe, runtime = self._recipe, self._runtime
+    def _attack(self, strategy: Strategy, images: Tensor, labels: Tensor, done: Tensor) -> _Made:
+        recipe, labels = self._recipe, labels.repeat(len(images) // len(labels))
         if recipe.augment:
-            images = augment(images, self.random, flips=bool(recipe.flips))
-        if not recipe.loss.make:
-            return [images, images]
-        task = Task(runtime, images, labels, replace(recipe.budget, eps=strategy.eps), self.random)
+            images = AUGMENTATIONS[recipe.augmentation or "shift"](images, self.random, flips=bool(recipe.flips))
+        unbroken = images.new_ones(len(images))
+        if not (recipe.loss.make and strategy.eps):
+            return images, images, unbroken
+        task = Task(self._runtime, images, labels, replace(recipe.budget, eps=strategy.eps), self.random)
         made = recipe.loss.make(task, strategy, done)
-        return [images, made.images, *([] if made.survival is None else [made.survival])]
+        return images, made.images, unbroken if made.survival is None else made.survival
 
     def _descend(self, awp: float, labels: Tensor, done: Tensor, rate: Tensor, share: Tensor, *made: Tensor) -> Tensor:
-        images, examples, *survival = made
-        batch = Batch(self._forward, images, examples, labels, done, self._recipe.label_smoothing, *survival)
-        group = self._optimizer.param_groups[0]
-        group["lr"] = rate if group["fused"] else float(rate)
+        def batch_of(model: nn.Module, images: Tensor, examples: Tensor, survival: Tensor) -> Batch:
+            own, smoothing = labels.repeat(len(images) // len(labels)), self._recipe.label_smoothing
+            return Batch(partial(self._forward, model), images, examples, own, done, smoothing, survival)
+
+        plain = batch_of(self.model, *made[:3])
+        batch = replace(plain, augmented=batch_of(self._models[1], *made[3:])) if made[3:] else plain
         self._optimizer.zero_grad()
-        trial = partial(self._loss, batch)
+        trial = partial(self._loss, plain)
         arithmetic = self._training.arithmetic()
         with arithmetic, perturbed_weights(self.model, trial, awp, self._runtime.team) if awp else nullcontext():
             loss = self._shared_loss(batch)
             loss.backward()
-            self._optimizer.step()
+            self._optimizer.step(rate)
         if self.result is not self.model:
             update_average(self.result, self.model, share)
         return loss.detach()
 
-    def _forward(self, images: Tensor) -> Tensor:
-        logits = self._training.forward(self.model, images)
+    def _forward(self, model: nn.Module, images: Tensor) -> Tensor:
+        logits = self._training.forward(model, images)
         return logits if self._adjustment is None else logits + self._adjustment
 
     def _loss(self, batch: Batch) -> Tensor:

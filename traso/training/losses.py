@@ -12,10 +12,13 @@ from torch.nn import functional as F
 from traso.attacks.losses import margin, pick, without
 from traso.errors import InputError, look_up
 from traso.functions import as_function, check_type, name_of, settings_of
-from traso.threats import Ball, Threat
+from traso.search.strategy import Strategy
+from traso.threats import Ball, Linf, Threat
 from traso.training import examples
 from traso.training.examples import Maker, kl_divergence
 from traso.usercode import names_file, read_reference
+
+_STANDARD = Strategy.standard(Linf(1))
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Batch:
     done: Tensor  # the fraction of the run; a tensor, so that a replay sees it change. Users get a float
     label_smoothing: float = 0.0
     survival: Tensor | None = None
+    augmented: "Batch | None" = None  # its views by AutoAugment, one after another, for a loss that asks for them
 
     def cross_entropy(self, logits: Tensor) -> Tensor:
         return F.cross_entropy(logits, self.labels, reduction="none", label_smoothing=self.label_smoothing)
@@ -40,7 +44,21 @@ def cross_entropy(batch: Batch) -> Tensor:
 
 def trades(batch: Batch, beta: float = 6.0) -> Tensor:
     """CE(p) + β KL(p ‖ p′) (Zhang et al., 2019). The gradient flows through both."""
-    clean = batch.model(batch.images)
+    return _trades(batch, batch.model(batch.images), beta)
+
+
+def dajat(batch: Batch, beta: float = 11.0, consistency: float = 2.0) -> Tensor:
+    """The mean of TRADES over an image and its views, plus their Jensen-Shannon divergence (Addepalli et al., 2022)."""
+    parts = [batch, batch.augmented] if batch.augmented else [batch]
+    logits = [part.model(part.images) for part in parts]
+    losses = torch.cat([_trades(part, clean, beta) for part, clean in zip(parts, logits, strict=True)])
+    log_p = torch.cat(logits).log_softmax(1)
+    views = log_p.unflatten(0, (-1, len(batch.labels)))
+    divergences = kl_divergence(log_p, views.logsumexp(0).repeat(len(views), 1))
+    return (losses + consistency * divergences).view(len(views), -1).mean(0)
+
+
+def _trades(batch: Batch, clean: Tensor, beta: float) -> Tensor:
     return batch.cross_entropy(clean) + beta * kl_divergence(clean.log_softmax(1), batch.model(batch.examples))
 
 
@@ -76,6 +94,8 @@ class Objective:
     function: Callable[..., Tensor]  # (batch, **settings) -> a value for each image
     make: Maker | None = examples.pgd_attack  # None: the examples are the clean images
     uses_pgd: bool = True  # whether a strategy decides its examples
+    strategy: Strategy = _STANDARD  # unless another is given or found, in multiples of the budget
+    views: int = 0  # of each image by AutoAugment, which go through BatchNorm layers of their own
     threats: tuple[type[Threat], ...] = (Threat,)  # those that it can train under
     settings: Mapping[str, Any] = field(default_factory=dict)  # those that were given
     is_own: bool = False  # a user's: it is never replayed, and is blamed for its errors
@@ -92,6 +112,11 @@ class Objective:
             if not self.is_own and not (math.isfinite(value) and (value >= 0 or defaults[key] < 0)):
                 raise InputError(f"{key} of {self.name} cannot be {value!r}. Its default is {defaults[key]:g}.")
 
+    @property
+    def takes_noise(self) -> bool:
+        """Whether its attack follows a strategy's `noise_size`."""
+        return self.make is examples.pgd_attack
+
     def __call__(self, batch: Batch) -> Tensor:
         return self.function(batch, **self.settings)
 
@@ -102,6 +127,7 @@ OBJECTIVES = {
         Objective("clean", cross_entropy, None, uses_pgd=False),
         Objective("ce", cross_entropy),
         Objective("trades", trades, examples.trades_attack),
+        Objective("dajat", dajat, examples.trades_attack, strategy=Strategy(1, 1, 2), views=2),
         Objective("mart", mart, examples.jittered_pgd),
         Objective("fat", cross_entropy, examples.fat_attack),
         Objective("gairat", gairat, examples.gairat_attack),

@@ -30,8 +30,20 @@ def _authors(loss: str, epochs: int, schedule: str, **own: Any) -> TrainingMetho
 
 
 # docs/benchmarks.md has the measurements behind these.
-_MEASURED = {"schedule": "one-cycle", "lr": 0.2, "weight_averaging": True, "label_smoothing": 0.1}
+_MEASURED = {"optimizer": "muon", "weight_averaging": True, "label_smoothing": 0.1, "lr": 0.2, "schedule": "one-cycle"}
+_FINE_TUNING: dict[str, Any] = {"optimizer": "muon", "batch_size": 64, "clean_phase": 0.1, "warm_up": 0.6}
+# These take the place of a method's own settings for SGD.
+_OF_OPTIMIZER: dict[Any, dict[str, Any]] = {
+    "muon": {"lr": 0.04, "weight_decay": 0.004, "schedule": "linear"},
+    "adamw": {"lr": 1e-3, "weight_decay": 0.05, "schedule": "linear"},
+}
+_MUON_FINE_TUNING = {"lr": 0.02, "weight_decay": 0.0}
+# AdamW's rate, as a share of the size of a usual weight.
+_ADAMW_STEP = 0.03
+_DAJAT = {"lr": 0.2, "warm_up": 1.0, "awp": 0.005, "weight_averaging": True}
 _PAPER_SEARCH = {"population": 30, "generations": 20, "probe_size": 200, "early_stop": True}
+_AS_PUBLISHED = {"rules": PAPER, "balance": False, "augmentation": "shift"}
+_AS_PUBLISHED |= {"any_checkpoint": True, "undo_collapse": False}
 _N_FGSM = {"lr": 0.2, "schedule": "triangle"}
 METHODS = {
     "traso": TrainingMethod("ce", "adaptive", _MEASURED, {"epochs": 200, "schedule": "lr1", **_PAPER_SEARCH}),
@@ -39,6 +51,7 @@ METHODS = {
     "pgd-at": _authors("ce", 200, "lr2"),
     "pgd-at-linear": TrainingMethod("ce", "linear", published={"epochs": 200, "schedule": "lr2"}),
     "trades": _authors("trades", 76, "trades", weight_decay=2e-4),
+    "dajat": TrainingMethod("dajat", own=_DAJAT, published=_DAJAT | {"epochs": 110}),
     "mart": _authors("mart", 120, "mart", lr=0.01, weight_decay=3.5e-3),
     "fat": _authors("fat", 120, "fat", weight_decay=2e-4),
     "gairat": _authors("gairat", 120, "fat", weight_decay=2e-4),
@@ -55,11 +68,14 @@ def setting_names(method: str, loss: str | Callable[..., Any] | None) -> list[st
     return [*fields, "loss_settings", *settings_of(objective.function)]
 
 
-def make_recipe(method: str, preset: str | None = None, *, fine_tuning: bool = False, **given: Any) -> Recipe:
+def make_recipe(
+    method: str, preset: str | None = None, *, fine_tuning: bool = False, weight_scale: float = 0.0, **given: Any
+) -> Recipe:
     """Fill in a recipe for a method. The preset "common" leaves out the method's own settings.
 
     `given` has fields of `Recipe` and settings of the loss, which win unless they are None. Its `loss` is a name or a
     function. Its `loss_settings`, a dict, go to the loss even where a field has the same name.
+    `weight_scale`, the size of a usual weight, sets AdamW's rate.
     """
     known = look_up(method, METHODS, "training method")
     given = {key: value for key, value in given.items() if value is not None}
@@ -69,9 +85,24 @@ def make_recipe(method: str, preset: str | None = None, *, fine_tuning: bool = F
     if preset is None:
         settings |= known.own
     elif check_choice(preset, PRESETS, "preset") == "paper":
-        settings |= known.published | {"rules": PAPER, "balance": False}
-    if fine_tuning:
+        settings |= known.published | _AS_PUBLISHED
+    if fine_tuning and preset != "paper":
+        settings |= _FINE_TUNING | {"warm_up": max(settings.get("warm_up", 0), _FINE_TUNING["warm_up"])}
+    optimizer = given.get("optimizer", settings.get("optimizer"))
+    settings |= _OF_OPTIMIZER.get(optimizer, {})
+    if optimizer == "adamw" and weight_scale:
+        settings["lr"] = _ADAMW_STEP * weight_scale
+    elif optimizer == "muon" and fine_tuning:
+        settings |= _MUON_FINE_TUNING
+    elif fine_tuning:
         settings["lr"] = _FINE_TUNING_SHARE * settings.get("lr", Recipe.lr)
+    if "warm_up" in given:
+        settings["clean_phase"] = min(settings.get("clean_phase", 0), given["warm_up"] / 2)
+    elif "clean_phase" in given:
+        settings["warm_up"] = max(settings.get("warm_up", 0), given["clean_phase"])
+    if "min_clean_accuracy" in given:
+        # The floor decides how the attack grows.
+        settings |= {"warm_up": 0.0, "clean_phase": 0.0}
     if "tolerance" in given:
         settings["early_stop"] = True
     settings |= given | {"loss": replace(loss, settings={**loss.settings, **of_loss})}

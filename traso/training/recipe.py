@@ -8,21 +8,17 @@ from typing import Any
 import numpy as np
 
 from traso.errors import InputError, check_choice
-from traso.search.rules import TRAINING, Rules, SearchSize
+from traso.search.rules import TRAINING, Rules
 from traso.search.strategy import Strategy
 from traso.threats import STANDARD, Threat, check_supported
+from traso.training.augmentation import AUGMENTATIONS
 from traso.training.losses import Objective
 
 ATTACK_SCHEDULES = ("fixed", "linear", "adaptive")
 CHECKPOINTS = ("sum", "adv", "final", "early")
-# The paper searches every 30 of 200 epochs.
-_SEARCH_EVERY = 0.15
-_SEARCH_SHARE = 0.1
-# In gradient passes an image.
-_TRAINING_STEP = 2
-_SIZES = [(12, 4, 200), (8, 3, 128), (8, 1, 128), (6, 1, 64), (4, 1, 32), (4, 0, 16), (3, 0, 8), (2, 0, 4)]
-# With a smaller probe than this a search tells little, so a short run makes fewer searches first.
-_USEFUL_PROBE = 32
+OPTIMIZERS = ("sgd", "adamw", "muon")
+# A growing attack takes so many sizes, each of which needs a CUDA graph.
+_SIZES = 16
 
 
 def _drops(*fractions: float) -> Callable[[float], float]:
@@ -41,6 +37,7 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
     "fat": lambda done: _drops(59 / 120, 89 / 120)(done) * (0.5 if done >= 109 / 120 else 1),
     "mail": _drops(75 / 120, 90 / 120, 100 / 120),
     "rift": _drops(0.5),
+    "linear": lambda done: float(np.interp(done, (0, 0.1, 1), (0.04, 1, 0))),
     "triangle": lambda done: 1 - abs(2 * done - 1),
 }
 
@@ -54,7 +51,9 @@ class Recipe:
     attack_schedule: str
     budget: Threat = STANDARD
     epochs: int = 30
+    time: float | None = None  # seconds to train for, in place of `epochs`
     batch_size: int = 128  # of all processes together
+    optimizer: str = "sgd"
     lr: float = 0.1
     schedule: str = "cosine"
     momentum: float = 0.9
@@ -63,9 +62,15 @@ class Recipe:
     weight_averaging: bool = False
     awp: float = 0.0  # the size of the weight perturbation
     warm_up: float = 0.0  # the fraction of the run over which the attack grows to its full size
+    clean_phase: float = 0.0  # the first part of that, which has no attack
+    any_checkpoint: bool = False  # whether an epoch from before the attack's full size may be kept, as in the paper
+    undo_collapse: bool = True
+    min_clean_accuracy: float | None = None
+    extra_share: float = 0.5  # of each batch, if there is extra data
     balance: bool = True  # whether rare classes count as much as common ones
     rift_epochs: int = 0  # of fine-tuning one layer on clean images, after `epochs`
     augment: bool = True
+    augmentation: str | None = None  # None: by the images' size
     flips: bool | None = None  # None: unless mirroring changes the images' classes
     strategy: Strategy | None = None  # to train on, until the next search if there is one
     # Of the search. What is None is sized to the run.
@@ -84,7 +89,19 @@ class Recipe:
         check_supported(f"The {self.loss.name} loss", [self.budget], self.loss.threats)
         if not (0 <= self.label_smoothing < 1 and 0 <= self.awp < 1 and 0 <= self.warm_up <= 1):
             raise InputError("`label_smoothing`, `awp` and `warm_up` are fractions, such as 0.1, 0.005 and 0.2.")
+        if not 0 <= self.clean_phase <= self.warm_up or self.clean_phase == 1:
+            raise InputError("`clean_phase` is the first part of `warm_up`, such as 0.1 of 0.6.")
+        if not (0 < self.extra_share < 1 and (self.min_clean_accuracy is None or 0 < self.min_clean_accuracy <= 1)):
+            raise InputError("`extra_share` and `min_clean_accuracy` are fractions, such as 0.5 and 0.8.")
+        if self.min_clean_accuracy and (self.rift_epochs or not self.loss.make):
+            raise InputError("`min_clean_accuracy` steers an attack, so it does not go with standard or rift.")
+        if self.time is not None and not 0 < self.time < math.inf:
+            raise InputError("`time` must be above 0.")
+        if self.time and self.rift_epochs:
+            raise InputError("RiFT cannot be sized to a `time`. Give `epochs`.")
         check_choice(self.schedule, SCHEDULES, "schedule")
+        check_choice(self.optimizer, OPTIMIZERS, "optimizer")
+        check_choice(self.augmentation or "shift", AUGMENTATIONS, "augmentation")
         between = 1 if self.search_every is None else self.search_every
         if (
             self.epochs % 1
@@ -102,6 +119,9 @@ class Recipe:
 
     @property
     def checkpoints(self) -> list[str]:
+        """The names of those that a run keeps. The first is passed on by default."""
+        if self.min_clean_accuracy:
+            return ["floor", *CHECKPOINTS]
         return [*CHECKPOINTS] if self.loss.make or self.rift_epochs else [*CHECKPOINTS, "clean"]
 
     def describe(self) -> dict[str, Any]:
@@ -113,22 +133,15 @@ class Recipe:
     def rate(self, done: float) -> float:
         return self.lr * SCHEDULES[self.schedule](done)
 
-    def scaled(self, strategy: Strategy, epoch: int) -> Strategy:
-        """Scale a strategy down for an epoch, where the attack grows over the run."""
+    def attack_share(self, done: float, epoch: int) -> float:
+        """The share of its full size that the attack has, where it grows over the run."""
         if self.attack_schedule == "linear":
-            return replace(strategy, eps=strategy.eps * (epoch + 1) / self.epochs)
-        share = min(1, (epoch + 1) / (int(self.warm_up * self.epochs) + 1))
-        return replace(strategy, eps=strategy.eps * share, step_size=strategy.step_size * share)
+            return min(1, int(done * _SIZES + 1) / _SIZES) if self.time else (epoch + 1) / self.epochs
+        if not self.clean_phase <= done < self.warm_up:
+            return float(done >= self.warm_up)
+        return min(1, int((done - self.clean_phase) / (self.warm_up - self.clean_phase) * _SIZES + 1) / _SIZES)
 
-    def search_plan(self, images: int) -> tuple[range, SearchSize]:
-        """When to search, and how widely. What was not set keeps the searches within a tenth of the run."""
-        allowance = _SEARCH_SHARE * self.epochs * images * (self.rules.steps[0] + _TRAINING_STEP)
-        sizes = [SearchSize(*size) for size in _SIZES]
-        useful = min(size.passes(self.rules) for size in sizes if size.probe_size >= _USEFUL_PROBE)
-        rarest = math.ceil(self.epochs / max(1, allowance // useful))
-        every = self.search_every or max(1, round(_SEARCH_EVERY * self.epochs), rarest)
-        first = min(every, self.search_every or max(1, self.epochs // 2)) if self.strategy else 0
-        epochs = range(first, self.epochs if self.attack_schedule == "adaptive" else 0, every)
-        fitting = next((size for size in sizes if size.passes(self.rules) * len(epochs) <= allowance), sizes[-1])
-        given = {key: getattr(self, key) for key in vars(fitting) if getattr(self, key) is not None}
-        return epochs, replace(fitting, **given)
+    def scaled(self, strategy: Strategy, share: float) -> Strategy:
+        """Scale a strategy down. The paper's linear schedule keeps its step size."""
+        scaled = strategy.times(share)
+        return replace(scaled, step_size=strategy.step_size) if self.attack_schedule == "linear" else scaled

@@ -20,6 +20,7 @@ from traso.runtime import Runtime
 from traso.runtime.training import TrainingRuntime
 from traso.search.strategy import Search
 from traso.threats import Threat
+from traso.training.addons import mixed_weights
 from traso.training.checkpoints import Checkpoints
 from traso.training.loop import Training, TrainingJob
 from traso.training.losses import OBJECTIVES
@@ -87,7 +88,7 @@ class Rift(TrainingJob):
             self._tuning.load_state_dict(state["tuning"])
 
     def _train(self, model: nn.Module, recipe: Recipe) -> Training:
-        return Training(model, self.images, self.validation, recipe, self.options, self.seed, self.progress)
+        return Training(model, self.images, self.validation, recipe, self.options, self.seed, self.progress, self.extra)
 
     def _robust_model(self) -> nn.Module:
         model = copy_model(self.model)
@@ -120,7 +121,7 @@ class Rift(TrainingJob):
         mixtures = Checkpoints(balanced=are_unequal(self.images.labels), keep_clean=True)
         least = -1.0
         for number, share in enumerate(_SHARES, 1):
-            mixed.model.load_state_dict({key: _mix(value.cpu(), tuned[key], share) for key, value in robust.items()})
+            mixed.model.load_state_dict(mixed_weights(robust, tuned, share))
             training.load(mixed)
             scores = validate(runtime, self.validation, self.recipe.budget) | {"rift/share": share}
             accuracy = mixtures.accuracies(scores)[1]
@@ -187,7 +188,3 @@ def criticalities(
 
 def start_training(model: nn.Module, images: Images, validation: Images, recipe: Recipe, **how: Any) -> Training | Rift:
     return (Rift if recipe.rift_epochs else Training)(model, images, validation, recipe, **how)
-
-
-def _mix(robust: Tensor, tuned: Tensor, share: float) -> Tensor:
-    return robust.to(tuned.dtype).lerp(tuned, share) if tuned.is_floating_point() else robust

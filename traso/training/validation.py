@@ -1,7 +1,7 @@
 """The images that choose checkpoints, a model's score on them, and the features that a report draws."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Mapping
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -18,20 +18,26 @@ from traso.models.pairing import images_for
 from traso.rates import balanced_rate
 from traso.runtime import Runtime
 from traso.threats import Threat
+from traso.training.heads import last_inputs
 
 _SHARE, _MOST = 0.1, 1000
+# To keep a floor, an accuracy must be known to about a point.
+MOST_FOR_A_FLOOR = 2000
 _TEST_SHARE = 0.2
+# About what an image costs in `validate`, in gradient passes.
+VALIDATION_PASSES = 8
 # Classes count as unequal where the largest has this many times the images of the smallest.
 _UNEQUAL = 1.5
-_COLLAPSE = 0.15
 # A picture can tell this many classes apart.
 _CLASSES, _WIDEST = 10, 256
 # Multiply-adds of one forward pass over the sample.
 _WORK, _FEWEST_DRAWN, _MOST_DRAWN = 2e10, 40, 300
 
 
-def training_images(model: nn.Module, data: Dataset | Images, held: Images | None = None) -> tuple[Images, Images]:
-    """Return the training and the validation images, which are `held` if given.
+def training_images(
+    model: nn.Module, data: Dataset | Images, held: Images | None = None, most: int | None = None
+) -> tuple[Images, Images]:
+    """Return the training and the validation images, which are `held` if given, and so many at `most`.
 
     Otherwise the cut is stratified, and the same for every seed. A data set with no split also gives up a test part.
     """
@@ -47,8 +53,8 @@ def training_images(model: nn.Module, data: Dataset | Images, held: Images | Non
     if isinstance(data, Dataset) and "train" not in data.splits:
         images = hold_out(images, _TEST_SHARE)[0]
     if held is not None:
-        return images, unseen(held, images.keys, "validation").sample(_MOST, seed=0)
-    training, validation = hold_out(images, min(_SHARE, _MOST / len(images)))
+        return images, unseen(held, images.keys, "validation").sample(most or _MOST, seed=0)
+    training, validation = hold_out(images, min(_SHARE, (most or _MOST) / len(images)))
     if len(training) < 2 or not len(validation):
         raise InputError(f"Cannot train on {len(images)} images: each class needs two at least, one for validation.")
     return training, validation
@@ -57,6 +63,15 @@ def training_images(model: nn.Module, data: Dataset | Images, held: Images | Non
 def are_unequal(labels: Tensor) -> bool:
     counts = labels.unique(return_counts=True)[1]
     return bool(counts.max() > _UNEQUAL * counts.min())
+
+
+def is_near_chance(scores: Mapping[str, float], labels: Tensor, margin: float = 0.02) -> bool:
+    return scores["val/balanced_clean_accuracy"] <= margin + 1 / len(labels.unique())
+
+
+def ensemble_passes(pgd_accuracy: float = 0.5) -> float:
+    """About what an image costs under the ensemble, in gradient passes. Nearly all go into those that survive."""
+    return 20 + 350 * pgd_accuracy
 
 
 def validate(runtime: Runtime, images: Images, budget: Threat) -> dict[str, float]:
@@ -79,23 +94,6 @@ def accuracies(name: str, hits: Tensor, labels: Tensor) -> dict[str, float]:
     }
 
 
-def collapses(history: Sequence[Mapping[str, float]]) -> list[int]:
-    """List the epochs in which PGD-10 accuracy fell by half and by 15 points from its best since the last one."""
-    epochs, best = [], 0.0
-    for figures in history:
-        robust = figures["val/robust_accuracy"]
-        if robust < min(best / 2, best - _COLLAPSE):
-            epochs.append(int(figures["epoch"]))
-            best = robust
-        best = max(best, robust)
-    return epochs
-
-
-def feature_epochs(epochs: int) -> set[int]:
-    """The epochs whose features are kept: one early, one midway and the last."""
-    return {max(1, epochs // 10), (epochs + 1) // 2, epochs}
-
-
 def adversarial_features(runtime: Runtime, images: Images, budget: Threat) -> tuple[Tensor, Tensor]:
     """Return what the last layer sees of a sample's PGD-10 examples, and their labels."""
     commonest = images.labels.bincount().argsort(descending=True, stable=True)[:_CLASSES]
@@ -103,21 +101,7 @@ def adversarial_features(runtime: Runtime, images: Images, budget: Threat) -> tu
     sample = images[torch.isin(images.labels, commonest)].sample(count, seed=0)
     (attack,) = plan_attacks(["pgd-10"], [budget])
     examples = Block.of(runtime, sample).attack(attack, seed=0, stop_early=False)["images"]
-    found = torch.cat([_last_inputs(runtime, examples[rows]) for rows in runtime.batches(len(examples))])
+    found = torch.cat([last_inputs(runtime, examples[rows]) for rows in runtime.batches(len(examples))])
     # On the CPU, since MPS pools only to a size that divides the input's.
     found = F.adaptive_avg_pool1d(found.cpu(), min(found.shape[1], _WIDEST)).nan_to_num()
     return (found / found.abs().max().clamp_min(1e-30)).half(), sample.labels
-
-
-@torch.no_grad()
-def _last_inputs(runtime: Runtime, images: Tensor) -> Tensor:
-    """The last layer's inputs, or the logits where that layer is of no known kind."""
-    seen: list[Tensor] = []
-
-    def keep(module: nn.Module, inputs: Any) -> None:
-        if isinstance(module, nn.Linear | nn.Conv2d) and inputs and len(inputs[0]) == len(images):
-            seen[:] = inputs[:1]
-
-    with nn.modules.module.register_module_forward_pre_hook(keep):
-        logits = runtime.module(exact=True)(images)
-    return (seen[0] if seen else logits).reshape(len(images), -1).float()

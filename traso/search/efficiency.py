@@ -1,0 +1,100 @@
+"""The fitness by which training searches: what a strategy's examples teach, for what they cost."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from traso.attacks.pgd import fixed_step
+from traso.attacks.pgd_loop import AttackState, pgd_loop
+from traso.attacks.task import Task
+from traso.data.images import Images
+from traso.runtime import Runtime
+from traso.runtime.training import TrainingRuntime
+from traso.search.fitness import WORST
+from traso.search.rules import Rules
+from traso.search.strategy import Strategy
+from traso.seeds import generator
+from traso.threats import Threat
+from traso.torch_internals.foreach import foreach
+
+# In gradient passes an image: the rest of a training step, beside its attack.
+DESCENT = 2
+TARGET_STEPS = 10
+# The target attack is this much larger than the budget, since a model is less robust on new images than on its own.
+_MARGIN = 1.1
+_STRENGTH_WEIGHT = 1.0
+# For each budget of noise. Its worth is in the collapse that it prevents, which no probe can show.
+_NOISE_BONUS = 0.02
+_LEAST = 1e-3
+
+
+def strategy_examples(task: Task, strategy: Strategy) -> Tensor:
+    """PGD around a noisy image. Its own random start shrinks as the noise grows, and is gone when that reaches ε."""
+    budget = task.budget
+    if strategy.noise_size:
+        task = replace(task, images=replace(budget, eps=strategy.noise_size).sample(task.images, task.generator))
+    start = replace(budget, eps=max(0.0, budget.eps - strategy.noise_size)).sample(task.images, task.generator)
+    return pgd_loop(task, start, fixed_step(strategy.step_size), strategy.steps).images
+
+
+class Efficiency:
+    """F = log alignment − |log strength| − ½ log cost, against a strong attack on the same probe.
+
+    Alignment is the cosine between the two attacks' gradients of the weights, and strength the ratio of the loss that
+    they add. A gradient at cosine c is worth c² of a true one, so the first and last terms are worth for each pass.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        model: nn.Module,
+        probe: Images,
+        budget: Threat,
+        lr: float,
+        rules: Rules,
+        seed: int = 0,
+        share: float = 1.0,
+    ) -> None:
+        """Prepare to score `model`, while all attacks are at this `share` of their full size."""
+        self.rules, self.budget, self.lr, self.team, self.seed = rules, budget, lr, runtime.team, seed
+        self._training, self._model, self._share = TrainingRuntime(runtime), model, share
+        self._training.load(model, for_verdicts=False)
+        self._weights = [weight for weight in model.parameters() if weight.requires_grad and weight.ndim > 1]
+        images, labels = probe.read(runtime.device), probe.labels.to(runtime.device)
+        self._task = task = Task(runtime, images, labels, budget.times(share * _MARGIN), generator(seed, "target"))
+
+        def shrinking_step(state: AttackState, value: Tensor, gradient: Tensor, number: int) -> Tensor:
+            return task.step(state.point, gradient, task.budget.eps * (1 - number / TARGET_STEPS) ** 2)
+
+        loss, gradient = self._loss_and_gradient(
+            pgd_loop(task, task.random_start(), shrinking_step, TARGET_STEPS).images
+        )
+        self._clean_loss, clean_gradient = self._loss_and_gradient(images)
+        robust = rules.weights[0] / sum(rules.weights)
+        self._added_loss, self._target = robust * (loss - self._clean_loss), clean_gradient.lerp(gradient, robust)
+
+    def __call__(self, strategy: Strategy) -> float:
+        scaled = strategy.times(self._share)
+        # The same draws for every strategy.
+        task = replace(self._task, budget=replace(self.budget, eps=scaled.eps), generator=generator(self.seed, "start"))
+        loss, gradient = self._loss_and_gradient(strategy_examples(task, scaled))
+        alignment = float(F.cosine_similarity(gradient, self._target, 0))
+        strength = max(loss - self._clean_loss, _LEAST) / max(self._added_loss, _LEAST)
+        fitness = math.log(max(alignment, _LEAST)) - _STRENGTH_WEIGHT * abs(math.log(strength))
+        fitness += _NOISE_BONUS * strategy.noise_size / self.budget.eps - math.log(strategy.steps + DESCENT) / 2
+        return fitness if math.isfinite(fitness) else WORST
+
+    @torch.enable_grad()
+    def _loss_and_gradient(self, images: Tensor) -> tuple[float, Tensor]:
+        """The probe's loss in eval mode, and its gradient, in which every layer has the same length."""
+        loss, total = 0.0, [torch.zeros_like(weight) for weight in self._weights]
+        with self._training.arithmetic(), self._training.evaluating(self._model):
+            for rows in self._task.runtime.batches(len(images)):
+                logits = self._training.forward(self._model, images[rows])
+                part = F.cross_entropy(logits, self._task.labels[rows], reduction="sum") / len(images)
+                foreach("add_", total, torch.autograd.grad(part, self._weights, materialize_grads=True))
+                loss += float(part.detach())
+        return loss, torch.cat([F.normalize(own.flatten(), dim=0, eps=1e-30) for own in total])

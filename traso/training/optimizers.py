@@ -1,0 +1,88 @@
+"""SGD, AdamW and Muon behind one interface, whose rate can change within a CUDA graph."""
+
+import statistics
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from traso.training.muon import Muon
+from traso.training.recipe import Recipe
+
+# Under Muon, AdamW's rates as shares of Muon's: for the last layer, and for the first, the biases and the norms.
+_OF_HEAD, _OF_REST = 0.15, 0.075
+_SECOND_MOMENTUM = 0.99
+
+
+class Optimizer:
+    """Descends the gradients of a model's weights. `head` is its last layer, which Muon leaves to AdamW."""
+
+    def __init__(self, model: nn.Module, head: nn.Module | None, recipe: Recipe, dtype: torch.dtype) -> None:
+        self._model, weights = model, [weight for weight in model.parameters() if weight.requires_grad]
+        self._on_gpu = on_gpu = weights[0].is_cuda
+        of_head = set(head.parameters()) if head else set()
+        hidden = _hidden_matrices(model, of_head) if recipe.optimizer == "muon" else []
+        self._muon = Muon(hidden, recipe.momentum, recipe.weight_decay, dtype)
+        if recipe.optimizer == "sgd":
+            groups = [{"params": weights, "share": 1, "weight_decay": recipe.weight_decay}]
+            self._torch: torch.optim.Optimizer = torch.optim.SGD(
+                groups, recipe.lr, recipe.momentum, foreach=not on_gpu, fused=on_gpu
+            )
+            for weight in weights:
+                # The fused step fails on a weight whose first gradient comes later than the others'.
+                self._torch.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+            return
+        if recipe.optimizer == "muon":
+            taken = of_head | set(hidden)
+            groups = [
+                {"params": [weight for weight in weights if weight in of_head], "share": _OF_HEAD},
+                {"params": [weight for weight in weights if weight not in taken], "share": _OF_REST},
+            ]
+        else:
+            groups = [
+                {"params": [w for w in weights if w.ndim > 1], "share": 1, "weight_decay": recipe.weight_decay},
+                {"params": [w for w in weights if w.ndim <= 1], "share": 1},
+            ]
+        betas, fused = (recipe.momentum, _SECOND_MOMENTUM), weights[0].device.type in ("cpu", "cuda")
+        self._torch = torch.optim.AdamW(groups, recipe.lr, betas, weight_decay=0, fused=fused, capturable=on_gpu)
+
+    def zero_grad(self) -> None:
+        self._model.zero_grad()
+
+    def step(self, rate: Tensor) -> None:
+        for group in self._torch.param_groups:
+            group["lr"] = group["share"] * (rate if self._on_gpu else float(rate))
+        self._torch.step()
+        self._muon.step(rate)
+
+    def forget_momentum(self) -> None:
+        kept = [own[key] for own in self._torch.state.values() for key in ("momentum_buffer", "exp_avg") if key in own]
+        for velocity in (*kept, *self._muon.velocities):
+            velocity.zero_()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"torch": self._torch.state_dict()["state"], "muon": self._muon.velocities}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._torch.load_state_dict(self._torch.state_dict() | {"state": state["torch"]})
+        for velocity, saved in zip(self._muon.velocities, state["muon"], strict=True):
+            velocity.copy_(saved)
+
+
+def weight_scale(model: nn.Module) -> float:
+    """The root mean square of the weights in the model's median matrix, to two digits, or 0 if it has none."""
+    sizes = [float(weight.detach().float().square().mean().sqrt()) for weight in model.parameters() if weight.ndim > 1]
+    return float(f"{statistics.median(sizes or [0]):.2g}")
+
+
+def _hidden_matrices(model: nn.Module, of_head: set[nn.Parameter]) -> list[Tensor]:
+    """The weights of convolutions, linear layers and attention, but for those of the first layer and the last."""
+    layers = nn.Conv1d | nn.Conv2d | nn.Linear | nn.MultiheadAttention
+    matrices = {
+        weight: None
+        for layer in model.modules()
+        if isinstance(layer, layers)
+        for weight in layer.parameters(recurse=False)
+        if weight.ndim > 1 and min(len(weight), weight[0].numel()) > 1
+    }
+    return [weight for weight in list(matrices)[1:] if weight.requires_grad and weight not in of_head]
