@@ -39,7 +39,7 @@ MUTANTS = {
         _TRAINING,
         ("(log_p - logits.log_softmax(1))", "(logits.log_softmax(1) - log_p)"),
         ("patience[state.rows] >= 0", "patience[state.rows] >= -99"),
-        ("times(2).sample(", "times(1).sample("),
+        ("noise_size=2 * strategy.eps", "noise_size=strategy.eps"),
     ),
     "traso/attacks/losses.py": (
         _ATTACKS,

@@ -12,7 +12,7 @@ from traso.runtime.agreement import Response
 from traso.runtime.torch_model import TorchModel
 from traso.runtime.twin import Tuning, Twin
 from traso.search.strategy import Strategy
-from traso.training.batches import augment
+from traso.training.augmentation import random_shift
 from traso.training.losses import Batch
 from traso.training.recipe import Recipe
 
@@ -50,7 +50,7 @@ def plain_step(model: nn.Module, recipe: Recipe, strategy: Strategy, device: str
         return images if recipe.loss.name == "clean" else pgd(images, labels)
 
     def step(images: Tensor, labels: Tensor) -> Tensor:
-        images = augment(images, random, flips=True)
+        images = random_shift(images, random, flips=True)
         made, start = examples(images, labels), images.new_zeros(())
         batch = Batch(model.train(), images, made, labels, start, recipe.label_smoothing, torch.zeros_like(labels))
         optimizer.zero_grad()

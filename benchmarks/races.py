@@ -27,6 +27,7 @@ from traso.runtime.allocator import keeping_freed_memory
 from traso.search.strategy import Strategy
 from traso.training.learner import Learner
 from traso.training.methods import make_recipe
+from traso.training.pace import Pace
 
 CPU = RuntimeOptions("cpu")
 ATTACKS = ("fgsm", "pgd-10", "apgd-10", "cw", "deepfool", "pgd-20 accuracy")
@@ -104,15 +105,16 @@ def _attack(case: Case, name: str) -> Result:
 
 
 def _training(case: Case, name: str) -> Result:
-    """One step, at a rate that leaves the weights as they are. `traso` takes the two steps that its search chooses."""
+    """One step, at a rate that leaves the weights as they are. `traso` takes two steps, and SGD as its peer does."""
     (images, labels), theirs = case.tensors(case.batch), for_peer(case.model)
-    recipe = make_recipe(name, budget=case.budget, batch_size=case.batch, lr=1e-9)
+    recipe = make_recipe(name, budget=case.budget, batch_size=case.batch, lr=1e-9, optimizer="sgd")
     strategy = Strategy.standard(case.budget).told(steps=2 if name == "traso" else None)
+    strategy = strategy if recipe.loss.uses_pgd else Strategy(strategy.eps, strategy.eps, 1)
     runtime = Runtime(case.model, Images.of(images, labels), CPU)
-    learner, step = Learner(runtime, recipe, steps=100), plain_step(theirs, recipe, strategy)
+    learner, step = Learner(runtime, recipe), plain_step(theirs, recipe, strategy)
     trained = torch.bfloat16 if runtime.model.fast.tuning.bfloat16 else torch.float32
     counters = [*_counters(runtime), (_counting(learner.model), trained, 2)]
-    ours = (lambda: float(learner.step(0, images, labels, strategy)), counters)
+    ours = (lambda: float(learner.step(Pace(100), images, labels, strategy)), counters)
     return _race(
         case, "a plain loop", case.batch, (lambda: float(step(images, labels)), _counting(theirs)), ours, "loss {:.2f}"
     )

@@ -10,8 +10,6 @@ import typer
 from benchmarks.measuring import print_header, print_row
 from benchmarks.methods import BUDGET
 from benchmarks.runs import Run, accuracies
-from traso.data.sources import read_dataset
-from traso.training.methods import make_recipe
 
 
 def main(
@@ -23,11 +21,10 @@ def main(
     training_images: int | None = None,
     test_images: int = 2000,
 ) -> None:
-    dataset, recipe, results = read_dataset(data), make_recipe("traso", budget=BUDGET, epochs=epochs), []
-    print_header("Seed", "Clean", "PGD-20", "Ensemble")
+    sizes, results = {"training_images": training_images, "test_images": test_images}, []
+    print_header("Seed", "Clean", "Ensemble")
     for seed in range(seeds):
-        run = Run(f"default-{training_images or 'all'}", "small-cnn", recipe, seed, training_images, test_images)
-        results.append(run.result(dataset, folder, device))
+        results.append(Run(data, None, BUDGET, {"epochs": epochs}, seed=seed, device=device, **sizes).result(folder))
         print_row([seed, *accuracies(results[-1:])])
     print_row([f"{sum(result.reliable for result in results)} of {seeds} reliable", *accuracies(results)])
 

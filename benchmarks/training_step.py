@@ -18,6 +18,7 @@ from traso.search.strategy import Strategy
 from traso.training.fresh import fresh_model
 from traso.training.learner import Learner
 from traso.training.methods import make_recipe
+from traso.training.pace import Pace
 from traso.training.validation import training_images
 
 RECIPE = make_recipe("pgd-at")
@@ -26,9 +27,9 @@ _WARM_UP = {"cpu": 2, "cuda": 5}
 
 def own_step(model: nn.Module, images: Images, options: RuntimeOptions) -> Step:
     runtime = Runtime(model, images, options)
-    learner = Learner(runtime, RECIPE, steps=1)
+    learner = Learner(runtime, RECIPE)
     runtime.expect(0, RECIPE.batch_size)
-    return keeping_freed_memory()(partial(learner.step, 0, strategy=Strategy.standard(RECIPE.budget)))
+    return keeping_freed_memory()(partial(learner.step, Pace(1), strategy=Strategy.standard(RECIPE.budget)))
 
 
 def main(data: str = "cifar10", arch: str = "resnet18", device: str = "cpu", steps: int = 4) -> None:

@@ -53,10 +53,14 @@ def _of_training(model: Artifact) -> dict[str, Figure]:
     if not (history := read_history(model)):
         return {}
     epochs = {name: scores["epoch"] for name, scores in model.results.get("checkpoints", {}).items()}
-    figures = {"training": training.draw_curves(history, epochs, model.settings.get("checkpoint", ""))}
+    chosen = model.settings.get("checkpoint", "")
+    figures = {"training": training.draw_curves(history, epochs, chosen)}
     if all(history.get(f"strategy/{key}", history["epoch"][:0]).any() for key in ("eps", "step_size", "steps")):
         norm = (model.settings["model"]["budget"] or {}).get("norm", STANDARD.norm)
         figures["strategy"] = training.draw_strategy(history, norm)
+    if len(history["epoch"]) > 1:
+        floor = model.settings["recipe"].get("min_clean_accuracy")
+        figures["trade-off"] = training.draw_trade_off(history, epochs.get(chosen, 0), floor)
     return figures
 
 

@@ -17,10 +17,8 @@ _SEARCHES_NAMED = 10
 def draw_curves(history: Mapping[str, Array], checkpoints: Mapping[str, int], chosen: str) -> Figure:
     figure, (accuracy, loss) = panels(2, width_ratios=(3, 2))
     marker = "." if len(history["epoch"]) < 20 else ""
-    # Where the ensemble has not run, the robust accuracy is PGD-10's in every epoch.
-    under_pgd = "val/pgd_accuracy" if "val/pgd_accuracy" in history else "val/robust_accuracy"
-    for key, name in (("val/clean_accuracy", "clean"), (under_pgd, "PGD-10")):
-        accuracy.plot(history["epoch"], history[key], marker=marker, label=name)
+    for values, name in ((history["val/clean_accuracy"], "clean"), (_under_pgd(history), "PGD-10")):
+        accuracy.plot(history["epoch"], values, marker=marker, label=name)
     for number, epoch in enumerate(sorted(set(checkpoints.values()))):
         names = [f"{name} (passed on)" if name == chosen else name for name, own in checkpoints.items() if own == epoch]
         style = "-" if checkpoints.get(chosen) == epoch else (":", "--", "-.")[number % 3]
@@ -36,12 +34,38 @@ def draw_curves(history: Mapping[str, Array], checkpoints: Mapping[str, int], ch
     return figure
 
 
+def draw_trade_off(history: Mapping[str, Array], chosen: int, floor: float | None) -> Figure:
+    """Draw each epoch's clean accuracy against its PGD-10 accuracy, and join those that no other beats in both."""
+    figure, (panel,) = panels(1, 3.4, 7.0)
+    epochs, clean, robust = history["epoch"], history["val/clean_accuracy"], _under_pgd(history)
+    order = np.lexsort((-robust, -clean))
+    front = order[robust[order] > np.maximum.accumulate(np.append(-1, robust[order]))[:-1]]
+    panel.plot(clean[front], robust[front], color=COLOURS[0], label="best trade-offs")
+    points = panel.scatter(clean, robust, c=epochs, s=22, cmap="viridis", zorder=3)
+    is_chosen, ring = epochs == chosen, {"s": 130, "facecolors": "none", "edgecolors": COLOURS[1], "linewidths": 1.8}
+    panel.scatter(clean[is_chosen], robust[is_chosen], label="passed on", **ring)
+    if floor:
+        panel.axvline(floor, color=GREY, linestyle="--", linewidth=1, label="clean accuracy asked for")
+    panel.set(title="Robustness against accuracy", xlabel="clean accuracy", ylabel="PGD-10 accuracy")
+    figure.colorbar(points, ax=panel, label="epoch", ticks=MaxNLocator(5, integer=True, min_n_ticks=1))
+    as_percent(panel.xaxis, panel.yaxis)
+    legend_beside(figure, panel)
+    return figure
+
+
+def _under_pgd(history: Mapping[str, Array]) -> Array:
+    # Where the ensemble has not run, the robust accuracy is PGD-10's in every epoch.
+    return history.get("val/pgd_accuracy", history["val/robust_accuracy"])
+
+
 def draw_strategy(history: Mapping[str, Array], norm: str) -> Figure:
-    """Draw the attack that each epoch trained on."""
-    figure, each = panels(3, 2.3)
+    """Draw the attack that each epoch ended on."""
     scale, unit = (255, ", in 255ths") if THREATS[norm].takes_signs else (1, "")
     edges = np.append(history["epoch"], history["epoch"][-1] + 1) - 0.5
     curves = {f"ε{unit}": ("eps", scale), f"Step size{unit}": ("step_size", scale), "Steps": ("steps", 1)}
+    if np.any(history.get("strategy/noise_size", 0)):
+        curves[f"Noise{unit}"] = ("noise_size", scale)
+    figure, each = panels(len(curves), 2.3)
     for panel, (title, (key, times)) in zip(each, curves.items(), strict=True):
         values = np.nan_to_num(history[f"strategy/{key}"] * times, posinf=0)
         panel.stairs(values, edges, baseline=None, linewidth=1.8)
@@ -58,14 +82,14 @@ def draw_convergence(searches: Sequence[tuple[Mapping[str, float], Array]]) -> F
         colour = colormaps["viridis"](0.85 * number / max(1, len(searches) - 1))
         named = number % -(-len(searches) // _SEARCHES_NAMED) == 0 and len(searches) > 1
         gaps = fitness - fitness[:, 0].max()
-        best.plot(gaps[:, 0], marker=".", color=colour, label=f"{record['epoch'] + 1:g}" if named else None)
+        best.plot(gaps[:, 0], marker=".", color=colour, label=f"{record['epoch']:.3g}" if named else None)
         mean.plot(gaps.mean(1), marker=".", color=colour)
     for panel, title in ((best, "The fittest strategy"), (mean, "The population's mean")):
         panel.set(title=title, xlabel="generation")
         panel.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     best.set_ylabel("fitness, less the search's best")
     if len(searches) > 1:
-        legend_beside(figure, best, "before epoch")
+        legend_beside(figure, best, "after epochs")
     return figure
 
 

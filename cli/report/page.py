@@ -35,7 +35,8 @@ _MOST = 6
 _CAPTIONS = {
     "classes": "Accuracy by class, the least robust first.",
     "training": "Validation accuracy after each epoch. The upright lines are the checkpoints that were kept.",
-    "strategy": "The attack that each epoch trained on.",
+    "trade-off": "Each epoch's checkpoint on the validation images. PGD-10 can flatter them all.",
+    "strategy": "The attack that each epoch ended on.",
     "search": "How the genetic search converged.",
     "features": "t-SNE of what the last layer sees of PGD-10 examples. Classes that stay apart are harder to confuse.",
     "scores": "Clean images and successful examples. Flagged are those outside the dashed lines, or above a lone one.",
@@ -98,7 +99,8 @@ def _figure_jobs(found: Collection, tables: Sequence[Comparison]) -> Iterator[_J
         yield job("robustness", f"By class: {found.member(evaluation.inputs['model'][0])}", evaluation, "classes")
     trained, strategies = [m for m in found.of_kind("model") if is_trained(m)], found.of_kind("strategy")
     for model in _one_of_each(trained, lambda model: found.family(model.digest)):
-        parts = [(model, "training"), (model, "strategy"), *((s, "search") for s in strategies if s.step == model.step)]
+        parts = [(model, name) for name in ("training", "trade-off", "strategy")]
+        parts += [(strategy, "search") for strategy in strategies if strategy.step == model.step]
         yield from (job("training", found.member(model.digest), *part) for part in (*parts, (model, "features")))
     for strategy in [s for s in strategies if s.step not in {model.step for model in trained}][-_MOST:]:
         yield job("training", f"A search: {summary_of(strategy)}", strategy, "search")

@@ -55,6 +55,7 @@ _RARE = {name for name, field in _Card.model_fields.items() if not field.is_requ
 
 class _Recipe(Schema):
     method: str
+    min_clean_accuracy: Number | None = None
 
 
 class _Settings(Schema):
