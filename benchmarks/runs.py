@@ -17,12 +17,12 @@ from traso.evaluation.run import evaluate
 from traso.models.building import assemble, describe
 from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.allocator import keeping_freed_memory
+from traso.runtime.devices import choose_device
 from traso.steps.context import Context, held_out_images
 from traso.steps.request import Budgets
 from traso.steps.train import NotHardenedError, train
 from traso.threats import STANDARD, Threat
 from traso.training.fresh import default_architecture, fresh_model
-from traso.runtime.devices import choose_device
 from traso.training.pace import stopwatch
 
 _dataset = cache(read_dataset)

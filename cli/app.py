@@ -107,6 +107,10 @@ def main() -> None:
     status = run(sys.argv[1:])
     for ending in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ending, signal.SIG_IGN)
-    # Or Python would look through all of torch for garbage before it exits.
-    gc.freeze()
+    # Or Python would look through all of torch for garbage before it exits. Triton, which torch's optimisers load
+    # where it is installed, would report all that is left as a leak.
+    if "triton" in sys.modules:
+        gc.unfreeze()
+    else:
+        gc.freeze()
     sys.exit(status)

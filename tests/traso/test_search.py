@@ -1,4 +1,5 @@
 import copy
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from traso.data.images import Images
 from traso.runtime import Runtime
 from traso.runtime.team import Team
 from traso.runtime.training import TrainingRuntime
+from traso.search.efficiency import Efficiency
 from traso.search.fitness import Fitness
 from traso.search.optimize import optimize_strategy
 from traso.search.rules import ENGINES, PAPER, SINGLE, TRAINING, SearchSize
@@ -70,8 +72,8 @@ def test_the_seed_decides_the_search(population, engine):
     assert not np.array_equal(runs[0], runs[2])
 
 
-@pytest.mark.parametrize("rules", [PAPER, TRAINING])
-def test_fitness_has_the_value_of_its_formula(rules):
+def test_fitness_has_the_value_of_its_formula():
+    rules = PAPER
     linear, budget, lr = Linear(classes=2), Linf(0.02), 0.1
     pixels, labels = linear.images.flatten(1), linear.labels
     weight, bias = (p.detach().clone().requires_grad_() for p in linear.model.parameters())
@@ -86,7 +88,7 @@ def test_fitness_has_the_value_of_its_formula(rules):
     runtime = Runtime(linear.model, probe)
     fitness = Fitness(runtime, TrainingRuntime(runtime).trainable(), probe, budget, lr, rules)
     expected = -rules.weights[0] * loss(*stepped, budget.eps) - rules.weights[1] * loss(*stepped, 0)
-    assert fitness(Strategy(0.03, 0.01, 8)) == pytest.approx(float(expected), rel=1e-3 if rules.shared_steps else 1e-4)
+    assert fitness(Strategy(0.03, 0.01, 8)) == pytest.approx(float(expected), rel=1e-4)
 
 
 def test_scoring_changes_neither_the_model_nor_later_scores(digits_model, digits_test):
@@ -126,7 +128,7 @@ def test_a_tie_never_goes_to_steps_that_fall_short_of_their_eps():
 
 def test_a_search_starts_from_the_best_of_the_last():
     earlier, surface = optimize_strategy(Surface(), SearchSize(10, 10)), Surface()
-    search = optimize_strategy(surface, SearchSize(10, 0), earlier=earlier, epoch=1)
+    search = optimize_strategy(surface, SearchSize(10, 0), [earlier.best], epoch=1)
     assert search.best == earlier.best
     assert np.ptp(search.population[0, :, 0]) > 5 / 255
 
@@ -152,3 +154,50 @@ def test_both_engines_reach_the_same_optimum_of_a_real_fitness(digits_model, dig
         for rules in (replace(SINGLE, engine=engine) for engine in ENGINES)
     )
     assert abs(pymoo.best_fitness - geatpy.best_fitness) < 0.05 * np.ptp(pymoo.fitness[0])
+
+
+def efficiency(model, probe, budget, **rules):
+    runtime = Runtime(model, probe)
+    return Efficiency(runtime, TrainingRuntime(runtime).trainable(), probe, budget, 0.1, replace(TRAINING, **rules))
+
+
+def test_efficiency_has_the_value_of_its_formula():
+    linear, budget = Linear(classes=2), Linf(0.02)
+    pixels, labels = linear.images.flatten(1), linear.labels
+    weight, bias = (p.detach().clone().requires_grad_() for p in linear.model.parameters())
+
+    def loss_and_gradient(eps):
+        worst = (weight[1 - labels] - weight[labels]).detach().sign()
+        loss = F.cross_entropy(F.linear(pixels + eps * worst, weight, bias), labels)
+        return loss.item(), torch.autograd.grad(loss, weight)[0].flatten()
+
+    (clean, _), (own, gradient), (aim, target) = map(loss_and_gradient, (0, 0.03, 1.1 * budget.eps))
+    expected = math.log(F.cosine_similarity(gradient, target, 0) * (aim - clean) / (own - clean) / math.sqrt(3 + 2))
+    fitness = efficiency(linear.model, Images.of(linear.images, labels), budget)
+    assert fitness(Strategy(0.03, 0.02, 3)) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_one_step_is_chosen_where_it_is_exact(engine):
+    linear = Linear(classes=2)
+    fitness = efficiency(linear.model, Images.of(linear.images, linear.labels), Linf(0.02), engine=engine)
+    search = optimize_strategy(fitness, SearchSize(12, 8))
+    assert (search.best.steps, search.population.shape) == (1, (9, 12, 4))
+    assert search.fitness[-1].mean() > search.fitness[0].mean() + 0.2
+
+
+def test_more_steps_are_chosen_where_one_is_misled(digits_model, digits_test):
+    small, large = (
+        optimize_strategy(efficiency(digits_model, digits_test[:64], Linf(eps)), SearchSize(12, 6)).best
+        for eps in (0.01, 0.3)
+    )
+    assert small.steps == 1 < large.steps
+
+
+def test_efficiency_changes_neither_the_model_nor_later_scores(digits_model, digits_test):
+    fitness = efficiency(digits_model, digits_test[:40], Linf(0.1))
+    before = copy.deepcopy(fitness._model.state_dict())
+    first, other, again = (fitness(Strategy(eps, 0.05, 2, noise_size=0.1)) for eps in (0.1, 0.05, 0.1))
+    assert first == again != other
+    assert fitness._model.training
+    assert all(torch.equal(value, before[key]) for key, value in fitness._model.state_dict().items())

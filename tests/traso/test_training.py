@@ -3,20 +3,20 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional as F
 
 import traso
 from traso import InputError
-from traso.search.rules import PAPER, SearchSize
+from traso.search.rules import PAPER
 from traso.search.strategy import Strategy
-from traso.seeds import generator
 from traso.threats import Linf
-from traso.training.batches import augment
 from traso.training.checkpoints import Checkpoints
+from traso.training.collapse import collapses
 from traso.training.fresh import fresh_model
+from traso.training.learner import Learner
 from traso.training.methods import METHODS, make_recipe
 from traso.training.rift import start_training
-from traso.training.validation import collapses, training_images
+from traso.training.searching import plan_searches, search_passes
+from traso.training.validation import training_images
 
 TINY_SEARCH = {"population": 3, "generations": 1, "probe_size": 16}
 
@@ -60,9 +60,10 @@ def test_the_seed_decides_the_weights(digits):
 def test_each_search_decides_the_epochs_until_the_next(digits):
     training = train(digits, "traso", epochs=4, search_every=2, tolerance=0, **TINY_SEARCH)[1]
     assert [search.epoch for search in training.searches] == [0, 2]
-    assert [figures["strategy/eps"] for figures in training.history] == [
-        s.best.eps for s in training.searches for _ in "12"
+    assert [figures["strategy/steps"] for figures in training.history] == [
+        s.best.steps for s in training.searches for _ in "12"
     ]
+    assert training.history[-1]["strategy/eps"] == training.searches[-1].best.eps
 
 
 @pytest.mark.parametrize(("early_stop", "epochs"), [(True, 1), (False, 3)])
@@ -76,8 +77,16 @@ def test_a_given_strategy_replaces_the_first_search(digits):
     assert (training.history[0]["strategy/eps"], [search.epoch for search in training.searches]) == (0.07, [1])
 
 
-def test_a_short_run_from_a_given_strategy_still_searches():
-    assert list(make_recipe("traso", epochs=5, strategy=Strategy(0.01, 0.01, 4)).search_plan(800)[0]) == [2]
+def test_a_short_run_from_a_given_strategy_still_searches(digits):
+    (search,) = train(digits, "traso", epochs=2, strategy=Strategy(0.07, 0.02, 4))[1].searches
+    assert 0 < search.epoch < 1
+    assert len(search.fitness) >= 3
+
+
+def test_the_papers_searches_come_at_its_interval_and_have_its_genes(digits):
+    training = train(digits, "traso", preset="paper", epochs=14, tolerance=0, **TINY_SEARCH)[1]
+    assert [search.epoch for search in training.searches] == [*range(0, 14, 2)]
+    assert {search.population.shape for search in training.searches} == {(2, 3, 3)}
 
 
 def test_a_loss_that_is_not_finite_leaves_no_model(digits):
@@ -87,7 +96,8 @@ def test_a_loss_that_is_not_finite_leaves_no_model(digits):
 
 def test_the_paper_preset_and_the_schedules():
     paper = make_recipe("traso", "paper")
-    assert paper.search_plan(49_000) == (range(0, 200, 30), SearchSize(30, 20, 200))
+    assert (paper.epochs, paper.population, paper.generations, paper.probe_size) == (200, 30, 20, 200)
+    assert (paper.optimizer, paper.augmentation, paper.undo_collapse, paper.clean_phase) == ("sgd", "shift", False, 0)
     assert (paper.rules, paper.early_stop, paper.loss.name, paper.label_smoothing) == (PAPER, True, "ce", 0)
     assert (paper.weight_averaging, paper.awp, paper.warm_up, paper.lr, paper.weight_decay) == (False, 0, 0, 0.1, 5e-4)
     assert [paper.rate(epoch / 200) for epoch in (49, 50, 100, 199)] == pytest.approx([0.1, 0.01, 0.001, 0.0001])
@@ -96,12 +106,11 @@ def test_the_paper_preset_and_the_schedules():
     )
 
 
-@pytest.mark.parametrize("images", [2500, 49_000, 1_000_000])
-@pytest.mark.parametrize("epochs", [1, 3, 10, 30, 200])
-def test_default_searches_are_planned_within_a_tenth_of_the_run(epochs, images):
-    recipe = make_recipe("traso", epochs=epochs)
-    when, size = recipe.search_plan(images)
-    assert 0 < size.passes(recipe.rules) * len(when) <= 0.1 * epochs * images * 4
+@pytest.mark.parametrize("passes", [1e5, 1e6, 1e7, 1e9])
+def test_default_searches_are_planned_within_a_twentieth_of_the_run(passes):
+    count, size = plan_searches(passes)
+    assert 0 < count * search_passes(size) <= passes / 20
+    assert size.generations >= 2
 
 
 @pytest.mark.parametrize(("balanced", "expected"), [(False, (2, 3)), (True, (1, 1))])
@@ -123,34 +132,48 @@ def test_validation_images_come_from_the_training_split_alone(digits, digits_mod
     assert not torch.isin(validation.keys, torch.cat([training.keys, digits_test.keys])).any()
 
 
-@pytest.mark.parametrize("flips", [False, True])
-def test_augmentation_shifts_and_flips_whole_images(flips):
-    image = torch.rand(1, 2, 8, 11, generator=generator(0))
-    crops = [F.pad(image, (1,) * 4)[..., top : top + 8, left : left + 11] for top in range(3) for left in range(3)]
-    possible = torch.cat(crops + [crop.flip(3) for crop in crops] * flips)
-    assert torch.equal(
-        augment(image.expand(300, -1, -1, -1), generator(0), flips=flips).unique(dim=0), possible.unique(dim=0)
-    )
-
-
 def test_the_linear_schedule_reaches_the_budget(digits):
-    history = train(digits, "pgd-at-linear", epochs=4)[1].history
-    assert [figures["strategy/eps"] for figures in history] == pytest.approx([0.025, 0.05, 0.075, 0.1])
+    training = train(digits, "pgd-at-linear", epochs=4)[1]
+    assert [figures["strategy/eps"] for figures in training.history] == pytest.approx([0.025, 0.05, 0.075, 0.1])
+    assert {kept.epoch for kept in training.checkpoints.values()} == {4}
+
+
+def test_an_attack_grows_after_the_clean_phase():
+    recipe = make_recipe("pgd-at", clean_phase=0.1, warm_up=0.5)
+    shares = [recipe.attack_share(done, 0) for done in (0, 0.099, 0.1, 0.29, 0.49, 0.5, 1)]
+    assert shares == [0, 0, 1 / 16, 0.5, 1, 1, 1]
+
+
+def test_no_checkpoint_is_from_before_the_attack_had_its_full_size(digits, monkeypatch):
+    scores = ({"val/clean_accuracy": share, "val/robust_accuracy": share} for share in (0.9, 0.8, 0.7, 0.6))
+    monkeypatch.setattr("traso.training.loop.validate", lambda *_: next(scores))
+    kept = train(digits, "pgd-at", epochs=4, warm_up=0.6)[1].checkpoints
+    assert {name: own.epoch for name, own in kept.items()} == {"sum": 3, "adv": 3, "final": 4, "early": 4}
 
 
 @pytest.mark.parametrize(
     ("robust", "expected"), [([0.3, 0.4, 0.01, 0.0, 0.3, 0.1], [3, 6]), ([0.1, 0.02, 0.3, 0.2], []), ([], [])]
 )
 def test_a_collapse_is_a_steep_fall(robust, expected):
-    assert collapses([{"epoch": epoch, "val/robust_accuracy": r} for epoch, r in enumerate(robust, 1)]) == expected
+    history = [{"epoch": epoch, "val/robust_accuracy": share} for epoch, share in enumerate(robust, 1)]
+    assert collapses(history, images=100) == expected
 
 
-def test_a_collapse_is_reported_and_answered_with_more_steps(digits, monkeypatch, caplog):
-    robust = iter([0.6, 0.0, 0.5])
-    monkeypatch.setattr(
-        "traso.training.loop.validate", lambda *_: {"val/clean_accuracy": 0.9, "val/robust_accuracy": next(robust)}
-    )
-    training = train(digits, "traso", search_every=10, **TINY_SEARCH)[1]
-    assert [search.epoch for search in training.searches] == [0, 2]
-    assert training.history[2]["strategy/steps"] >= 2 * training.history[1]["strategy/steps"]
-    assert (training.checkpoints["sum"].epoch, "collapsed in epoch 2" in caplog.text) == (1, True)
+@pytest.mark.parametrize("method", ["traso", "n-fgsm"])
+def test_a_collapse_is_undone_within_its_epoch_and_answered_with_more_steps(method, digits, monkeypatch, caplog):
+    step, steps = Learner.step, {}
+
+    def spoiling(learner, pace, images, labels, strategy):
+        steps[pace.step] = strategy.steps
+        loss = step(learner, pace, images, labels, strategy)
+        if pace.step == pace.steps - 10:
+            for model in (learner.model, learner.result):
+                model.model.network[-1].weight.data.neg_()
+        return loss
+
+    monkeypatch.setattr(Learner, "step", spoiling)
+    monkeypatch.setattr("traso.training.collapse._SHARE_OF_WORK", 2)
+    left, undone = (train(digits, method, epochs=6, undo_collapse=on)[1] for on in (False, True))
+    assert undone.history[-1]["val/robust_accuracy"] > 0.6 > 0.2 > left.history[-1]["val/robust_accuracy"]
+    assert steps[max(steps)] >= 2 * steps[max(steps) - 9]
+    assert (caplog.text.count("goes back"), caplog.text.count("collapsed in epoch 6")) == (1, 1)

@@ -7,6 +7,7 @@ from math import exp, log, tanh
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 import traso
 from tests.models import Linear, Wrapped, task_for
@@ -16,8 +17,14 @@ from traso.search.strategy import Strategy
 from traso.seeds import generator, seeded
 from traso.threats import Linf
 from traso.training import examples
-from traso.training.addons import averaging_share, logit_adjustment, perturbed_weights, update_average
-from traso.training.batches import mirroring_keeps_classes
+from traso.training.addons import (
+    averaging_share,
+    logit_adjustment,
+    perturbed_weights,
+    update_average,
+    with_own_batchnorm,
+)
+from traso.training.augmentation import auto_augment, mirroring_keeps_classes, random_crop, random_shift
 from traso.training.losses import OBJECTIVES, Batch
 from traso.training.methods import METHODS, make_recipe
 
@@ -47,6 +54,22 @@ def batch(done=1.0, scale=1.0, **fields):
 )
 def test_losses_have_their_formulas_values(name, done, expected):
     assert OBJECTIVES[name](batch(done))[0].item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_dajat_adds_the_jensen_shannon_divergence_of_the_views():
+    view = [0.1, 0.1, 0.8]
+    logits = torch.tensor([view] * 4).log()
+    augmented = Batch(lambda z: z, logits, logits, torch.zeros(4, dtype=torch.long), torch.tensor(1.0))
+    mean = [(p + 2 * q) / 3 for p, q in zip(CLEAN, view, strict=True)]
+    base, other = (sum(p * log(p / m) for p, m in zip(own, mean, strict=True)) for own in (CLEAN, view))
+    expected = (-log(0.7) + 11 * KL - 2 * log(0.1)) / 3 + 2 * (base + 2 * other) / 3
+    assert OBJECTIVES["dajat"](batch(augmented=augmented)).tolist() == pytest.approx([expected] * 2, rel=1e-5)
+
+
+def test_views_share_all_weights_but_batchnorms():
+    model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2))
+    with_own_batchnorm(model)(torch.rand(4, 1, 2, 2)).square().sum().backward()
+    assert (model[0].weight.grad is not None, model[1].weight.grad, model[1].running_mean.any()) == (True, None, False)
 
 
 def test_label_smoothing():
@@ -90,7 +113,7 @@ def test_a_noisy_step_is_not_projected_back():
     linear = Linear(classes=2)
     task = task_for(linear.model, linear.images, linear.labels, Linf(0.05))
     uphill = (linear.weight[1 - linear.labels] - linear.weight[linear.labels]).sign()
-    moved = (examples.n_fgsm(task, Strategy.standard(task.budget), 0).images - linear.images).flatten(1) * uphill
+    moved = (examples.n_fgsm(task, Strategy(0.05, 0.05, 1), 0).images - linear.images).flatten(1) * uphill
     assert [moved.min(), moved.mean(), moved.max()] == pytest.approx([-0.05, 0.05, 0.15], abs=0.004)
 
 
@@ -129,7 +152,7 @@ def test_the_common_preset_gives_every_method_one_optimiser():
 
 def test_handicaps_are_the_logarithms_of_the_classes_shares():
     labels = torch.tensor([0] * 8 + [1] * 2 + [3])
-    assert logit_adjustment(labels, 4).tolist() == pytest.approx([0, log(1 / 4), 0, log(1 / 8)])
+    assert logit_adjustment(labels.bincount()).tolist() == pytest.approx([0, log(1 / 4), 0, log(1 / 8)])
 
 
 @pytest.mark.parametrize(
@@ -173,3 +196,32 @@ def test_classes_that_are_each_others_mirror_images_are_learnt():
 
 def test_digits_are_not_mirrored(digits_test):
     assert not mirroring_keeps_classes(digits_test)
+
+
+@pytest.mark.parametrize("flips", [False, True])
+def test_a_shift_moves_and_flips_whole_images(flips):
+    image = torch.rand(1, 2, 8, 11, generator=generator(0))
+    crops = [F.pad(image, (1,) * 4)[..., top : top + 8, left : left + 11] for top in range(3) for left in range(3)]
+    possible = torch.cat(crops + [crop.flip(3) for crop in crops] * flips)
+    shifted = random_shift(image.expand(300, -1, -1, -1), generator(0), flips=flips)
+    assert torch.equal(shifted.unique(dim=0), possible.unique(dim=0))
+
+
+@pytest.mark.parametrize("flips", [False, True])
+def test_a_crop_is_a_rectangle_within_the_image(flips):
+    """Each pixel holds its own place, so a crop shows where it came from."""
+    places = torch.stack(torch.meshgrid(torch.linspace(0, 1, 50), torch.linspace(0, 1, 70), indexing="ij"))
+    crops = random_crop(places.expand(400, -1, -1, -1), generator(0), flips=flips)
+    height, width = (crops[:, :, -1, -1] - crops[:, :, 0, 0]).T
+    assert torch.allclose(crops.diff(dim=3)[:, 1], (width / 69)[:, None, None], atol=1e-5)
+    areas = height * width.abs()
+    assert 0.6 - 1e-5 <= areas.min() < 0.62 < 0.95 < areas.max() <= 1
+    assert (width < 0).float().mean() == pytest.approx(0.5 * flips, abs=0.07)
+
+
+def test_autoaugment_takes_grey_and_colour_and_no_other():
+    for pixels in (torch.rand(64, 1, 9, 9), torch.randint(256, (64, 3, 50, 60), dtype=torch.uint8)):
+        changed = auto_augment(pixels)
+        assert (changed.shape, changed.dtype, torch.equal(changed, pixels)) == (pixels.shape, pixels.dtype, False)
+    with pytest.raises(traso.InputError, match="4 channels"):
+        auto_augment(torch.rand(8, 4, 9, 9))

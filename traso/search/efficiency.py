@@ -25,9 +25,10 @@ DESCENT = 2
 TARGET_STEPS = 10
 # The target attack is this much larger than the budget, since a model is less robust on new images than on its own.
 _MARGIN = 1.1
-_STRENGTH_WEIGHT = 1.0
+# The weight of the cost, at the start of a run and at its end, when further steps are worth less than truer ones.
+_COST_WEIGHTS = (0.6, 0.2)
 # For each budget of noise. Its worth is in the collapse that it prevents, which no probe can show.
-_NOISE_BONUS = 0.02
+_NOISE_BONUS = 0.01
 _LEAST = 1e-3
 
 
@@ -57,8 +58,10 @@ class Efficiency:
         rules: Rules,
         seed: int = 0,
         share: float = 1.0,
+        done: float = 0.0,
     ) -> None:
-        """Prepare to score `model`, while all attacks are at this `share` of their full size."""
+        """Prepare to score `model`, while all attacks are at this `share` of their full size and so much is `done`."""
+        self._cost_weight = (1 - done) * _COST_WEIGHTS[0] + done * _COST_WEIGHTS[1]
         self.rules, self.budget, self.lr, self.team, self.seed = rules, budget, lr, runtime.team, seed
         self._training, self._model, self._share = TrainingRuntime(runtime), model, share
         self._training.load(model, for_verdicts=False)
@@ -83,8 +86,9 @@ class Efficiency:
         loss, gradient = self._loss_and_gradient(strategy_examples(task, scaled))
         alignment = float(F.cosine_similarity(gradient, self._target, 0))
         strength = max(loss - self._clean_loss, _LEAST) / max(self._added_loss, _LEAST)
-        fitness = math.log(max(alignment, _LEAST)) - _STRENGTH_WEIGHT * abs(math.log(strength))
-        fitness += _NOISE_BONUS * strategy.noise_size / self.budget.eps - math.log(strategy.steps + DESCENT) / 2
+        fitness = math.log(max(alignment, _LEAST)) - abs(math.log(strength))
+        fitness += _NOISE_BONUS * strategy.noise_size / self.budget.eps
+        fitness -= self._cost_weight * math.log(strategy.steps + DESCENT)
         return fitness if math.isfinite(fitness) else WORST
 
     @torch.enable_grad()

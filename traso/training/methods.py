@@ -30,7 +30,8 @@ def _authors(loss: str, epochs: int, schedule: str, **own: Any) -> TrainingMetho
 
 
 # docs/benchmarks.md has the measurements behind these.
-_MEASURED = {"optimizer": "muon", "weight_averaging": True, "label_smoothing": 0.1, "lr": 0.2, "schedule": "one-cycle"}
+_MEASURED = {"optimizer": "muon", "weight_averaging": True, "label_smoothing": 0.1, "warm_up": 0.3}
+_MEASURED |= {"lr": 0.2, "schedule": "one-cycle"}
 _FINE_TUNING: dict[str, Any] = {"optimizer": "muon", "batch_size": 64, "clean_phase": 0.1, "warm_up": 0.6}
 # These take the place of a method's own settings for SGD.
 _OF_OPTIMIZER: dict[Any, dict[str, Any]] = {

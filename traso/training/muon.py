@@ -20,12 +20,25 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     """Bring the singular values of a stack of matrices near 1, by Newton-Schulz iteration."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalize(matrices.mT).mT
-    linear, cubic, quintic = _COEFFICIENTS
     matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-20)
-    for _ in range(_ITERATIONS):
-        gram = matrices @ matrices.mT
-        matrices = matrices.baddbmm(gram.baddbmm(gram, gram, beta=cubic, alpha=quintic), matrices, beta=linear)
-    return matrices
+    if matrices.dtype == torch.bfloat16 or matrices.shape[2] < 2 * matrices.shape[1]:
+        for _ in range(_ITERATIONS):
+            matrices = _factor(matrices @ matrices.mT) @ matrices
+        return matrices
+    # The same on the small Gram matrices alone, which is half the work for a convolution. bfloat16 is too coarse for it.
+    gram = matrices @ matrices.mT
+    product = factor = _factor(gram)
+    for _ in range(_ITERATIONS - 1):
+        gram = factor @ gram @ factor
+        product = (factor := _factor(gram)) @ product
+    return product @ matrices
+
+
+def _factor(gram: Tensor) -> Tensor:
+    linear, cubic, quintic = _COEFFICIENTS
+    factor = gram.baddbmm(gram, gram, beta=cubic, alpha=quintic)
+    factor.diagonal(dim1=1, dim2=2).add_(linear)
+    return factor
 
 
 class Muon:

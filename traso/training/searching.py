@@ -82,7 +82,7 @@ class Searcher:
         if rules.by_efficiency:
             known = [self.strategy, *(usual.times(budget.eps) for usual in _USUAL)]
             search = optimize_strategy(
-                Efficiency(*how, seed, share), size, [*dict.fromkeys(known)], epoch, self._progress
+                Efficiency(*how, seed, share, pace.done), size, [*dict.fromkeys(known)], epoch, self._progress
             )
             pace.passes += search_passes(size)
         else:

@@ -47,6 +47,9 @@ def recipe_for(
     if has_attack and method == "traso" and "attack_schedule" not in given:
         log.info("The attack is given, so there is no search. `attack_schedule` adaptive starts one from it.")
         given["attack_schedule"] = "fixed"
+    if (has_attack or settings.get("strategy")) and method == "traso" and not fine_tuning:
+        # A new model can take the attack that was asked for from its first step.
+        given.setdefault("warm_up", given.get("clean_phase", 0.0))
     scale = weight_scale(model) if given.get("optimizer") == "adamw" else 0.0
     recipe = make_recipe(method, preset, fine_tuning=fine_tuning, weight_scale=scale, budget=budget, **given)
     if has_search_settings and recipe.attack_schedule != "adaptive":

@@ -1,0 +1,52 @@
+"""Runs that are sized to a time, on a clock that counts their work."""
+
+import copy
+
+import pytest
+
+from traso.threats import Linf
+from traso.training.fresh import fresh_model
+from traso.training.learner import Learner
+from traso.training.loop import Training
+from traso.training.methods import make_recipe
+from traso.training.validation import training_images
+
+
+def timed(digits, seconds, *, set_up=0.0, slowing=0.0, **settings):
+    """A thousand passes take a second, or more as the machine slows down."""
+    model, _ = fresh_model("small-cnn", digits, None, 0)
+    recipe = make_recipe("traso", budget=Linf(0.1), time=seconds, batch_size=32, augment=False, **settings)
+    before = {"passes": 0}
+
+    def clock():
+        work = (training.pace.passes - before["passes"]) / 1000
+        return set_up + work + slowing * work**2
+
+    training = Training(model, *training_images(model, digits), recipe, clock=clock)
+    return training, before
+
+
+@pytest.mark.parametrize(("seconds", "how"), [(2, {}), (20, {}), (20, {"set_up": 8}), (30, {"slowing": 0.1})])
+def test_a_run_ends_in_time_with_its_schedules_complete(digits, seconds, how, monkeypatch):
+    step, seen = Learner.step, []
+    monkeypatch.setattr(Learner, "step", lambda own, pace, *rest: seen.append(pace.done) or step(own, pace, *rest))
+    training, _ = timed(digits, seconds, warm_up=0.5, **how)
+    list(training)
+    assert 0.85 * seconds < training.clock() < 1.02 * seconds
+    assert (seen == sorted(seen), seen[0], seen[-1] > 0.85) == (True, 0, True)
+    assert training.checkpoints.at_full_size
+    assert training.checkpoints["final"].epoch == len(training.history)
+
+
+def test_a_resumed_run_has_only_the_time_that_was_left(digits):
+    whole, first = timed(digits, 20)[0], timed(digits, 20)[0]
+    list(whole)
+    epochs = iter(first)
+    next(epochs), next(epochs)
+    resumed, before = timed(digits, 20)
+    resumed.load_state_dict(copy.deepcopy(first.state_dict()))
+    before["passes"] = first.pace.passes
+    list(resumed)
+    assert first.clock() + resumed.clock() == pytest.approx(whole.clock(), abs=0.5)
+    assert resumed.pace.step == pytest.approx(whole.pace.step, abs=5)
+    assert resumed.history[:2] == first.history
