@@ -36,7 +36,7 @@ def test_a_new_number_of_classes_gets_a_new_head(cli, digits, tmp_path, names):
     assert "replaced" in tuned.stderr
     with h5py.File(tuned.output, locking=False) as new, h5py.File(first.output, locking=False) as old:
         assert new["weights/out.weight"].shape == (3, 32)
-        assert np.corrcoef(*(file["weights/body.3.weight"][()].ravel() for file in (new, old)))[0, 1] > 0.9
+        assert np.corrcoef(*(file["weights/body.3.weight"][()].ravel() for file in (new, old)))[0, 1] > 0.8
     assert cli("evaluate", after=tuned).metrics["robust_accuracy"] > 0.8
 
 

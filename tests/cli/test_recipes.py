@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -9,6 +10,9 @@ import pytest
 import torch
 
 import traso
+from traso.cli.figures.of_artifacts import figures_of
+from traso.store.hdf5 import Artifact
+from traso.store.workspace.catalog import Store
 from traso.training.fine_tuning import has_learnt
 from traso.training.fresh import fresh_model
 
@@ -72,14 +76,17 @@ def test_settings_that_cannot_be_met_are_refused(cli, options, words):
 
 
 def test_a_floor_is_kept_and_a_lower_one_buys_robustness(cli):
-    train = ["train", "--data", "digits", "--eps", 0.3, "--epochs", 25, *QUICK, "--min-clean-accuracy"]
+    train = ["train", "--data", "digits", "--eps", 0.3, "--epochs", 12, *QUICK, "--min-clean-accuracy"]
     high, low = (cli(*train, floor) for floor in (0.97, 0.8))
     assert (high.status, low.status) == (0, 0)
     assert (high.metrics["val/clean_accuracy"] >= 0.97, low.metrics["val/clean_accuracy"] >= 0.8) == (True, True)
     assert low.metrics["val/robust_accuracy"] > high.metrics["val/robust_accuracy"]
     assert history_of(low.output, "strategy/eps").mean() > history_of(high.output, "strategy/eps").mean()
-    with open(cli("report", after=low).output, encoding="utf-8") as page:  # noqa: PTH123
-        assert "clean accuracy asked for" in page.read()
+    model = Artifact.open(Path(low.output))
+    (panel, _) = figures_of(model, Store(cli.store))["trade-off"].axes
+    front, floor = panel.lines
+    assert (floor.get_xdata()[0], front.get_ydata().max()) == (0.8, history_of(low.output, "val/pgd_accuracy").max())
+    assert (np.diff(front.get_xdata()) < 0).all()
 
 
 def test_a_floor_out_of_reach_exits_3_with_the_most_accurate_model(cli):
@@ -91,7 +98,7 @@ def test_a_floor_out_of_reach_exits_3_with_the_most_accurate_model(cli):
 
 def test_fine_tuning_hardens_with_no_options(cli, plain):
     before = cli("evaluate", "--eps", 0.2, after=plain).metrics
-    tuned = cli("train", "--eps", 0.2, "--epochs", 12, after=plain)
+    tuned = cli("train", "--eps", 0.2, "--epochs", 12, "--no-augment", after=plain)
     assert cli("evaluate", after=tuned).metrics["robust_accuracy"] > before["robust_accuracy"] + 0.15
     sizes = history_of(tuned.output, "strategy/eps")
     assert (sizes[0], sizes[tuned.metrics["checkpoint_epoch"] - 1] >= 0.2) == (0, True)

@@ -29,7 +29,7 @@ def test_one_layer_changes_and_robustness_is_kept(digits, digits_model):
     images, validation = training_images(digits_model, digits)
     rift = Rift(digits_model, images, validation, recipe)
     assert [figures["epoch"] for figures in rift] == [1, 2]
-    tuned = rift.state_dict()["tuning"]["learner"]["model"]
+    tuned = rift.state_dict()["tuning"]["learner"]["result"]
     changed = {key for key, value in digits_model.named_parameters() if not torch.equal(value, tuned[f"model.{key}"])}
     assert {key.rpartition(".")[0] for key in changed} == {rift.layer}
     before, after = (

@@ -180,7 +180,9 @@ def test_efficiency_has_the_value_of_its_formula():
 @pytest.mark.parametrize("engine", ENGINES)
 def test_one_step_is_chosen_where_it_is_exact(engine):
     linear = Linear(classes=2)
-    fitness = efficiency(linear.model, Images.of(linear.images, linear.labels), Linf(0.02), engine=engine)
+    fitness = efficiency(
+        linear.model, Images.of(linear.images, linear.labels), Linf(0.02), engine=engine, step_size=(0.25, 3)
+    )
     search = optimize_strategy(fitness, SearchSize(12, 8))
     assert (search.best.steps, search.population.shape) == (1, (9, 12, 4))
     assert search.fitness[-1].mean() > search.fitness[0].mean() + 0.2

@@ -25,8 +25,6 @@ DESCENT = 2
 TARGET_STEPS = 10
 # The target attack is this much larger than the budget, since a model is less robust on new images than on its own.
 _MARGIN = 1.1
-# The weight of the cost, at the start of a run and at its end, when further steps are worth less than truer ones.
-_COST_WEIGHTS = (0.6, 0.2)
 # For each budget of noise. Its worth is in the collapse that it prevents, which no probe can show.
 _NOISE_BONUS = 0.01
 _LEAST = 1e-3
@@ -42,10 +40,10 @@ def strategy_examples(task: Task, strategy: Strategy) -> Tensor:
 
 
 class Efficiency:
-    """F = log alignment − |log strength| − ½ log cost, against a strong attack on the same probe.
+    """F = log alignment − |log strength| − `cost_weight` × log cost, against a strong attack on the same probe.
 
     Alignment is the cosine between the two attacks' gradients of the weights, and strength the ratio of the loss that
-    they add. A gradient at cosine c is worth c² of a true one, so the first and last terms are worth for each pass.
+    they add. A gradient at cosine c is worth c² of a true one, so a weight of ½ rewards worth for each pass.
     """
 
     def __init__(
@@ -58,10 +56,10 @@ class Efficiency:
         rules: Rules,
         seed: int = 0,
         share: float = 1.0,
-        done: float = 0.0,
+        cost_weight: float = 0.5,
     ) -> None:
-        """Prepare to score `model`, while all attacks are at this `share` of their full size and so much is `done`."""
-        self._cost_weight = (1 - done) * _COST_WEIGHTS[0] + done * _COST_WEIGHTS[1]
+        """Prepare to score `model`, while all attacks are at this `share` of their full size."""
+        self._cost_weight = cost_weight
         self.rules, self.budget, self.lr, self.team, self.seed = rules, budget, lr, runtime.team, seed
         self._training, self._model, self._share = TrainingRuntime(runtime), model, share
         self._training.load(model, for_verdicts=False)

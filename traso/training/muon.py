@@ -25,7 +25,7 @@ def orthogonalize(matrices: Tensor) -> Tensor:
         for _ in range(_ITERATIONS):
             matrices = _factor(matrices @ matrices.mT) @ matrices
         return matrices
-    # The same on the small Gram matrices alone, which is half the work for a convolution. bfloat16 is too coarse for it.
+    # The same on the small Gram matrices alone: half the work for a convolution, but too much for bfloat16.
     gram = matrices @ matrices.mT
     product = factor = _factor(gram)
     for _ in range(_ITERATIONS - 1):

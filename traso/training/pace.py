@@ -80,6 +80,9 @@ class TimedPace(Pace):
         left = (1 - _WRITING_SHARE) * self._seconds - self._now()
         return max(0, left) * self.timed_passes / self.learning if self.learning else math.inf
 
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"spent": self._spent_before + self._clock()}
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self._spent_before = self.spent

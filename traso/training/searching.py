@@ -23,8 +23,13 @@ from traso.training.recipe import Recipe
 log = logging.getLogger(__name__)
 # The paper searches every 30 of 200 epochs.
 _PAPERS_INTERVAL = 0.15
-_SHARE_OF_WORK, _MOST_SEARCHES = 0.05, 10
-_SIZES = [SearchSize(*size) for size in ((16, 6, 256), (12, 4, 128), (8, 3, 64), (8, 2, 48), (6, 2, 32))]
+_SHARE_OF_WORK, _ENOUGH_SEARCHES, _MOST_SEARCHES = 0.05, 6, 12
+# A timed run that is too short to spare this share for the smallest search has none.
+_MOST_OF_A_TIME = 0.2
+_SIZES = [SearchSize(*size) for size in ((16, 6, 256), (12, 4, 128), (8, 3, 64), (8, 2, 48), (6, 2, 32), (5, 2, 16))]
+# At the start of a timed run and at its end, when more steps are worth less than truer ones. In a run of so many
+# epochs, time that is saved buys no more steps, and they are halved.
+_COST_WEIGHTS = (0.6, 0.2)
 # The passes of a usual candidate for each image, and the images that are worth as much as a pass's fixed cost.
 _CANDIDATE_PASSES, _OVERHEAD = 4, 8
 # As multiples of the budget. The search goes on from these, since they serve well in one setting or another.
@@ -37,10 +42,10 @@ def search_passes(size: SearchSize) -> float:
 
 
 def plan_searches(passes: float) -> tuple[int, SearchSize]:
-    """How many searches a run of so many passes can afford, and of what size. They get fewer only at the smallest."""
+    """How many searches a run of so many passes can afford, and of what size: the largest that leaves it enough."""
     allowance = _SHARE_OF_WORK * passes
-    size = next((size for size in _SIZES if search_passes(size) * _MOST_SEARCHES <= allowance), _SIZES[-1])
-    return int(min(max(allowance // search_passes(size), 1), _MOST_SEARCHES)), size
+    size = next((size for size in _SIZES if search_passes(size) * _ENOUGH_SEARCHES <= allowance), _SIZES[-1])
+    return min(max(round(allowance / search_passes(size)), 1), _MOST_SEARCHES), size
 
 
 class Searcher:
@@ -66,10 +71,12 @@ class Searcher:
         if recipe.search_every or not self._rules.by_efficiency:
             every = recipe.search_every or max(1, round(_PAPERS_INTERVAL * recipe.epochs))
             return epoch % every == 0 and (epoch > 0 or recipe.strategy is None)
-        # Each comes a little into its own stretch of the run, so that the first finds a model that has begun to learn.
-        count, start = self._plan(pace)[0], recipe.clean_phase
-        place, last = (math.floor((done - start) / (1 - start) * count - 0.25) for done in (pace.done, self.last_done))
-        return place > max(last, -1)
+        (count, size), start = self._plan(pace), recipe.clean_phase
+        if recipe.time and search_passes(size) > _MOST_OF_A_TIME * self._passes(pace):
+            return False
+        # Each comes in the middle of its own stretch of the run, and a run of one step has one too.
+        place, last = (math.floor((done - start) / (1 - start) * count - 0.5) for done in (pace.done, self.last_done))
+        return place > max(last, -1) or (not self.searches and pace.step + 1 == pace.steps and not recipe.time)
 
     def search(self, model: nn.Module, pace: Pace, epoch: float, share: float) -> None:
         """Search for the live `model`, whose attack is at this `share` of its full size."""
@@ -80,10 +87,10 @@ class Searcher:
         seed = derive_seed(self._seed, "probe", len(self.searches)) if rules.by_efficiency else self._seed
         how = (self._runtime, model, self._images.sample(size.probe_size, seed), budget, recipe.rate(pace.done), rules)
         if rules.by_efficiency:
-            known = [self.strategy, *(usual.times(budget.eps) for usual in _USUAL)]
-            search = optimize_strategy(
-                Efficiency(*how, seed, share, pace.done), size, [*dict.fromkeys(known)], epoch, self._progress
-            )
+            first, last = _COST_WEIGHTS if recipe.time else (weight / 2 for weight in _COST_WEIGHTS)
+            fitness = Efficiency(*how, seed, share, first + (last - first) * pace.done)
+            known = dict.fromkeys([self.strategy, *(usual.times(budget.eps) for usual in _USUAL)])
+            search = optimize_strategy(fitness, size, [*known], epoch, self._progress)
             pace.passes += search_passes(size)
         else:
             search = optimize_strategy(Fitness(*how, seed), size, (), epoch, self._progress)
@@ -119,4 +126,8 @@ class Searcher:
             self.searches.append(Search(**saved | arrays | {"best": Strategy(**saved["best"])}))
 
     def _plan(self, pace: Pace) -> tuple[int, SearchSize]:
-        return plan_searches(pace.steps * self._recipe.batch_size * (_USUAL[0].steps + DESCENT))
+        return plan_searches(self._passes(pace))
+
+    def _passes(self, pace: Pace) -> float:
+        """About the work of the whole run."""
+        return pace.steps * self._recipe.batch_size * (_USUAL[0].steps + DESCENT)
