@@ -54,12 +54,12 @@ def test_a_time_sizes_the_run(cli):
     trained = cli("train", "--data", "digits", "--eps", 0.1, "--time", "4s", *QUICK)
     assert (trained.metrics["finished"], trained.metrics["seconds"] > 3) == (True, True)
     assert recipe_of(trained.output)["time"] == 4
+    assert cli("train", "--data", "digits", "--time", "1h", "--epochs", 2).metrics["epochs"] == 2
 
 
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        (["--time", "1m", "--epochs", 3], ["--time", "--epochs"]),
         (["--time", "10"], ["unit"]),
         (["--time", "0s"], ["--time"]),
         (["--time", "1m", "--method", "rift"], ["RiFT"]),

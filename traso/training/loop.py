@@ -74,7 +74,9 @@ class Training(TrainingJob):
         self.pace = Pace(recipe.epochs * len(self._batches))
         if recipe.time:
             closing = (len(validation) * passes for passes in (VALIDATION_PASSES, ensemble_passes()))
-            self.pace = TimedPace(recipe.time, self.clock, runtime, *closing)
+            self.pace = TimedPace(
+                recipe.time, (recipe.most_epochs or math.inf) * len(self._batches), self.clock, runtime, *closing
+            )
         self._searcher = Searcher(runtime, images, recipe, self.seed, self.progress)
         self._guard = CollapseGuard(runtime, self._learner, validation, recipe)
         self._floor = AccuracyFloor(floor, runtime, validation) if floor else None

@@ -41,13 +41,17 @@ class Pace(Resumable):
 
 
 class TimedPace(Pace):
-    """Ends a run at a given time, whatever its steps and searches come to cost. `steps` is its latest estimate.
+    """Ends a run at a given time, whatever its steps and searches come to cost, or sooner after `most_steps`.
 
+    `steps` is its latest estimate.
     It keeps back time for the passes of the last `validation` and, up to a twentieth, of the closing `ensemble`.
     """
 
-    def __init__(self, seconds: float, clock: Clock, runtime: Runtime, validation: float, ensemble: float) -> None:
+    def __init__(
+        self, seconds: float, most_steps: float, clock: Clock, runtime: Runtime, validation: float, ensemble: float
+    ) -> None:
         super().__init__(1)
+        self._most_steps = most_steps
         self.spent = self.learning = 0.0  # seconds: in all, and since each process's first step
         self.timed_steps, self.timed_passes = 0, 0.0  # those within `learning`
         self._seconds, self._clock, self._runtime = seconds, clock, runtime
@@ -57,8 +61,11 @@ class TimedPace(Pace):
 
     def advance(self, passes: float) -> None:
         self.step, self.passes = self.step + 1, self.passes + passes
-        if self.step < self._next_reading:
-            return
+        if self.step >= self._next_reading:
+            self._read_clock()
+        self.done = max(self.done, self.step / self._most_steps)
+
+    def _read_clock(self) -> None:
         before, self.spent = self.spent, self._now()
         last, self._last = self._last, (self.step, self.passes)
         if last is None:
@@ -72,7 +79,7 @@ class TimedPace(Pace):
         left = (1 - _WRITING_SHARE) * self._seconds - self._validation * a_pass - ensemble - self.spent
         taken = self.spent - before
         self.done = 1.0 if left < a_step else self.done + (1 - self.done) * taken / (taken + left)
-        self.steps = self.step + max(0, int(left / a_step))
+        self.steps = int(min(self.step + max(0, left / a_step), self._most_steps))
         self._next_reading = self.step + min(self.timed_steps, self.steps // _READINGS, self.steps - self.step)
 
     @property

@@ -52,6 +52,7 @@ class Recipe:
     budget: Threat = STANDARD
     epochs: int = 30
     time: float | None = None  # seconds to train for, in place of `epochs`
+    most_epochs: int | None = None  # of a timed run
     batch_size: int = 128  # of all processes together
     optimizer: str = "sgd"
     lr: float = 0.1

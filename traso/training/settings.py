@@ -37,7 +37,7 @@ def recipe_for(
         check_choice(key, [*setting_names(method, settings.get("loss")), *_OF_ATTACK, *_OF_RULES], "setting")
     given = {key: value for key, value in settings.items() if value is not None and key != "strategy"}
     if "time" in given and "epochs" in given:
-        raise InputError("Give `time` or `epochs`, not both. `max_time` cuts off a run of so many epochs.")
+        given["most_epochs"] = given["epochs"]
     if isinstance(given.get("time"), str):
         given["time"] = parse_duration(given["time"])
     has_search_settings = not _OF_SEARCH.isdisjoint(given)
