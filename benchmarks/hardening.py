@@ -1,57 +1,50 @@
-"""The default method against PGD-AT in equal time, and what each of its parts adds. CIFAR-10, ResNet-20.
+"""What the default training reaches on CIFAR-10 in a given time, with its search and without.
 
-python -m benchmarks.hardening FOLDER --data SOURCE [--device cuda] [--only NAME] [--seeds 3] [--cores 1]
+python -m benchmarks.hardening FOLDER --data SOURCE --seconds 1548 [--only NAME] [--seeds 3] [--device cuda]
 
-The epochs are those that take about 30 minutes on so many CPU cores; half as many for the names that end in "half".
+`--seconds` is the time that release 0.3.0 takes on the machine for 13 epochs of ResNet-20. Each run gets a share of it.
 """
 
-from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from benchmarks.measuring import print_header, print_row
-from benchmarks.runs import Run, accuracies
-from traso.data.sources import read_dataset
-from traso.search.rules import PAPER, TRAINING
-from traso.search.strategy import Strategy
+from benchmarks.runs import Run, accuracies, results_of
+from benchmarks.strategies import fixed
 from traso.threats import STANDARD
-from traso.training.methods import METHODS, make_recipe
 
-# In half an hour, for each CPU core.
-_TEN_STEP_EPOCHS, _TWO_STEP_EPOCHS = 5, 13
-
-
-def plan(seeds: int, cores: int = 2) -> dict[str, list[Run]]:
-    slow, default = cores * _TEN_STEP_EPOCHS, make_recipe("traso", epochs=cores * _TWO_STEP_EPOCHS)
-    half = replace(default, epochs=default.epochs // 2)
-    recipes = {
-        "pgd-at": make_recipe("pgd-at", epochs=slow),
-        "pgd-at-same-recipe": make_recipe("pgd-at", epochs=slow, **METHODS["traso"].own),
-        "traso": default,
-        "traso-half": half,
-        "search-off-half": replace(half, attack_schedule="fixed", strategy=Strategy.standard(STANDARD).told(steps=2)),
-        "paper-fitness-half": replace(half, rules=replace(TRAINING, weights=PAPER.weights, eps=PAPER.eps)),
-        "paper-rules": replace(default, epochs=slow, rules=PAPER, population=10, generations=3),
-    }
-    return {name: [Run(name, "resnet20", recipe, seed) for seed in range(seeds)] for name, recipe in recipes.items()}
+# The architecture, the share of the time, and any settings.
+RUNS: dict[str, tuple[str | None, float, dict[str, Any]]] = {
+    "fifth": (None, 0.2, {}),
+    "fifth-two-steps": (None, 0.2, fixed("two steps", STANDARD)),
+    "fifth-n-fgsm": (None, 0.2, fixed("N-FGSM", STANDARD)),
+    "whole": (None, 1, {}),
+    "resnet20-half": ("resnet20", 0.5, {}),
+}
 
 
 def main(
     folder: Path,
     data: str = "cifar10",
+    seconds: float = 1548,
     device: str = "cpu",
     seeds: int = 1,
-    cores: int = 2,
+    test_images: int = 5000,
     only: Annotated[list[str] | None, typer.Option()] = None,
 ) -> None:
-    dataset, runs = read_dataset(data), plan(seeds, cores)
-    print_header("Run", "Epochs", "Time", "Clean", "PGD-20", "Ensemble", "The first seed's strategies")
-    for name in only or runs:
-        results = [run.result(dataset, folder, device) for run in runs[name]]
-        time = f"{results[0].seconds / 60:.1f} min"
-        print_row([name, runs[name][0].recipe.epochs, time, *accuracies(results), "; ".join(results[0].strategies)])
+    def runs(architecture: str | None, share: float, settings: dict[str, Any]) -> list[Run]:
+        timed = settings | {"time": share * seconds}
+        return [
+            Run(data, architecture, settings=timed, seed=seed, test_images=test_images, device=device)
+            for seed in range(seeds)
+        ]
+
+    print_header("Run", "Time", "Epochs", "Clean", "Ensemble", "The first seed's strategies")
+    for name, results in results_of({name: runs(*RUNS[name]) for name in only or RUNS}, folder).items():
+        first = results[0]
+        print_row([name, f"{first.seconds:.0f} s", first.epochs, *accuracies(results), "; ".join(first.strategies)])
 
 
 if __name__ == "__main__":

@@ -163,9 +163,9 @@ def test_a_collapse_is_a_steep_fall(robust, expected):
 def test_a_collapse_is_undone_within_its_epoch_and_answered_with_more_steps(method, digits, monkeypatch, caplog):
     step, steps = Learner.step, {}
 
-    def spoiling(learner, pace, images, labels, strategy):
+    def spoiling(learner, pace, images, labels, strategy, strength):
         steps[pace.step] = strategy.steps
-        loss = step(learner, pace, images, labels, strategy)
+        loss = step(learner, pace, images, labels, strategy, strength)
         if pace.step == pace.steps - 3:
             for model in (learner.model, learner.result):
                 model.model.network[-1].weight.data.neg_()

@@ -33,6 +33,7 @@ from traso.training.settings import given_strategy, recipe_for
 from traso.training.validation import MOST_FOR_A_FLOOR, is_near_chance, training_images
 
 log = logging.getLogger(__name__)
+_FEWEST_TO_VALIDATE = 100
 # Takes a run through its epochs. It gets the run, its recipe and the model that it starts from.
 RunEpochs = Callable[[Training | Rift, Recipe, Any], object]
 
@@ -114,6 +115,10 @@ def train(
         # Refused now, if the pairing is wrong: the weights would learn it.
         paired_runtime(model, data, images, context)
 
+    held_out_keys = validation.keys
+    if context.limit and not recipe.min_clean_accuracy:
+        # Or a run on a few images would spend most of its time on validation.
+        validation = validation.sample(max(_FEWEST_TO_VALIDATE, context.limit // 3), seed=0)
     sample, before = images.sample(context.limit, seed), None
     if fine_tuning and recipe.epochs:
         may_fit_head = new_head is not False and preset != "paper"
@@ -133,7 +138,7 @@ def train(
         training, finished = _cut_off(training, fine_tuning=fine_tuning), False
 
     trained = conclude(training, checkpoint, context.progress, in_time=finished)
-    seen = [images.keys, validation.keys, seen_keys(model), *([] if training.extra is None else [training.extra.keys])]
+    seen = [images.keys, held_out_keys, seen_keys(model), *([] if training.extra is None else [training.extra.keys])]
     keep_seen_keys(trained, torch.cat(seen).unique())
     if isinstance(trained, Classifier):
         trained.card = replace(trained.card, budget=budget)

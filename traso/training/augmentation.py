@@ -16,6 +16,8 @@ _MOST_IMAGES, _MOST_VALUES, _SIDE = 1000, 1 << 25, 16
 _CLEARLY = 4
 # Pixels on the shorter side, from which an image can stand being resampled.
 _PHOTOGRAPH = 48
+# Epochs up to which a run needs no augmentation, and from which it needs all.
+_NO_NEED, _FULL_NEED = 5, 40
 _LEAST_AREA, _MOST_STRETCH = 0.6, 4 / 3
 # torchvision's AutoAugment draws one policy for all that it is given.
 _SHARING_A_POLICY = 8
@@ -25,11 +27,17 @@ def suitable_augmentation(shape: Sequence[int]) -> str:
     return "crop" if min(shape[1:]) >= _PHOTOGRAPH else "shift"
 
 
-def random_shift(images: Tensor, generator: torch.Generator, *, flips: bool) -> Tensor:
-    """Pad with an eighth of the shorter side, which is four pixels of 32, and crop back at random."""
+def strength_for(epochs: float) -> float:
+    """How much augmentation a run gains from. In a short one, images are hardly seen twice, and it only slows learning."""
+    return min(max((epochs - _NO_NEED) / (_FULL_NEED - _NO_NEED), 0), 1)
+
+
+def random_shift(images: Tensor, generator: torch.Generator, strength: Tensor | float = 1, *, flips: bool) -> Tensor:
+    """Shift by up to an eighth of the shorter side, which is four pixels of 32, times `strength`. Black fills in."""
     count, _, height, width = images.shape
     pad, device = min(height, width) // 8, images.device
-    top, left = torch.randint(2 * pad + 1, (2, count, 1), generator=generator, device=generator.device).to(device)
+    draws = torch.rand(2, count, 1, generator=generator, device=generator.device).to(device)
+    top, left = pad + ((2 * draws - 1) * (pad * strength + 0.5)).round().long().clamp(-pad, pad)
     rows, columns = top + torch.arange(height, device=device), left + torch.arange(width, device=device)
     if flips:
         mirrored = torch.rand(count, 1, generator=generator, device=generator.device).to(device) < 0.5
@@ -38,11 +46,11 @@ def random_shift(images: Tensor, generator: torch.Generator, *, flips: bool) -> 
     return padded.take_along_dim(rows[:, None, :, None], 2).take_along_dim(columns[:, None, None, :], 3)
 
 
-def random_crop(images: Tensor, generator: torch.Generator, *, flips: bool) -> Tensor:
+def random_crop(images: Tensor, generator: torch.Generator, strength: Tensor | float = 1, *, flips: bool) -> Tensor:
     """Enlarge a random part of each image to its full size, as torchvision's RandomResizedCrop does to one image."""
     area, stretch, mirror, *place = torch.rand(5, len(images), generator=generator, device=generator.device).to(images)
     side, stretch = (_LEAST_AREA + (1 - _LEAST_AREA) * area).sqrt(), ((stretch - 0.5) * math.log(_MOST_STRETCH)).exp()
-    sides = torch.stack([side * stretch, side / stretch], 1).clamp_max(1)
+    sides = 1 - strength * (1 - torch.stack([side * stretch, side / stretch], 1).clamp_max(1))
     centres = (1 - sides) * (2 * torch.stack(place, 1) - 1)
     if flips:
         sides[:, 0] *= torch.where(mirror < 0.5, -1, 1)

@@ -55,18 +55,21 @@ class Learner:
         self._attackers, self._descender = lru_cache(1)(self._new_attackers), lru_cache(1)(self._new_descender)
 
     @torch.enable_grad()
-    def step(self, pace: Pace, images: Tensor, labels: Tensor, strategy: Strategy) -> Tensor:
-        """Train on a batch and return its loss, which holds until the next step. Nothing here waits for the device."""
+    def step(self, pace: Pace, images: Tensor, labels: Tensor, strategy: Strategy, strength: float = 1) -> Tensor:
+        """Train on a batch, augmented at this `strength`. Nothing here waits for the device.
+
+        The loss that it returns holds until the next step.
+        """
         recipe, done = self._recipe, pace.done
-        numbers = (done, recipe.rate(done), averaging_share(pace.step, pace.steps))
-        fraction, rate, share = (images.new_full((), number) for number in numbers)
+        numbers = (done, recipe.rate(done), averaging_share(pace.step, pace.steps), strength)
+        fraction, rate, share, changing = (images.new_full((), number) for number in numbers)
         loads, descend = self._descender(recipe.awp if done >= AWP_FROM else 0)
         made: list[Tensor] = []
         for load, attack, pixels in zip(loads, self._attackers(strategy), images.tensor_split([len(labels)])):  # noqa: B905
             if recipe.loss.make and strategy.eps:
                 # The attack sees the model in eval mode, so it moves no BatchNorm statistics.
                 load()
-            made += attack(pixels, labels, fraction)
+            made += attack(pixels, labels, fraction, changing)
         return descend(labels, done if recipe.loss.is_own else fraction, rate, share, *made)
 
     def go_back(self, weights: State) -> None:
@@ -100,10 +103,12 @@ class Learner:
         loads = [Replayed(recorder, partial(self._training.load, model, for_verdicts=False)) for model in self._models]
         return loads, Replayed(recorder, partial(self._descend, awp))
 
-    def _attack(self, strategy: Strategy, images: Tensor, labels: Tensor, done: Tensor) -> _Made:
+    def _attack(self, strategy: Strategy, images: Tensor, labels: Tensor, done: Tensor, strength: Tensor) -> _Made:
         recipe, labels = self._recipe, labels.repeat(len(images) // len(labels))
         if recipe.augment:
-            images = AUGMENTATIONS[recipe.augmentation or "shift"](images, self.random, flips=bool(recipe.flips))
+            images = AUGMENTATIONS[recipe.augmentation or "shift"](
+                images, self.random, strength, flips=bool(recipe.flips)
+            )
         unbroken = images.new_ones(len(images))
         if not (recipe.loss.make and strategy.eps):
             return images, images, unbroken

@@ -19,7 +19,7 @@ from traso.search.efficiency import DESCENT
 from traso.search.strategy import Search, Strategy
 from traso.seeds import derive_seed, generator, seeded
 from traso.training.addons import logit_adjustment
-from traso.training.augmentation import mirroring_keeps_classes, suitable_augmentation
+from traso.training.augmentation import mirroring_keeps_classes, strength_for, suitable_augmentation
 from traso.training.batches import Batches
 from traso.training.checkpoints import Checkpoints
 from traso.training.collapse import CollapseGuard, collapses
@@ -178,11 +178,13 @@ class Training(TrainingJob):
         learner, pace, team, length = self._learner, self.pace, self._runtime.team, len(self._batches)
         learner.random.manual_seed(derive_seed(self.seed, "draws", epoch, team.rank))
         total, random = torch.zeros((), device=self._runtime.device), generator(self.seed, "epoch", epoch)
+        given_strength = self.recipe.augmentation_strength
         batches = chain.from_iterable(self._batches.shuffled(random) for _ in count())
         for steps, (images, labels) in enumerate(batches, 1):
             self._adapt(epoch + min(steps - 1, length - 1) / length)
             strategy = self.recipe.scaled(self._searcher.strategy, share := self._share(epoch))
-            total += learner.step(pace, images, labels, strategy)
+            strength = strength_for(pace.steps / length) if given_strength is None else given_strength
+            total += learner.step(pace, images, labels, strategy, strength)
             attack = strategy.steps if self.recipe.loss.make and share else 0
             pace.advance(self._batches.size * (1 + self.recipe.loss.views) * (attack + DESCENT))
             self.progress("training", pace.done, 1)

@@ -31,14 +31,14 @@ def _authors(loss: str, epochs: int, schedule: str, **own: Any) -> TrainingMetho
 
 # docs/benchmarks.md has the measurements behind these.
 _MEASURED = {"optimizer": "muon", "weight_averaging": True, "label_smoothing": 0.1, "warm_up": 0.3}
-_MEASURED |= {"lr": 0.2, "schedule": "one-cycle"}
+_MEASURED |= {"augmentation_strength": None, "lr": 0.2, "schedule": "one-cycle"}
 _FINE_TUNING: dict[str, Any] = {"optimizer": "muon", "batch_size": 64, "clean_phase": 0.1, "warm_up": 0.6}
 # These take the place of a method's own settings for SGD.
 _OF_OPTIMIZER: dict[Any, dict[str, Any]] = {
-    "muon": {"lr": 0.04, "weight_decay": 0.004, "schedule": "linear"},
+    "muon": {"lr": 0.07, "weight_decay": 0.015, "schedule": "linear"},
     "adamw": {"lr": 1e-3, "weight_decay": 0.05, "schedule": "linear"},
 }
-_MUON_FINE_TUNING = {"lr": 0.02, "weight_decay": 0.0}
+_MUON_FINE_TUNING = {"lr": 0.02, "weight_decay": 0.0, "adamw_share": 0.075}
 # AdamW's rate, as a share of the size of a usual weight.
 _ADAMW_STEP = 0.03
 _DAJAT = {"lr": 0.2, "warm_up": 1.0, "awp": 0.005, "weight_averaging": True}
@@ -97,6 +97,8 @@ def make_recipe(
         settings |= _MUON_FINE_TUNING
     elif fine_tuning:
         settings["lr"] = _FINE_TUNING_SHARE * settings.get("lr", Recipe.lr)
+    if "augmentation" in given:
+        settings["augmentation_strength"] = 1.0
     if "warm_up" in given:
         settings["clean_phase"] = min(settings.get("clean_phase", 0), given["warm_up"] / 2)
     elif "clean_phase" in given:

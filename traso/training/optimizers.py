@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from traso.training.muon import Muon
 from traso.training.recipe import Recipe
 
-# Under Muon, AdamW's rates as shares of Muon's: for the last layer, and for the first, the biases and the norms.
-_OF_HEAD, _OF_REST = 0.15, 0.075
+# Under Muon, the last layer has AdamW at this share of the rate.
+_OF_HEAD = 0.15
 _SECOND_MOMENTUM = 0.99
 
 
@@ -36,7 +36,7 @@ class Optimizer:
             taken = of_head | set(hidden)
             groups = [
                 {"params": [weight for weight in weights if weight in of_head], "share": _OF_HEAD},
-                {"params": [weight for weight in weights if weight not in taken], "share": _OF_REST},
+                {"params": [weight for weight in weights if weight not in taken], "share": recipe.adamw_share},
             ]
         else:
             groups = [

@@ -56,6 +56,7 @@ class Recipe:
     batch_size: int = 128  # of all processes together
     optimizer: str = "sgd"
     lr: float = 0.1
+    adamw_share: float = 0.3  # under Muon, of the rate: for the first layer, the biases and the norms
     schedule: str = "cosine"
     momentum: float = 0.9
     weight_decay: float = 5e-4
@@ -72,6 +73,7 @@ class Recipe:
     rift_epochs: int = 0  # of fine-tuning one layer on clean images, after `epochs`
     augment: bool = True
     augmentation: str | None = None  # None: by the images' size
+    augmentation_strength: float | None = 1.0  # None: by the run's length
     flips: bool | None = None  # None: unless mirroring changes the images' classes
     strategy: Strategy | None = None  # to train on, until the next search if there is one
     # Of the search. What is None is sized to the run.
