@@ -176,7 +176,7 @@ def _starting_model(step: Step, arch: str | None, input_size: str | None) -> tup
             raise InputError("A model keeps its input size when it is fine-tuned. Set it with import-model.")
         log.info("Fine-tuning %s. For a new model, give --arch.", inputs.model_artifact.name)
         return inputs.model, True
-    spec = arch or default_architecture(inputs.dataset, choose_device(step.options.device))
+    spec = arch or default_architecture(inputs.dataset, choose_device(step.options.device), step.asked.values["preset"])
     model, source = fresh_model(spec, inputs.dataset, options.shape(input_size), step.seed)
     if source:
         trust.remember(source)

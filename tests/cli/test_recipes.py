@@ -162,3 +162,30 @@ def test_extra_images_take_their_share_of_each_batch(share, count):
     how = {"extra_data": extra, "extra_share": share, "loss": loss, "batch_size": 16, "epochs": 1}
     traso.train(model, torch.rand(54, 1, 4, 4), torch.arange(54) % 2, **how)
     assert seen == [(count, 16)] * (48 // (16 - count))
+
+
+@pytest.mark.parametrize("method", ["traso", "dajat"])
+def test_a_model_of_which_only_the_norms_may_change_is_trained(method, digits):
+    model = fresh_model("small-cnn", digits, None, 0)[0].requires_grad_(False)
+    model.network[1].requires_grad_()
+    trained = traso.train(model, *arrays(digits, "train", slice(200)), method=method, epochs=2, batch_size=32).model
+    assert torch.equal(trained.network[0].weight, model.network[0].weight)
+    assert not torch.equal(trained.network[1].weight, model.network[1].weight)
+
+
+def test_a_floor_leaves_a_robust_start_robust(cli, chain):
+    before = chain["train"].metrics
+    floor = before["val/clean_accuracy"] - 0.05
+    tuned = cli(
+        "train",
+        "--model",
+        chain["train"].output,
+        "--data",
+        "digits",
+        "--epochs",
+        2,
+        *QUICK,
+        "--min-clean-accuracy",
+        floor,
+    )
+    assert (tuned.status, tuned.metrics["val/pgd_accuracy"] > before["val/pgd_accuracy"] - 0.1) == (0, True)

@@ -9,7 +9,7 @@ from torch import nn
 from traso.seeds import generator
 from traso.training.methods import make_recipe
 from traso.training.muon import Muon, orthogonalize
-from traso.training.optimizers import Optimizer, weight_scale
+from traso.training.optimizers import Optimizer
 
 
 @pytest.mark.parametrize("shape", [(12, 12), (8, 72), (40, 6)])
@@ -72,7 +72,7 @@ def test_adamws_rate_follows_the_scale_of_the_weights():
     rates = []
     for size in (0.01, 0.1):
         nn.init.constant_(model.weight, size)
-        rates.append(make_recipe("traso", optimizer="adamw", weight_scale=weight_scale(model)).lr)
+        rates.append(make_recipe("traso", optimizer="adamw", model=model).lr)
     assert rates == pytest.approx([3e-4, 3e-3])
 
 

@@ -35,7 +35,8 @@ def strategy_examples(task: Task, strategy: Strategy) -> Tensor:
     budget = task.budget
     if strategy.noise_size:
         task = replace(task, images=replace(budget, eps=strategy.noise_size).sample(task.images, task.generator))
-    start = replace(budget, eps=max(0.0, budget.eps - strategy.noise_size)).sample(task.images, task.generator)
+    room = budget.eps - strategy.noise_size
+    start = replace(budget, eps=room).sample(task.images, task.generator) if room > 0 else task.images
     return pgd_loop(task, start, fixed_step(strategy.step_size), strategy.steps).images
 
 
@@ -63,7 +64,8 @@ class Efficiency:
         self.rules, self.budget, self.lr, self.team, self.seed = rules, budget, lr, runtime.team, seed
         self._training, self._model, self._share = TrainingRuntime(runtime), model, share
         self._training.load(model, for_verdicts=False)
-        self._weights = [weight for weight in model.parameters() if weight.requires_grad and weight.ndim > 1]
+        trainable = [weight for weight in model.parameters() if weight.requires_grad]
+        self._weights = [weight for weight in trainable if weight.ndim > 1] or trainable
         images, labels = probe.read(runtime.device), probe.labels.to(runtime.device)
         self._task = task = Task(runtime, images, labels, budget.times(share * _MARGIN), generator(seed, "target"))
 

@@ -43,7 +43,8 @@ class Strategy:
         if any(value is not None and value <= 0 for value in (eps, step_size, steps)):
             raise InputError("`attack_eps`, `step_size` and `steps` must be above 0.")
         eps, steps = eps or self.eps, steps or self.steps
-        return Strategy(eps, step_size or max(self.step_size, _TRAVEL * eps / steps), steps)
+        step_size = step_size or max(self.step_size, _TRAVEL * eps / steps)
+        return Strategy(eps, step_size, steps, noise_size=self.noise_size)
 
     @property
     def reaches_eps(self) -> bool:

@@ -108,9 +108,9 @@ def train(
         raise InputError("RiFT needs a model that is trained on these classes. Fine-tune it by another `method` first.")
     if extra_data is None and (label_model is not None or settings.get("extra_share") is not None):
         raise InputError("`label_model` and `extra_share` are for `extra_data`, which was not given.")
-    images, validation = training_images(
-        start, data, validation, MOST_FOR_A_FLOOR if recipe.min_clean_accuracy else None
-    )
+    # A larger part would take in images that an earlier run has trained this model on.
+    most = MOST_FOR_A_FLOOR if recipe.min_clean_accuracy and not len(seen_keys(model)) else None
+    images, validation = training_images(start, data, validation, most)
     if fine_tune and start is model:
         # Refused now, if the pairing is wrong: the weights would learn it.
         paired_runtime(model, data, images, context)
@@ -135,7 +135,13 @@ def train(
         run_epochs(training, recipe, start)
         finished = not any(team.gather(clock() > max_time))
     except _OutOfTimeError:
-        training, finished = _cut_off(training, fine_tuning=fine_tuning), False
+        training, finished = _cut_off(training), False
+    if not training.checkpoints.at_full_size:
+        too_soon = "The run ended before its attack had reached its full size"
+        if fine_tuning:
+            fix = "Lower `lr`" if training.diverged else "Repeat the command to go on, or use `time` to size the run"
+            raise InputError(f"{too_soon}, so it gives no model. {fix}.")
+        log.warning("%s, so these weights are only a stage on the way.", too_soon)
 
     trained = conclude(training, checkpoint, context.progress, in_time=finished)
     seen = [images.keys, held_out_keys, seen_keys(model), *([] if training.extra is None else [training.extra.keys])]
@@ -148,7 +154,9 @@ def train(
         trained, checkpoint, training.history, training.checkpoints, searches, scores,
         recipe, Examination.of(trained, validation), training.features, finished, training.diverged,
     )  # fmt: skip
-    judged = before and finished and recipe.loss.make and result.keeps_floor
+    # A floor may ask a robust model to give up robustness, and one that is missed is reported as that.
+    traded = recipe.min_clean_accuracy and ((before and before.is_robust) or not result.keeps_floor)
+    judged = finished and recipe.loss.make and not traded
     if before and judged and (shortfall := before.shortfall(scores, validation)):
         raise NotHardenedError(shortfall, result)
     if is_near_chance(scores, validation.labels):
@@ -167,15 +175,10 @@ def _until(max_time: float, clock: Clock, progress: Progress, team: Team) -> Pro
     return progress if max_time == math.inf else report
 
 
-def _cut_off(training: Training | Rift | None, *, fine_tuning: bool) -> Training | Rift:
+def _cut_off(training: Training | Rift | None) -> Training | Rift:
     """Return a run whose time ran out, if it has a model to show."""
     if training is None or not training.checkpoints:
         first = "RiFT" if training and training.history else "one epoch"
         raise InputError(f"The time ran out before {first} was done. Repeat it, or raise `max_time`.")
-    if not training.checkpoints.at_full_size:
-        too_soon = "The time ran out before the attack had reached its full size"
-        if fine_tuning:
-            raise InputError(f"{too_soon}. Repeat the command to go on, or use `time`, which sizes the run.")
-        log.warning("%s, so these weights are only a stage on the way.", too_soon)
     log.warning("The time ran out after %d epochs. Repeat the command to go on.", len(training.history))
     return training

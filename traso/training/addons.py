@@ -34,6 +34,9 @@ def update_average(average: nn.Module, model: nn.Module, share: Tensor) -> None:
 def perturbed_weights(model: nn.Module, loss: Callable[[], Tensor], gamma: float, team: Team) -> Iterator[None]:
     """AWP (Wu et al., 2020): inside, each weight matrix is moved uphill by `gamma` of its own size."""
     weights: list[Tensor] = [weight for weight in model.parameters() if weight.requires_grad and weight.ndim > 1]
+    if not weights:
+        yield
+        return
     buffers = [buffer.clone() for buffer in model.buffers()]
     gradients = torch.autograd.grad(loss(), weights, materialize_grads=True)
     with torch.no_grad():

@@ -28,7 +28,7 @@ def suitable_augmentation(shape: Sequence[int]) -> str:
 
 
 def strength_for(epochs: float) -> float:
-    """How much augmentation a run gains from. In a short one, images are hardly seen twice, and it only slows learning."""
+    """How much augmentation a run gains from. In a short one it only slows learning."""
     return min(max((epochs - _NO_NEED) / (_FULL_NEED - _NO_NEED), 0), 1)
 
 
@@ -36,8 +36,8 @@ def random_shift(images: Tensor, generator: torch.Generator, strength: Tensor | 
     """Shift by up to an eighth of the shorter side, which is four pixels of 32, times `strength`. Black fills in."""
     count, _, height, width = images.shape
     pad, device = min(height, width) // 8, images.device
-    draws = torch.rand(2, count, 1, generator=generator, device=generator.device).to(device)
-    top, left = pad + ((2 * draws - 1) * (pad * strength + 0.5)).round().long().clamp(-pad, pad)
+    draws = torch.randint(2 * pad + 1, (2, count, 1), generator=generator, device=generator.device).to(device)
+    top, left = pad + ((draws - pad).float() * strength).round().long()
     rows, columns = top + torch.arange(height, device=device), left + torch.arange(width, device=device)
     if flips:
         mirrored = torch.rand(count, 1, generator=generator, device=generator.device).to(device) < 0.5

@@ -23,9 +23,9 @@ _LEVELS, _BISECTIONS = 32, 5
 class AccuracyFloor(Resumable):
     """A proportional-integral controller of `size`, the share of its full size that the attack has."""
 
-    def __init__(self, floor: float, runtime: Runtime, validation: Images) -> None:
+    def __init__(self, floor: float, size: float, runtime: Runtime, validation: Images) -> None:
         self._floor, self._runtime, self._validation = floor, runtime, validation
-        self.size = self.integral = self.last_check = 0.0
+        self.size, self.integral, self.last_check = size, size, 0.0
         self.keeping: State = {}  # the latest weights that kept the floor
 
     def is_due(self, done: float) -> bool:

@@ -23,11 +23,11 @@ log = logging.getLogger(__name__)
 _STATISTICS_IMAGES = 1000
 
 
-def default_architecture(dataset: Dataset, device: torch.device) -> str:
+def default_architecture(dataset: Dataset, device: torch.device, preset: str | None = None) -> str:
     side = min(dataset.size) if dataset.size else 224
     if side > 64 and dataset.channels == 3:
         return "torchvision:resnet18"
-    return "small-cnn" if side < 32 else "shallow-64" if device.type == "cpu" else "resnet18"
+    return "small-cnn" if side < 32 else "shallow-64" if device.type == "cpu" and preset != "paper" else "resnet18"
 
 
 def fresh_model(

@@ -49,9 +49,10 @@ def fit_head(head: nn.Module | None, runtime: Runtime, images: Images) -> None:
     if features.shape[1] != head.in_features or not features.var(0).sum() > 0:
         return
     centred = features - features.mean(0)
-    covariance = centred.T @ centred
-    covariance.diagonal().add_(covariance.diagonal().mean())
-    weight = _TO_LOGITS * torch.linalg.solve(covariance, centred.T @ F.one_hot(sample.labels, runtime.classes).double())
+    targets, ridge = F.one_hot(sample.labels, runtime.classes).double(), float(centred.square().sum(0).mean())
+    # In the dual form, whose size is that of the sample, however many features there are.
+    gram = centred @ centred.T + ridge * torch.eye(len(centred), dtype=centred.dtype)
+    weight = _TO_LOGITS * centred.T @ torch.linalg.solve(gram, targets)
     head.weight.copy_(weight.T.float())
     if head.bias is not None:
         head.bias.copy_((-features.mean(0) @ weight).float())

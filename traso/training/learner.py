@@ -78,6 +78,9 @@ class Learner:
             model.model.load_state_dict(weights)
         self._optimizer.forget_momentum()
 
+    def forget_attack_graphs(self) -> None:
+        self._attackers.cache_clear()
+
     def sync_batchnorm(self) -> None:
         """Average the BatchNorm statistics, of which the last step leaves each process its own."""
         for model in dict.fromkeys((*self._models, self.result)):

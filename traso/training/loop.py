@@ -28,10 +28,16 @@ from traso.training.learner import Learner
 from traso.training.pace import Clock, Pace, TimedPace, stopwatch
 from traso.training.recipe import Recipe
 from traso.training.searching import Searcher
-from traso.training.validation import VALIDATION_PASSES, adversarial_features, are_unequal, ensemble_passes, validate
+from traso.training.validation import (
+    VALIDATION_PASSES,
+    adversarial_features,
+    are_unequal,
+    ensemble_passes,
+    is_near_chance,
+    validate,
+)
 
 log = logging.getLogger(__name__)
-_ABOVE_CHANCE = 0.02
 # Features are kept of the epochs that pass these shares of the run.
 _DRAWN_AT = (0.1, 0.5, 1)
 # By this step a timed run knows its length well enough to decide on compiling.
@@ -79,7 +85,7 @@ class Training(TrainingJob):
             )
         self._searcher = Searcher(runtime, images, recipe, self.seed, self.progress)
         self._guard = CollapseGuard(runtime, self._learner, validation, recipe)
-        self._floor = AccuracyFloor(floor, runtime, validation) if floor else None
+        self._floor = AccuracyFloor(floor, float(not recipe.warm_up), runtime, validation) if floor else None
 
     @property
     def searches(self) -> list[Search]:
@@ -137,18 +143,22 @@ class Training(TrainingJob):
         """Tell the runtime of the whole run's attacks, so that a resumed one computes in the same way."""
         recipe, size = self.recipe, self._batches.own_size
         steps = recipe.rules.steps[0] if recipe.attack_schedule == "adaptive" else self._searcher.strategy.steps
+        # A compiled twin is checked against the exact one, so both need the same weights.
+        TrainingRuntime(self._runtime).load(self._learner.model)
         self._runtime.expect(bool(recipe.loss.make) * self.pace.steps * size * steps, size)
+        self._learner.forget_attack_graphs()
 
     def _diverge(self, epoch: int) -> None:
-        best = max((figures["val/clean_accuracy"] for figures in self.history), default=0)
-        if best <= _ABOVE_CHANCE + 1 / self._runtime.classes or not self.checkpoints.at_full_size:
-            raise InputError(f"The loss was not finite in epoch {epoch + 1}, and no robust model was kept. Lower `lr`.")
+        if all(is_near_chance(figures, self.validation.labels) for figures in self.history):
+            raise InputError(f"The loss was not finite in epoch {epoch + 1}, and nothing was learnt. Lower `lr`.")
         self.diverged = True
         log.warning("The loss was not finite in epoch %d, so training stopped. Lower `lr`.", epoch + 1)
 
     def _share(self, epoch: float) -> float:
         """The share of its full size that the attack has now."""
-        return self._floor.size if self._floor else self.recipe.attack_share(self.pace.done, int(epoch))
+        if self._floor:
+            return self._floor.size
+        return 1.0 if self.pace.ends_within(1) else self.recipe.attack_share(self.pace.done, int(epoch))
 
     def _search(self, epoch: float) -> None:
         share, searcher = self._share(epoch), self._searcher
@@ -190,8 +200,9 @@ class Training(TrainingJob):
             self.progress("training", pace.done, 1)
             if self.recipe.time and pace.step == _STEPS_TO_KNOW:
                 self._expect()
+                pace.pause()
             # A timed run's last few steps join the epoch before them, whose validation could use up their time.
-            if pace.done >= 1 or (steps == length and pace.steps - pace.step > length / 4):
+            if pace.done >= 1 or (steps >= length and not pace.ends_within(length / 4)):
                 break
         learner.sync_batchnorm()
         team.average([total])

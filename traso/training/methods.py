@@ -5,16 +5,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from torch import nn
+
 from traso.errors import InputError, check_choice, look_up
 from traso.functions import settings_of
 from traso.search.rules import PAPER
 from traso.training.losses import find_objective
-from traso.training.recipe import Recipe
+from traso.training.optimizers import suitable_settings
+from traso.training.recipe import SHARED_WITH_RIFT, Recipe
 
 PRESETS = ("paper", "common")
 _FINE_TUNING_SHARE = 0.1
 _RIFT_EPOCHS = 10
-_OF_RIFT = ("budget", "epochs", "batch_size", "augment", "flips", "balance")
 
 
 @dataclass(frozen=True)
@@ -33,14 +35,6 @@ def _authors(loss: str, epochs: int, schedule: str, **own: Any) -> TrainingMetho
 _MEASURED = {"optimizer": "muon", "weight_averaging": True, "label_smoothing": 0.1, "warm_up": 0.3}
 _MEASURED |= {"augmentation_strength": None, "lr": 0.2, "schedule": "one-cycle"}
 _FINE_TUNING: dict[str, Any] = {"optimizer": "muon", "batch_size": 64, "clean_phase": 0.1, "warm_up": 0.6}
-# These take the place of a method's own settings for SGD.
-_OF_OPTIMIZER: dict[Any, dict[str, Any]] = {
-    "muon": {"lr": 0.07, "weight_decay": 0.015, "schedule": "linear"},
-    "adamw": {"lr": 1e-3, "weight_decay": 0.05, "schedule": "linear"},
-}
-_MUON_FINE_TUNING = {"lr": 0.02, "weight_decay": 0.0, "adamw_share": 0.075}
-# AdamW's rate, as a share of the size of a usual weight.
-_ADAMW_STEP = 0.03
 _DAJAT = {"lr": 0.2, "warm_up": 1.0, "awp": 0.005, "weight_averaging": True}
 _PAPER_SEARCH = {"population": 30, "generations": 20, "probe_size": 200, "early_stop": True}
 _AS_PUBLISHED = {"rules": PAPER, "balance": False, "augmentation": "shift"}
@@ -70,13 +64,13 @@ def setting_names(method: str, loss: str | Callable[..., Any] | None) -> list[st
 
 
 def make_recipe(
-    method: str, preset: str | None = None, *, fine_tuning: bool = False, weight_scale: float = 0.0, **given: Any
+    method: str, preset: str | None = None, *, fine_tuning: bool = False, model: nn.Module | None = None, **given: Any
 ) -> Recipe:
     """Fill in a recipe for a method. The preset "common" leaves out the method's own settings.
 
     `given` has fields of `Recipe` and settings of the loss, which win unless they are None. Its `loss` is a name or a
     function. Its `loss_settings`, a dict, go to the loss even where a field has the same name.
-    `weight_scale`, the size of a usual weight, sets AdamW's rate.
+    The rates of AdamW and Muon follow the `model`, if it is given.
     """
     known = look_up(method, METHODS, "training method")
     given = {key: value for key, value in given.items() if value is not None}
@@ -87,14 +81,11 @@ def make_recipe(
         settings |= known.own
     elif check_choice(preset, PRESETS, "preset") == "paper":
         settings |= known.published | _AS_PUBLISHED
-    if fine_tuning and preset != "paper":
+    if fine_tuning and preset != "paper" and method != "rift":
         settings |= _FINE_TUNING | {"warm_up": max(settings.get("warm_up", 0), _FINE_TUNING["warm_up"])}
     optimizer = given.get("optimizer", settings.get("optimizer"))
-    settings |= _OF_OPTIMIZER.get(optimizer, {})
-    if optimizer == "adamw" and weight_scale:
-        settings["lr"] = _ADAMW_STEP * weight_scale
-    elif optimizer == "muon" and fine_tuning:
-        settings |= _MUON_FINE_TUNING
+    if optimizer in ("adamw", "muon"):
+        settings |= suitable_settings(optimizer, model, fine_tuning=fine_tuning)
     elif fine_tuning:
         settings["lr"] = _FINE_TUNING_SHARE * settings.get("lr", Recipe.lr)
     if "augmentation" in given:
@@ -103,15 +94,12 @@ def make_recipe(
         settings["clean_phase"] = min(settings.get("clean_phase", 0), given["warm_up"] / 2)
     elif "clean_phase" in given:
         settings["warm_up"] = max(settings.get("warm_up", 0), given["clean_phase"])
-    if "min_clean_accuracy" in given:
-        # The floor decides how the attack grows.
-        settings |= {"warm_up": 0.0, "clean_phase": 0.0}
     if "tolerance" in given:
         settings["early_stop"] = True
     settings |= given | {"loss": replace(loss, settings={**loss.settings, **of_loss})}
     if method == "rift" and fine_tuning:
         # The model that was given is the robust one, and RiFT is all that is left to do.
-        if unused := [key for key in given if key not in _OF_RIFT]:
+        if unused := [key for key in given if key not in ("epochs", *SHARED_WITH_RIFT)]:
             raise InputError(
                 f"RiFT on a given model has a recipe of its own, and takes no `{unused[0]}`. Leave it out."
             )

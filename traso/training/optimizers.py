@@ -12,6 +12,12 @@ from traso.training.recipe import Recipe
 # Under Muon, the last layer has AdamW at this share of the rate.
 _OF_HEAD = 0.15
 _SECOND_MOMENTUM = 0.99
+_MUON = {"lr": 0.07, "weight_decay": 0.015}
+_MUON_FINE_TUNING = {"lr": 0.02, "weight_decay": 0.0, "adamw_share": 0.075}
+# BatchNorm undoes much of what a long step does to the scale of a layer's output. Without it, steps must be shorter.
+_WITHOUT_BATCHNORM = 0.4
+# AdamW's rate, as a share of the root mean square of the median weight matrix; and that size, if there is none.
+_ADAMW_STEP, _USUAL_WEIGHT = 0.03, 0.03
 
 
 class Optimizer:
@@ -69,20 +75,29 @@ class Optimizer:
             velocity.copy_(saved)
 
 
-def weight_scale(model: nn.Module) -> float:
-    """The root mean square of the weights in the model's median matrix, to two digits, or 0 if it has none."""
-    sizes = [float(weight.detach().float().square().mean().sqrt()) for weight in model.parameters() if weight.ndim > 1]
-    return float(f"{statistics.median(sizes or [0]):.2g}")
+def suitable_settings(optimizer: str, model: nn.Module | None, *, fine_tuning: bool) -> dict[str, Any]:
+    """The rate, decay and schedule of AdamW or Muon for this model. They take the place of a method's own for SGD."""
+    layers = list(model.modules()) if model else [nn.BatchNorm2d(1)]
+    if optimizer == "adamw":
+        matrices = [own.detach().float() for layer in layers for own in layer.parameters(recurse=False) if own.ndim > 1]
+        size = statistics.median([float(own.square().mean().sqrt()) for own in matrices] or [0]) or _USUAL_WEIGHT
+        # Rounded, so that a run that is resumed on another machine has the same recipe.
+        return {"lr": float(f"{_ADAMW_STEP * size:.2g}"), "weight_decay": 0.05, "schedule": "linear"}
+    settings = _MUON_FINE_TUNING if fine_tuning else _MUON
+    has_batchnorm = any(isinstance(layer, nn.BatchNorm2d | nn.SyncBatchNorm) for layer in layers)
+    return settings | {
+        "lr": round(settings["lr"] * (1 if has_batchnorm else _WITHOUT_BATCHNORM), 4),
+        "schedule": "linear",
+    }
 
 
 def _hidden_matrices(model: nn.Module, of_head: set[nn.Parameter]) -> list[Tensor]:
-    """The weights of convolutions, linear layers and attention, but for those of the first layer and the last."""
-    layers = nn.Conv1d | nn.Conv2d | nn.Linear | nn.MultiheadAttention
+    """The weights that multiply a layer's input, but for those of the first layer and the last."""
     matrices = {
         weight: None
-        for layer in model.modules()
-        if isinstance(layer, layers)
-        for weight in layer.parameters(recurse=False)
-        if weight.ndim > 1 and min(len(weight), weight[0].numel()) > 1
+        for path, layer in model.named_modules()
+        if not isinstance(layer, nn.Embedding | nn.LayerNorm)
+        for name, weight in layer.named_parameters(path, recurse=False)
+        if "weight" in name and weight.ndim > 1 and min(len(weight), weight[0].numel()) > 1
     }
     return [weight for weight in list(matrices)[1:] if weight.requires_grad and weight not in of_head]

@@ -14,6 +14,8 @@ from traso.training.resumable import Resumable
 Clock = Callable[[], float]
 # The clock is read about so often in a run. A GPU must finish its queue for that.
 _READINGS = 500
+# Of the run, between two readings. However short its time, it then goes through its schedules.
+_LONGEST_STRIDE = 1 / 8
 # Shares of the time: the most that the closing ensemble gets, and what writing the result gets.
 _ENSEMBLE_SHARE, _WRITING_SHARE = 0.05, 0.005
 
@@ -33,6 +35,13 @@ class Pace(Resumable):
     def advance(self, passes: float) -> None:
         self.step, self.passes = self.step + 1, self.passes + passes
         self.done = self.step / self.steps
+
+    def ends_within(self, steps: float) -> bool:
+        """Whether the run is known to have no more steps left than these."""
+        return self.steps - self.step <= steps
+
+    def pause(self) -> None:
+        """Leave what happens until the end of the next step out of any estimate of speed."""
 
     @property
     def passes_left(self) -> float:
@@ -78,9 +87,16 @@ class TimedPace(Pace):
         ensemble = min(self._ensemble * a_pass, _ENSEMBLE_SHARE * self._seconds)
         left = (1 - _WRITING_SHARE) * self._seconds - self._validation * a_pass - ensemble - self.spent
         taken = self.spent - before
-        self.done = 1.0 if left < a_step else self.done + (1 - self.done) * taken / (taken + left)
+        done = 1.0 if left < a_step else self.done + (1 - self.done) * taken / (taken + left)
+        self.done = min(done, self.done + _LONGEST_STRIDE)
         self.steps = int(min(self.step + max(0, left / a_step), self._most_steps))
         self._next_reading = self.step + min(self.timed_steps, self.steps // _READINGS, self.steps - self.step)
+
+    def ends_within(self, steps: float) -> bool:
+        return self.timed_steps > 0 and super().ends_within(steps)
+
+    def pause(self) -> None:
+        self._last, self._next_reading = None, 0
 
     @property
     def passes_left(self) -> float:

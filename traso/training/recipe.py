@@ -16,9 +16,11 @@ from traso.training.losses import Objective
 
 ATTACK_SCHEDULES = ("fixed", "linear", "adaptive")
 CHECKPOINTS = ("sum", "adv", "final", "early")
+# The fields that also hold for RiFT's own stage.
+SHARED_WITH_RIFT = ("budget", "batch_size", "augment", "augmentation", "flips", "balance", "extra_share")
 OPTIMIZERS = ("sgd", "adamw", "muon")
 # A growing attack takes so many sizes, each of which needs a CUDA graph.
-_SIZES = 16
+_STAGES = 16
 
 
 def _drops(*fractions: float) -> Callable[[float], float]:
@@ -139,10 +141,10 @@ class Recipe:
     def attack_share(self, done: float, epoch: int) -> float:
         """The share of its full size that the attack has, where it grows over the run."""
         if self.attack_schedule == "linear":
-            return min(1, int(done * _SIZES + 1) / _SIZES) if self.time else (epoch + 1) / self.epochs
+            return min(1, int(done * _STAGES + 1) / _STAGES) if self.time else (epoch + 1) / self.epochs
         if not self.clean_phase <= done < self.warm_up:
             return float(done >= self.warm_up)
-        return min(1, int((done - self.clean_phase) / (self.warm_up - self.clean_phase) * _SIZES + 1) / _SIZES)
+        return min(1, int((done - self.clean_phase) / (self.warm_up - self.clean_phase) * _STAGES + 1) / _STAGES)
 
     def scaled(self, strategy: Strategy, share: float) -> Strategy:
         """Scale a strategy down. The paper's linear schedule keeps its step size."""

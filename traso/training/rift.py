@@ -24,7 +24,7 @@ from traso.training.addons import mixed_weights
 from traso.training.checkpoints import Checkpoints
 from traso.training.loop import Training, TrainingJob
 from traso.training.losses import OBJECTIVES
-from traso.training.recipe import CHECKPOINTS, Recipe
+from traso.training.recipe import CHECKPOINTS, SHARED_WITH_RIFT, Recipe
 from traso.training.validation import are_unequal, validate
 
 log = logging.getLogger(__name__)
@@ -109,7 +109,7 @@ class Rift(TrainingJob):
     def _tune(self, layer: str) -> Training:
         model, own = self._robust_model().requires_grad_(False), self.recipe
         model.get_submodule(layer).requires_grad_()
-        kept = {key: getattr(own, key) for key in ("budget", "batch_size", "augment", "flips", "balance")}
+        kept = {key: getattr(own, key) for key in SHARED_WITH_RIFT}
         recipe = Recipe("standard", OBJECTIVES["clean"], "fixed", epochs=own.rift_epochs, lr=0.001, schedule="rift")
         return self._train(model, replace(recipe, **kept))
 
@@ -131,6 +131,7 @@ class Rift(TrainingJob):
             self.progress("mixing", number, len(_SHARES))
         self.checkpoints = Checkpoints(balanced=False)
         self.checkpoints.update(dict.fromkeys(CHECKPOINTS, mixtures["clean"]))
+        self.checkpoints.at_full_size = True
 
 
 def criticalities(

@@ -32,6 +32,8 @@ _SIZES = [SearchSize(*size) for size in ((16, 6, 256), (12, 4, 128), (8, 3, 64),
 _COST_WEIGHTS = (0.6, 0.2)
 # The passes of a usual candidate for each image, and the images that are worth as much as a pass's fixed cost.
 _CANDIDATE_PASSES, _OVERHEAD = 4, 8
+# In budgets: the way that the steps add up to, after a collapse.
+_TRAVEL = 1.7
 # As multiples of the budget. The search goes on from these, since they serve well in one setting or another.
 _USUAL = (Strategy(1.1, 0.85, 2), Strategy(1.1, 1.1, 1, noise_size=2), Strategy(1.1, 0.5, 4))
 
@@ -53,12 +55,14 @@ class Searcher:
 
     def __init__(self, runtime: Runtime, images: Images, recipe: Recipe, seed: int, progress: Progress) -> None:
         self._runtime, self._images, self._recipe, self._seed, self._progress = runtime, images, recipe, seed, progress
-        self._searches = recipe.attack_schedule == "adaptive"
+        self._is_adaptive = recipe.attack_schedule == "adaptive"
         # A loss with an attack of its own has no use for noise, without which one step is too few.
         self._rules = recipe.rules if recipe.loss.takes_noise else replace(recipe.rules, noise_size=None)
         self.fewest_steps = max(self._rules.steps[0], 1 if self._rules.noise_size else 2)
-        usual = (_USUAL[0] if self._searches else recipe.loss.strategy).times(recipe.budget.eps)
+        usual = (_USUAL[0] if self._is_adaptive else recipe.loss.strategy).times(recipe.budget.eps)
         self.strategy = recipe.strategy or replace(usual, eps=min(usual.eps, recipe.budget.max_eps))
+        if self.strategy.noise_size and not recipe.loss.takes_noise:
+            self.strategy = replace(self.strategy, steps=max(2, self.strategy.steps), noise_size=0.0)
         if not recipe.loss.uses_pgd:
             self.strategy = Strategy(self.strategy.eps, self.strategy.eps, 1)
         self.searches: list[Search] = []
@@ -66,7 +70,7 @@ class Searcher:
 
     def is_due(self, pace: Pace, epoch: float) -> bool:
         recipe = self._recipe
-        if not self._searches or (self.searches and self.searches[-1].epoch == epoch):
+        if not self._is_adaptive or (self.searches and self.searches[-1].epoch == epoch):
             return False
         if recipe.search_every or not self._rules.by_efficiency:
             every = recipe.search_every or max(1, round(_PAPERS_INTERVAL * recipe.epochs))
@@ -81,7 +85,7 @@ class Searcher:
     def search(self, model: nn.Module, pace: Pace, epoch: float, share: float) -> None:
         """Search for the live `model`, whose attack is at this `share` of its full size."""
         recipe, budget, size = self._recipe, self._recipe.budget, SearchSize()
-        rules = replace(self._rules, steps=(min(self.fewest_steps, self._rules.steps[1] - 1), self._rules.steps[1]))
+        rules = replace(self._rules, steps=(self.fewest_steps, max(self.fewest_steps + 1, self._rules.steps[1])))
         size = self._plan(pace)[1] if rules.by_efficiency else size
         size = replace(size, **{key: getattr(recipe, key) for key in vars(size) if getattr(recipe, key) is not None})
         seed = derive_seed(self._seed, "probe", len(self.searches)) if rules.by_efficiency else self._seed
@@ -105,10 +109,11 @@ class Searcher:
         return len(last) == 2 and abs(last[1] - last[0]) < self._recipe.tolerance
 
     def strengthen(self) -> None:
-        """Double the steps, for good."""
-        steps = max(self.strategy.steps, min(2 * self.strategy.steps, Strategy.standard(self._recipe.budget).steps))
-        self.fewest_steps = steps
-        self.strategy = replace(self.strategy, steps=steps, step_size=1.7 * self.strategy.eps / steps)
+        """Double the steps, up to those of the standard attack, for good."""
+        own, most = self.strategy, Strategy.standard(self._recipe.budget).steps
+        if own.steps < most:
+            self.strategy = replace(own, steps=(steps := min(2 * own.steps, most)), step_size=_TRAVEL * own.eps / steps)
+        self.fewest_steps = self.strategy.steps
 
     def state_dict(self) -> dict[str, Any]:
         searches = [

@@ -12,7 +12,6 @@ from traso.search.strategy import FoundStrategy, Search, Strategy
 from traso.sizes import parse_duration, parse_number
 from traso.threats import Threat
 from traso.training.methods import make_recipe, setting_names
-from traso.training.optimizers import weight_scale
 from traso.training.recipe import Recipe
 
 log = logging.getLogger(__name__)
@@ -50,8 +49,7 @@ def recipe_for(
     if (has_attack or settings.get("strategy")) and method == "traso" and not fine_tuning:
         # A new model can take the attack that was asked for from its first step.
         given.setdefault("warm_up", given.get("clean_phase", 0.0))
-    scale = weight_scale(model) if given.get("optimizer") == "adamw" else 0.0
-    recipe = make_recipe(method, preset, fine_tuning=fine_tuning, weight_scale=scale, budget=budget, **given)
+    recipe = make_recipe(method, preset, fine_tuning=fine_tuning, model=model, budget=budget, **given)
     if has_search_settings and recipe.attack_schedule != "adaptive":
         log.warning("This run has no search, so its options do nothing. `attack_schedule` adaptive adds one.")
     strategy = given_strategy(settings)
