@@ -63,7 +63,7 @@ class Run:
         try:
             with FileLock(path.with_suffix(".lock"), timeout=patience):
                 if not path.exists():
-                    path.write_text(json.dumps(asdict(self._train_and_judge())))
+                    path.write_text(json.dumps(asdict(self.train_and_judge())))
         except Timeout:
             return
 
@@ -71,7 +71,7 @@ class Run:
         return folder / f"{hashlib.sha256(repr(self).encode()).hexdigest()[:16]}.json"
 
     @keeping_freed_memory()
-    def _train_and_judge(self) -> Result:
+    def train_and_judge(self) -> Result:
         dataset, options, budget = _dataset(self.data), RuntimeOptions(self.device), self.budget
         clock, spec = stopwatch(), self.architecture or default_architecture(dataset, choose_device(self.device))
         if side := self.pretrained_at:

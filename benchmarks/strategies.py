@@ -81,6 +81,8 @@ def main(
         for name in ("search", *FIXED):
             settings = {"time": seconds} | (fixed(name, budget) if name in FIXED else {})
             runs[setting, name] = [replace(run, settings=settings, seed=seed) for seed in range(seeds)]
+    # Imports would otherwise take a part of the first run's time.
+    replace(run, settings={"epochs": 1}, training_images=256, test_images=10).train_and_judge()
     results = results_of(runs, folder)
     robust = {key: mean_percent(own, "robust") for key, own in results.items()}
     print_header("Data", "Network", "Budget", "Search", *FIXED, "Lead over the best")

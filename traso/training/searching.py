@@ -76,6 +76,8 @@ class Searcher:
             every = recipe.search_every or max(1, round(_PAPERS_INTERVAL * recipe.epochs))
             return epoch % every == 0 and (epoch > 0 or recipe.strategy is None)
         (count, size), start = self._plan(pace), recipe.clean_phase
+        if len(self.searches) >= _MOST_SEARCHES:
+            return False
         if recipe.time and search_passes(size) > _MOST_OF_A_TIME * self._passes(pace):
             return False
         # Each comes in the middle of its own stretch of the run, and a run of one step has one too.
