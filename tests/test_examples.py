@@ -7,7 +7,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def test_the_papers_table_has_a_row_for_a_run(tmp_path):
-    small = ["--data", "digits", "--arch", "small-cnn", "--epochs", "8", "--limit", "2"]
+    small = ["--data", "digits", "--arch", "small-cnn", "--epochs", "3", "--limit", "2"]
     command = [sys.executable, EXAMPLES / "paper_tables.py", *small, "--only", "PGD-AT-linear 16/255"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -227,7 +227,8 @@ def test_a_real_server_gets_the_runs_and_one_that_died_midway_is_filled_in_later
         assert [run.info.status for run in runs.values()] == ["FINISHED"] * 4
         assert [point.step for point in client.get_metric_history(run_id, "train/loss")] == [1, 2, 3, 4]
         assert sum(run.data.tags.get("mlflow.parentRunId") == run_id for run in runs.values()) == 2
-        assert {file.path for file in client.list_artifacts(run_id)} == {"training.png", "strategy.png", "search.png"}
+        figures = {f"{name}.png" for name in ("training", "trade-off", "strategy", "search")}
+        assert {file.path for file in client.list_artifacts(run_id)} == figures
         assert runs[evaluated.record["run_id"]].data.tags["who"] == "me"
     assert not (cli.store / "mlflow.db").exists()
     assert not leftovers(tmp_path)

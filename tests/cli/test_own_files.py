@@ -91,7 +91,8 @@ def test_a_fine_tuned_transformer_of_another_size_goes_through_every_step(cli, t
     step = cli("attack", "--data", "photos", "--method", "fgsm", "--precision", "bfloat16", after=step)
     step = cli("calibrate", "--method", "margin", "--fpr", 0.2, after=step)
     assert cli("evaluate", "--attack", "none", after=step).metrics["n"] == 160
-    assert cli("train", "--epochs", 1, "--method", "n-fgsm", after=step).metrics["epochs"] == 1
+    tuned = cli("train", "--epochs", 3, "--method", "n-fgsm", "--eps", "2/255", "--batch-size", 16, after=step)
+    assert tuned.metrics["val/robust_accuracy"] > 0.2
 
 
 AWKWARD = """

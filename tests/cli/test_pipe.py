@@ -94,7 +94,7 @@ def test_a_strategy_starts_training(chain, stocked):
     assert search.metrics["evaluations"] <= 12
     trained = stocked("train", "--arch", "small-cnn", "--epochs", 1, after=search)
     recipe = stocked("inspect", trained.output).record["settings"]["recipe"]
-    assert recipe["strategy"] == {key: search.metrics[key] for key in ("eps", "step_size", "steps")}
+    assert recipe["strategy"] == {key: search.metrics[key] for key in ("eps", "step_size", "steps")} | {"noise_size": 0}
 
 
 def test_an_empty_pipe_never_falls_back_to_the_store(stocked):

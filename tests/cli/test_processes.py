@@ -173,7 +173,7 @@ def test_killed_training_ends_as_an_unbroken_run_in_the_same_mlflow_run(cli, tmp
 def test_training_that_runs_out_of_time_gives_its_best_and_can_go_on(cli, monkeypatch):
     ticks = iter(range(10**6))
     with monkeypatch.context() as patch:
-        for module in ("traso.cli.framework.resuming", "traso.steps.train", "traso.cli.commands.train"):
+        for module in ("traso.cli.framework.resuming", "traso.training.pace"):
             patch.setattr(f"{module}.time", SimpleNamespace(monotonic=lambda: next(ticks)))
         stopped = cli(*TRAIN, "--method", "pgd-at", "--max-time", "20s")
     assert (stopped.status, stopped.metrics["epochs"], stopped.metrics["finished"]) == (0, 2, False)

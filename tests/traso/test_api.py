@@ -83,7 +83,9 @@ def test_training_gives_a_harder_copy_of_the_same_class(digits_model, data):
 def test_a_found_strategy_keeps_its_budget_or_is_scaled_to_another(digits_model, digits_test):
     data = digits_test[:200].read(), digits_test.labels[:200]
     best = traso.optimize_strategy(digits_model, *data, eps=0.5, norm="l2", population=2, probe_size=8).best
-    own, halved = (traso.train(digits_model, *data, epochs=1, strategy=best, eps=eps) for eps in (None, 0.25))
+    own, halved = (
+        traso.train(digits_model, *data, epochs=1, strategy=best, eps=eps, fine_tune=False) for eps in (None, 0.25)
+    )
     assert own.model.card.budget == L2(0.5)
     assert (own.history[0]["strategy/eps"], halved.history[0]["strategy/eps"]) == (best.eps, best.eps / 2)
     with pytest.raises(traso.InputError, match="found for L2"):

@@ -94,7 +94,15 @@ def test_so_does_a_loss():
 
 @pytest.mark.parametrize("method", ["traso", "trades", "fat"])
 def test_training_learns_to_ignore_the_patch(method):
-    how = {"epochs": 4, "lr": 0.05, "batch_size": 32, "augment": False, "checkpoint": "final"}
+    how = {
+        "epochs": 4,
+        "optimizer": "sgd",
+        "warm_up": 0,
+        "lr": 0.05,
+        "batch_size": 32,
+        "augment": False,
+        "checkpoint": "final",
+    }
     trained = traso.train(*DATA, method=method, norm=PATCH, **how)
     before, after = ((w[0] - w[1]).view(12, 12)[5, 5].abs() for w in (LINEAR.weight, trained.model[1].weight))
     assert after < 0.6 * before
@@ -125,7 +133,23 @@ def test_the_commands_store_it_and_report_it(cli, tmp_path):
     assert (stored.budgets, artifact.settings["budgets"][0]["inset"]) == ([Patch(1), Patch(2)], 1)
     assert torch.equal(stored.robust(Patch(1)), robust_to_pixel(1, 1))
 
-    step = cli("train", "--method", "pgd-at", "--norm", "patch", "--epochs", 1, after=step)
+    step = cli(
+        "train",
+        "--method",
+        "pgd-at",
+        "--norm",
+        "patch",
+        "--epochs",
+        6,
+        "--batch-size",
+        32,
+        "--no-augment",
+        "--optimizer",
+        "sgd",
+        "--lr",
+        0.1,
+        after=step,
+    )
     assert traso.load_model(step.output).card.budget == Patch(2)
     assert cli("report", "--out", "report.html").status == 0
     page = (tmp_path / "report.html").read_text(encoding="utf-8")

@@ -140,7 +140,14 @@ def test_evaluate_gives_the_cpus_figures(defence, model, mac):
 )
 def test_training_gives_the_cpus_weights(method, settings, model, mac):
     rows = torch.arange(40)[(LABELS[:40] > 0) | (torch.arange(40) < 16)]
-    how = {"epochs": 1, "batch_size": 16, "eps": 0.3, "lr": 0.01, "validation": (PIXELS[-4:], LABELS[-4:])} | settings
+    how = {
+        "epochs": 1,
+        "batch_size": 16,
+        "eps": 0.3,
+        "lr": 0.01,
+        "fine_tune": False,
+        "validation": (PIXELS[-4:], LABELS[-4:]),
+    } | settings
     found, expected = (
         traso.train(model, PIXELS[rows], LABELS[rows], method=method, options=options, **how).model.state_dict()
         for options in (None, CPU)

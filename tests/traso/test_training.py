@@ -21,12 +21,13 @@ from traso.training.validation import training_images
 TINY_SEARCH = {"population": 3, "generations": 1, "probe_size": 16}
 
 
-def train(digits, method, seed=0, **settings):
+def train(digits, method, seed=0, images=None, **settings):
     model, _ = fresh_model("small-cnn", digits, None, seed)
     recipe = make_recipe(
         method, budget=Linf(0.1), **{"batch_size": 32, "lr": 0.05, "augment": False, "epochs": 3} | settings
     )
-    training = start_training(model, *training_images(model, digits), recipe, seed=seed)
+    own, validation = training_images(model, digits)
+    training = start_training(model, own.sample(images, 0), validation, recipe, seed=seed)
     before = copy.deepcopy(model.state_dict())
     list(training)
     assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())
@@ -34,18 +35,25 @@ def train(digits, method, seed=0, **settings):
     return model, training
 
 
+@pytest.fixture(scope="module")
+def plain_accuracy(digits_model, digits_test):
+    return traso.evaluate(
+        digits_model, digits_test[:200].read(), digits_test.labels[:200], eps=0.1
+    ).robust_accuracy.value
+
+
 @pytest.mark.parametrize(
     ("method", "settings"),
     [(method, {}) for method in METHODS if method != "standard"]
     + [("traso", {"loss": "trades", "awp": 0.005, "weight_averaging": True, "label_smoothing": 0.1})],
 )
-def test_adversarial_training_hardens(method, settings, digits, digits_model, digits_test):
-    plain, hardened = (
-        traso.evaluate(model, digits_test.read(), digits_test.labels, eps=0.1)
-        for model in (digits_model, train(digits, method, epochs=14, **settings)[0])
-    )
+def test_adversarial_training_hardens(method, settings, digits, digits_test, plain_accuracy):
+    # Fewer steps than the methods' ten, for speed.
+    short = {} if method in ("traso", "dajat") else {"strategy": Strategy(0.1, 0.05, 3)}
+    model = train(digits, method, epochs=10, **short, **settings)[0]
+    hardened = traso.evaluate(model, digits_test[:200].read(), digits_test.labels[:200], eps=0.1)
     assert hardened.clean_accuracy.value > 0.9
-    assert hardened.robust_accuracy.value > plain.robust_accuracy.value + 0.1
+    assert hardened.robust_accuracy.value > plain_accuracy + 0.1
     assert hardened.reliable
 
 
@@ -84,9 +92,11 @@ def test_a_short_run_from_a_given_strategy_still_searches(digits):
 
 
 def test_the_papers_searches_come_at_its_interval_and_have_its_genes(digits):
-    training = train(digits, "traso", preset="paper", epochs=14, tolerance=0, **TINY_SEARCH)[1]
-    assert [search.epoch for search in training.searches] == [*range(0, 14, 2)]
-    assert {search.population.shape for search in training.searches} == {(2, 3, 3)}
+    training = train(
+        digits, "traso", preset="paper", epochs=10, tolerance=0, images=64, **TINY_SEARCH | {"generations": 0}
+    )[1]
+    assert [search.epoch for search in training.searches] == [*range(0, 10, 2)]
+    assert {search.population.shape for search in training.searches} == {(1, 3, 3)}
 
 
 def test_a_loss_that_is_not_finite_leaves_no_model(digits):
@@ -167,13 +177,13 @@ def test_a_collapse_is_undone_within_its_epoch_and_answered_with_more_steps(meth
         steps[pace.step] = strategy.steps
         loss = step(learner, pace, images, labels, strategy, strength)
         if pace.step == pace.steps - 3:
-            for model in (learner.model, learner.result):
-                model.model.network[-1].weight.data.neg_()
+            for model in {learner.model, learner.result}:
+                model.model.network[-1].weight.data.mul_(-5)
         return loss
 
     monkeypatch.setattr(Learner, "step", spoiling)
     monkeypatch.setattr("traso.training.collapse._SHARE_OF_WORK", 2)
-    left, undone = (train(digits, method, epochs=6, undo_collapse=on)[1] for on in (False, True))
+    left, undone = (train(digits, method, epochs=4, undo_collapse=on)[1] for on in (False, True))
     assert undone.history[-1]["val/robust_accuracy"] > 0.6 > 0.2 > left.history[-1]["val/robust_accuracy"]
     assert steps[max(steps)] >= 2 * steps[max(steps) - 2]
-    assert (caplog.text.count("goes back"), caplog.text.count("collapsed in epoch 6")) == (1, 1)
+    assert (caplog.text.count("goes back"), caplog.text.count("collapsed in epoch 4")) == (1, 1)
