@@ -1,6 +1,6 @@
 """A floor under clean accuracy, against a sweep of five runs at fixed sizes of attack.
 
-python -m benchmarks.floors FOLDER --fashion-mnist SOURCE --cifar10 SOURCE [--epochs 8]
+python -m benchmarks.floors FOLDER --fashion-mnist SOURCE --cifar10 SOURCE [--epochs 6]
 
 Images are halved in size. The sweep's robust accuracy is interpolated at the clean accuracy that the floor gave.
 """
@@ -17,7 +17,7 @@ from benchmarks.strategies import halved
 from traso.threats import STANDARD, Linf
 from traso.training.validation import MOST_FOR_A_FLOOR
 
-SETTINGS = {"Fashion-MNIST": (Linf(0.15), (0.77, 0.8, 0.83)), "CIFAR-10": (STANDARD, (0.53, 0.56, 0.59))}
+SETTINGS = {"Fashion-MNIST": (Linf(0.15), (0.78, 0.81, 0.84)), "CIFAR-10": (STANDARD, (0.51, 0.54, 0.57))}
 _SHARES = (0.1, 0.25, 0.5, 0.75, 1)
 
 
@@ -25,13 +25,13 @@ def main(
     folder: Path,
     fashion_mnist: str = "fashion-mnist",
     cifar10: str = "cifar10",
-    epochs: int = 8,
+    epochs: int = 6,
     seeds: int = 1,
     device: str = "cpu",
 ) -> None:
     print_header("Data", "Floor", "Clean", "Ensemble", "The sweep at that accuracy", "The sweep")
     for source, (name, (budget, floors)) in zip((fashion_mnist, cifar10), SETTINGS.items(), strict=True):
-        run = Run(halved(source, folder / f"{name}-floors.npz", MOST_FOR_A_FLOOR), "shallow-32", budget, device=device)
+        run = Run(halved(source, folder / f"{name}-floors.npz", MOST_FOR_A_FLOOR), "small-cnn", budget, device=device)
         asked = {("floor", floor): {"min_clean_accuracy": floor} for floor in floors}
         for share in _SHARES:
             eps = share * budget.eps

@@ -77,7 +77,7 @@ def main(
     sources, runs = {"Fashion-MNIST": fashion_mnist, "MNIST": mnist, "CIFAR-10": cifar10}, {}
     for setting in SETTINGS:
         data, architecture, budget = setting
-        run = Run(halved(sources[data], folder / f"{data}.npz"), architecture, budget, device=device)
+        run = Run(halved(sources[data], folder / f"{data}.npz"), architecture, budget, test_images=1000, device=device)
         for name in ("search", *FIXED):
             settings = {"time": seconds} | (fixed(name, budget) if name in FIXED else {})
             runs[setting, name] = [replace(run, settings=settings, seed=seed) for seed in range(seeds)]
