@@ -27,6 +27,8 @@ TARGET_STEPS = 10
 _MARGIN = 1.1
 # For each budget of noise. Its worth is in the collapse that it prevents, which no probe can show.
 _NOISE_BONUS = 0.01
+# The weight of a single step's alignment. A model learns to exploit what that step misses, so the error grows.
+_OF_ONE_STEP = 3
 _LEAST = 1e-3
 
 
@@ -86,7 +88,8 @@ class Efficiency:
         loss, gradient = self._loss_and_gradient(strategy_examples(task, scaled))
         alignment = float(F.cosine_similarity(gradient, self._target, 0))
         strength = max(loss - self._clean_loss, _LEAST) / max(self._added_loss, _LEAST)
-        fitness = math.log(max(alignment, _LEAST)) - abs(math.log(strength))
+        weight = _OF_ONE_STEP if strategy.steps == 1 else 1
+        fitness = weight * math.log(max(alignment, _LEAST)) - abs(math.log(strength))
         fitness += _NOISE_BONUS * strategy.noise_size / self.budget.eps
         fitness -= self._cost_weight * math.log(strategy.steps + DESCENT)
         return fitness if math.isfinite(fitness) else WORST

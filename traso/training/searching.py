@@ -103,6 +103,9 @@ class Searcher:
         log.info("Strategy after %.3g epochs: %s.", epoch, search.found_for(budget).best)
         self.searches.append(search)
         self.strategy, self.last_done = search.best, pace.done
+        if rules.by_efficiency and search.best.steps > 2:
+            # A model that is kept sound by a long attack makes one step look safer than it is.
+            self.fewest_steps = max(self.fewest_steps, 2)
 
     @property
     def has_settled(self) -> bool:
