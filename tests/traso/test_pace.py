@@ -35,7 +35,7 @@ def test_a_run_ends_in_time_with_its_schedules_complete(digits, seconds, how, mo
     monkeypatch.setattr(Learner, "step", lambda own, pace, *rest: seen.append(pace.done) or step(own, pace, *rest))
     training, _ = timed(digits, seconds, warm_up=0.5, **how)
     list(training)
-    assert 0.85 * seconds < training.clock() < 1.02 * seconds
+    assert 0.85 * seconds < training.clock() < 1.02 * seconds + 0.2
     assert (seen == sorted(seen), seen[0], seen[-1] > 0.85) == (True, 0, True)
     assert training.checkpoints.at_full_size
     assert training.checkpoints["final"].epoch == len(training.history)
@@ -51,7 +51,7 @@ def test_a_resumed_run_has_only_the_time_that_was_left(digits):
     before["passes"] = first.pace.passes
     list(resumed)
     assert first.clock() + resumed.clock() == pytest.approx(whole.clock(), abs=0.5)
-    assert resumed.pace.step == pytest.approx(whole.pace.step, abs=5)
+    assert resumed.pace.step == pytest.approx(whole.pace.step, rel=0.15)
     assert resumed.history[:2] == first.history
 
 

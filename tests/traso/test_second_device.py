@@ -154,8 +154,8 @@ def test_training_gives_the_cpus_weights(method, settings, model, mac):
     )
     assert not any(map(is_on_device, found.values()))
     assert not torch.equal(found["1.running_mean"], model[1].running_mean) or method == "rift"
-    # On the CPU, FAT draws no noise for the images that have stopped.
-    torch.testing.assert_close(found, expected, atol=0.1 if method == "fat" else 2e-3, rtol=0)
+    # On the CPU, FAT draws no noise for the images that have stopped. DAJAT's long steps magnify rounding.
+    torch.testing.assert_close(found, expected, atol={"fat": 0.1, "dajat": 0.02}.get(method, 2e-3), rtol=0)
 
 
 def test_batches_from_disk_are_not_copied_in_the_background(model, mac, monkeypatch):

@@ -87,7 +87,7 @@ def test_a_given_strategy_replaces_the_first_search(digits):
 
 def test_a_short_run_from_a_given_strategy_still_searches(digits):
     (search,) = train(digits, "traso", epochs=2, strategy=Strategy(0.07, 0.02, 4))[1].searches
-    assert 0 < search.epoch < 2
+    assert 1 <= search.epoch < 2
     assert len(search.fitness) >= 3
 
 

@@ -72,9 +72,11 @@ class Searcher:
         recipe = self._recipe
         if not self._is_adaptive or (self.searches and self.searches[-1].epoch == epoch):
             return False
+        if recipe.strategy and epoch < 1:
+            return False
         if recipe.search_every or not self._rules.by_efficiency:
             every = recipe.search_every or max(1, round(_PAPERS_INTERVAL * recipe.epochs))
-            return epoch % every == 0 and (epoch > 0 or recipe.strategy is None)
+            return epoch % every == 0
         (count, size), start = self._plan(pace), recipe.clean_phase
         if len(self.searches) >= _MOST_SEARCHES:
             return False
