@@ -1,6 +1,7 @@
 """What attacks and losses have in common: each is a function, and its keyword parameters are its settings."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
@@ -19,8 +20,8 @@ def name_of(own: Any) -> str:
 
 
 def signature_of(own: Callable[..., Any]) -> inspect.Signature:
-    """The signature of a user's function or class."""
-    return inspect.signature(own)
+    """The signature of a user's function or class, whose annotations may name what only a type checker imports."""
+    return inspect.signature(own, annotation_format=Format.FORWARDREF)
 
 
 def as_function(own: Any) -> Any:
