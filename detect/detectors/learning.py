@@ -20,7 +20,7 @@ def fit_logistic(benign: Tensor, adversarial: Tensor) -> Arrays:
 
     features, targets = labelled(benign, adversarial)
     mean, scale = features.mean(0), features.std(0).clamp_min(1e-12)
-    search = GridSearchCV(LogisticRegression(max_iter=1000), {"C": [0.01, 1, 100]}, scoring="neg_log_loss", cv=3)
+    search = GridSearchCV(LogisticRegression(max_iter=1000), {"alpha": [100, 1, 0.01]}, scoring="neg_log_loss", cv=3)
     search.fit(((features - mean) / scale).numpy(), targets.numpy())
     return {"mean": mean, "weights": torch.from_numpy(search.best_estimator_.coef_[0]) / scale}
 
