@@ -32,7 +32,7 @@ class Verdicts:
     def flagged(self) -> Tensor:
         return self.side != 0
 
-    def with_unread(self, unread: Tensor) -> "Verdicts":
+    def with_unread(self, unread: Tensor) -> Verdicts:
         """Flag the images that could not be read. `unread` may go on, for images that have no row yet."""
         more = (0, len(unread) - len(self.side))
         blanks = {"distance": torch.nan, "prediction": -1, "side": UNREAD, "p_value": 0.0}

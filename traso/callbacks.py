@@ -13,12 +13,12 @@ Progress = Callable[[str, float, float], None]
 class Journal(Protocol):
     """Returns the result of `compute`, or the one that an interrupted run kept under the same name."""
 
-    def __call__(self, name: str, compute: Callable[[], dict[str, "Tensor"]]) -> dict[str, "Tensor"]: ...
+    def __call__(self, name: str, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]: ...
 
 
 def no_progress(job: str, done: float, total: float) -> None:
     """Report nothing."""
 
 
-def no_journal(name: str, compute: Callable[[], dict[str, "Tensor"]]) -> dict[str, "Tensor"]:
+def no_journal(name: str, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
     return compute()

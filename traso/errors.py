@@ -38,7 +38,7 @@ def blame_input(context: str, fix: str = "") -> Iterator[None]:
     """Report a failure of the user's own file or code, which can raise anything, as bad input."""
     try:
         yield
-    except (InputError, MemoryError):
+    except InputError, MemoryError:
         raise
     except Exception as error:
         if is_out_of_memory(error) or is_disk_full(error):

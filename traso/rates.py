@@ -15,7 +15,7 @@ class Rate:
     total: int
 
     @classmethod
-    def of(cls, hits: Tensor) -> "Rate":
+    def of(cls, hits: Tensor) -> Rate:
         return cls(int(hits.sum()), len(hits))
 
     @property
@@ -48,7 +48,7 @@ class Agreement:
     chance: float
 
     @classmethod
-    def of(cls, predictions: Tensor, labels: Tensor, classes: int) -> "Agreement":
+    def of(cls, predictions: Tensor, labels: Tensor, classes: int) -> Agreement:
         """Compare predictions with labels. Images of one class are judged against a blind guess."""
         answers, truths = (own[own >= 0].bincount(minlength=classes).double() for own in (predictions, labels))
         chance = float(answers @ truths) / len(labels) ** 2 if truths.count_nonzero() > 1 else 1 / classes

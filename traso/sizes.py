@@ -11,7 +11,7 @@ def parse_number(text: str) -> float:
     top, slash, bottom = text.partition("/")
     try:
         value = float(top) / float(bottom) if slash else float(top)
-    except (ValueError, ZeroDivisionError):
+    except ValueError, ZeroDivisionError:
         value = math.nan
     if not math.isfinite(value):
         raise InputError(f"Expected a number such as 0.03 or 8/255, got {text!r}.")

@@ -26,7 +26,7 @@ class SourceFile:
     is_copy: bool = False  # laid out by traso with its neighbours alone, which then come before any namesakes
 
     @classmethod
-    def read(cls, path: Path) -> "SourceFile":
+    def read(cls, path: Path) -> SourceFile:
         with blame_input(f"Cannot read {path}"):
             return cls(path.expanduser().resolve(), path.expanduser().read_bytes())
 
@@ -39,7 +39,7 @@ class SourceFile:
         own = [key for key, value in members.items() if str(getattr(value, "__module__", "")).startswith("traso_user_")]
         return members[name if name in members else check_choice(name, own, f"name in {self.path.name}:")]
 
-    def neighbours(self) -> dict[str, "SourceFile"]:
+    def neighbours(self) -> dict[str, SourceFile]:
         """The files of its project that it has imported so far, by their paths from its folder."""
         files = _runs[self].imported().values() if self in _runs else ()
         return {Path(os.path.relpath(file.path, self.path.parent)).as_posix(): file for file in files}

@@ -93,7 +93,7 @@ def command(
     return Outcome(writer.results, _tables(detector, writer.results["calibration_fpr"]))
 
 
-def _tables(detector: "Detector", flagged: float) -> list[Table]:
+def _tables(detector: Detector, flagged: float) -> list[Table]:
     thresholds, scorer = detector.thresholds, detector.fitted.scorer
     lower = f"{thresholds.lower:.3g} " if thresholds.lower_count else "up "
     rows: list[list[object]] = [["method", detector.fitted], ["benign scores", f"{lower}to {thresholds.upper:.3g}"]]

@@ -27,7 +27,7 @@ _COLUMNS = ["set", "index", "file", "prediction", "class", "distance", "flagged"
 
 @dataclass(frozen=True)
 class _Subject:
-    images: "Images"
+    images: Images
     names: Sequence[str] = ()  # of the source's files
     broken: dict[int, str] = field(default_factory=dict)  # rows of the source, as they turn out to be unreadable
     skipped: Mapping[str, str] = field(default_factory=dict)  # files that its dataset was imported without
@@ -39,7 +39,7 @@ class _Subject:
     def errors(self) -> list[str]:
         return [*(self.broken.get(row, "") for row in self.images.index.tolist()), *self.skipped.values()]
 
-    def indices(self) -> "Tensor":
+    def indices(self) -> Tensor:
         """Return each image's row in a dataset of these files. Unreadable ones are not counted, and get -1."""
         import torch
 
@@ -109,7 +109,7 @@ def command(
 
 
 def _subjects(
-    step: Step, path: Path | None, shape: Sequence[int], pixel_range: "PixelRange | None"
+    step: Step, path: Path | None, shape: Sequence[int], pixel_range: PixelRange | None
 ) -> dict[str, _Subject]:
     """Choose the images: all that an option names; else the adversarial sets in the pipe; else the test images."""
     from traso.attacks.methods import column_names
@@ -121,13 +121,13 @@ def _subjects(
     inputs, named, subjects = step.inputs, step.inputs.resolver.is_named, {}
     card = inputs.model.card
 
-    def sample(images: "Images") -> "Images":
+    def sample(images: Images) -> Images:
         return images.sample(step.limit, step.seed)
 
-    def names_in(dataset: "Dataset | None") -> Sequence[str]:
+    def names_in(dataset: Dataset | None) -> Sequence[str]:
         return getattr(dataset.splits["test"].images, "names", ()) if dataset else ()
 
-    def of_dataset(dataset: "Dataset") -> _Subject:
+    def of_dataset(dataset: Dataset) -> _Subject:
         if dataset.from_files and not dataset.classes:
             images = framed_images(card.told(input_size=tuple(shape)), dataset)
         else:
@@ -156,7 +156,7 @@ def _subjects(
 
 
 def _csv_rows(
-    verdicts: Mapping[str, "Verdicts"], names: Sequence[str], classes: Sequence[str], sides: Mapping[int, str]
+    verdicts: Mapping[str, Verdicts], names: Sequence[str], classes: Sequence[str], sides: Mapping[int, str]
 ) -> Iterator[list[object]]:
     yield list(_COLUMNS)
     files = iter(names)

@@ -78,7 +78,7 @@ def command(
     return Outcome(metrics, tables, list(gates.unmet_by_evaluation(result, metrics)))
 
 
-def _read_rows(path: Path) -> "Tensor":
+def _read_rows(path: Path) -> Tensor:
     import torch
 
     from traso.texts import read_text

@@ -61,7 +61,7 @@ def command(
     return Outcome({"artifacts": len(found.artifacts), "tables": len(tables)}, list(map(formats.for_terminal, tables)))
 
 
-def _chosen(step: Step, references: list[str]) -> list["Artifact"]:
+def _chosen(step: Step, references: list[str]) -> list[Artifact]:
     if references:
         named = [step.store.get(reference) for reference in references if reference != "-"]
         return [step.inputs.use(artifact) for artifact in (*step.inputs.piped, *named)]

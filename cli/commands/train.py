@@ -147,7 +147,7 @@ def command(
     return Outcome({**metrics, **trained.metrics}, [_checkpoint_table(trained)], unmet)
 
 
-def _write(step: Step, trained: "Trained", aside: dict[str, str]) -> None:
+def _write(step: Step, trained: Trained, aside: dict[str, str]) -> None:
     from traso.models.classifier import seen_keys
     from traso.store.kinds.model import encode_recipe, write_model, write_training
     from traso.store.kinds.strategy import write_strategy
@@ -162,7 +162,7 @@ def _write(step: Step, trained: "Trained", aside: dict[str, str]) -> None:
             write_strategy(writer, trained.searches, trained.recipe.budget)
 
 
-def _starting_model(step: Step, arch: str | None, input_size: str | None) -> tuple["Classifier", bool]:
+def _starting_model(step: Step, arch: str | None, input_size: str | None) -> tuple[Classifier, bool]:
     """Load or build the model, and say whether it is one to fine-tune."""
     from traso.runtime.devices import choose_device
     from traso.store import trust
@@ -183,7 +183,7 @@ def _starting_model(step: Step, arch: str | None, input_size: str | None) -> tup
     return model, False
 
 
-def _checkpoint_table(trained: "Trained") -> Table:
+def _checkpoint_table(trained: Trained) -> Table:
     rows = []
     for name, kept in trained.checkpoints.items():
         clean, pgd, robust = (percent(kept.scores[f"val/{kind}_accuracy"]) for kind in ("clean", "pgd", "robust"))

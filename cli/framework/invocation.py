@@ -24,7 +24,7 @@ class Invocation:
     tags: Mapping[str, str]
 
     @classmethod
-    def of(cls, command: str, writes: str | None, context: typer.Context, values: Mapping[str, Any]) -> "Invocation":
+    def of(cls, command: str, writes: str | None, context: typer.Context, values: Mapping[str, Any]) -> Invocation:
         positional, arguments, from_file = [], [], set()
         for parameter in context.command.params:
             name = str(parameter.name)
@@ -46,7 +46,7 @@ class Invocation:
     def skips_broken(self) -> bool:
         return self.values.get("on_error") == "skip"
 
-    def after(self, piped: Record) -> "Invocation":
+    def after(self, piped: Record) -> Invocation:
         """Apply the step before: a pipe keeps its experiment and tags, and what is in it goes before a default."""
         values = dict(self.values)
         if "data" in self.from_file and "dataset" in piped.artifacts:

@@ -14,16 +14,16 @@ if TYPE_CHECKING:
     from traso.store.hdf5 import Artifact
 
 
-def model_name(model: "Artifact") -> str:
+def model_name(model: Artifact) -> str:
     method = model.settings.get("recipe", {}).get("method")
     return without_folders(model.settings["model"]["architecture"]) + (f", {method}" if method else "")
 
 
-def detector_name(detector: "Artifact") -> str:
+def detector_name(detector: Artifact) -> str:
     return without_folders(", ".join(filter(None, map(detector.settings.get, ("method", "transform")))))
 
 
-def summary_of(artifact: "Artifact") -> str:
+def summary_of(artifact: Artifact) -> str:
     """Describe an artifact in one line, by the settings and results that its kind names."""
     from traso.store.hdf5.digest import flattened
 

@@ -20,7 +20,7 @@ class Collection:
     store: Store
 
     @classmethod
-    def of(cls, chosen: Sequence[Artifact], store: Store) -> "Collection":
+    def of(cls, chosen: Sequence[Artifact], store: Store) -> Collection:
         found = store.lineage(chosen)
         trained = {artifact.step for artifact in found if artifact.kind == "model"}
         searches = [strategy for strategy in store.newest_first("strategy") if strategy.step in trained]

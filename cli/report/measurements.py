@@ -33,7 +33,7 @@ class Scope:
     budget: Threat | None
 
     @classmethod
-    def of(cls, keys: Tensor, labels: Tensor, budget: Threat | None) -> "Scope":
+    def of(cls, keys: Tensor, labels: Tensor, budget: Threat | None) -> Scope:
         rows = torch.stack([keys, labels])[:, _order_of(keys, labels)]
         return cls(hashlib.sha256(rows.numpy().tobytes()).hexdigest(), len(keys), budget)
 

@@ -39,13 +39,13 @@ class Examples:
     sources: Tensor  # rows of the clean images
 
     @classmethod
-    def join(cls, parts: Sequence["Examples"]) -> "Examples":
+    def join(cls, parts: Sequence[Examples]) -> Examples:
         return cls(torch.cat([part.images for part in parts]), torch.cat([part.sources for part in parts]))
 
     def __len__(self) -> int:
         return len(self.sources)
 
-    def __getitem__(self, rows: Tensor | slice) -> "Examples":
+    def __getitem__(self, rows: Tensor | slice) -> Examples:
         return Examples(self.images[rows], self.sources[rows])
 
 

@@ -20,17 +20,17 @@ class Thresholds:
     cuts: tuple[float, float] | None = None  # thresholds that were chosen elsewhere, in place of those ranks
 
     @classmethod
-    def of(cls, scores: Tensor, lower_count: int, upper_count: int) -> "Thresholds":
+    def of(cls, scores: Tensor, lower_count: int, upper_count: int) -> Thresholds:
         return cls(ordered(scores).sort().values, lower_count, upper_count)
 
     @classmethod
-    def place(cls, scores: Tensor, tail_count: int, lower_share: float) -> "Thresholds":
+    def place(cls, scores: Tensor, tail_count: int, lower_share: float) -> Thresholds:
         """Give the lower tail its share of the count. Unless that share is zero, each tail gets one at least."""
         lower = min(max(round(lower_share * tail_count), 1), tail_count - 1) if lower_share else 0
         return cls.of(scores, lower, tail_count - lower)
 
     @classmethod
-    def at(cls, scores: Tensor, lower: float | None, upper: float) -> "Thresholds":
+    def at(cls, scores: Tensor, lower: float | None, upper: float) -> Thresholds:
         """Put thresholds at given scores, with the counts of the nearest order statistics inside, for the bound."""
         below = 0 if lower is None else int((scores < lower).sum()) + 1
         above = int((ordered(scores) > upper).sum()) + 1

@@ -49,7 +49,7 @@ class DetectionMethod:
     given: Any = None  # the object
 
     @classmethod
-    def named(cls, spec: str | Callable[..., Scorer] | Scorer) -> "DetectionMethod":
+    def named(cls, spec: str | Callable[..., Scorer] | Scorer) -> DetectionMethod:
         if not isinstance(spec, str):
             return cls(name_of(spec), given=spec)
         if not names_file(spec):

@@ -46,7 +46,7 @@ def split_state(state: Mapping[str, Any], prefix: str = "") -> tuple[dict[str, A
         else:
             try:
                 plain[key] = json.loads(json.dumps(value, allow_nan=False))
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 raise InputError(
                     f"The detector's {prefix}{key} is a {type(value).__name__}, which cannot be stored. "
                     "Keep tensors, finite numbers, texts, and dicts of them."

@@ -47,7 +47,7 @@ class _Classifier(nn.Module):
         return self.main(hidden), self.auxiliary(hidden), self.gate(self.selector(hidden) / 10).sigmoid()[:, 0]
 
     @torch.enable_grad()
-    def learn(self, features: Tensor, labels: Tensor) -> "_Classifier":
+    def learn(self, features: Tensor, labels: Tensor) -> _Classifier:
         optimizer = torch.optim.SGD(self.parameters(), 0.01, 0.9, weight_decay=5e-4, nesterov=True)
         for _ in range(_STEPS):
             rows = torch.randperm(len(labels))[:_BATCH]

@@ -15,7 +15,7 @@ class AUROC:
     error: float  # DeLong's standard error
 
     @classmethod
-    def of(cls, clean: Tensor, adversarial: Tensor) -> "AUROC":
+    def of(cls, clean: Tensor, adversarial: Tensor) -> AUROC:
         """Estimate the chance that an example scores above a clean image. A tie counts half."""
         places = [_share_below(clean, adversarial), _share_below(adversarial, clean)]
         variance = sum(float(shares.var(correction=0)) / max(1, len(shares) - 1) for shares in places)

@@ -48,7 +48,7 @@ class Transform:
     strength: float
 
     @classmethod
-    def parse(cls, spec: str) -> "Transform":
+    def parse(cls, spec: str) -> Transform:
         name, *details = spec.strip().lower().split(":")
         kind = look_up(name, KINDS, "transformation")
         variant, strength = kind.variants[0], kind.default

@@ -44,7 +44,7 @@ class Artifact:
     provenance: dict[str, Any]  # what the digest leaves out: time, command, library versions
 
     @classmethod
-    def open(cls, path: Path) -> "Artifact":
+    def open(cls, path: Path) -> Artifact:
         """Read the root attributes. The arrays are checked on first use."""
         if not os.path.isfile(path):  # noqa: PTH113
             raise InputError(f"The artifact {path} does not exist. See `traso list`.")
@@ -80,11 +80,11 @@ class Artifact:
         return self.provenance.get("step") or re.sub(r"\W", "", self.run_id) or self.digest
 
     @cached_property
-    def arrays(self) -> "StoredArrays":
+    def arrays(self) -> StoredArrays:
         """Every array by its path, once they are known to lie in this file and to match the digest."""
         return StoredArrays(self)
 
-    def verify(self) -> "Artifact":
+    def verify(self) -> Artifact:
         _ = self.arrays
         return self
 

@@ -43,10 +43,10 @@ class Kind:
 
     # In `traso list` and in MLflow. `alone` is whether it is its step's only output.
     summary: tuple[str, ...] = ()  # paths of settings and results, such as "budget.eps"; else the first four results
-    metrics: Callable[["Artifact", bool], Mapping[str, Any]] = lambda artifact, alone: artifact.numbers if alone else {}
-    history: Callable[["Artifact"], Arrays] = lambda artifact: {}  # metrics by epoch, "epoch" among them
-    log: Callable[[Any, "Artifact", bool], None] = lambda tracker, artifact, alone: None  # anything more for its run
-    has_figures: Callable[["Artifact"], bool] = lambda artifact: False  # matplotlib is imported only then
+    metrics: Callable[[Artifact, bool], Mapping[str, Any]] = lambda artifact, alone: artifact.numbers if alone else {}
+    history: Callable[[Artifact], Arrays] = lambda artifact: {}  # metrics by epoch, "epoch" among them
+    log: Callable[[Any, Artifact, bool], None] = lambda tracker, artifact, alone: None  # anything more for its run
+    has_figures: Callable[[Artifact], bool] = lambda artifact: False  # matplotlib is imported only then
 
 
 def kind_named(name: str) -> Kind:

@@ -145,7 +145,7 @@ class Tracker:
             sources = [to_json({"uri": a.path.name if self.is_remote else str(a.path)}) for a in inputs]
             datasets = [Dataset(a.name, a.digest[:32], "local", uri) for a, uri in zip(inputs, sources, strict=True)]
             kinds = [[InputTag("mlflow.data.context", artifact.kind)] for artifact in inputs]
-            self.client.log_inputs(self.run_id, list(map(DatasetInput, datasets, kinds)))
+            self.client.log_inputs(self.run_id, list(map(DatasetInput, datasets, kinds, strict=True)))
             if self.is_whole:
                 self.client.set_tag(self.run_id, OUTPUTS_TAG, " ".join(a.name for a in outputs)[:5000])
 

@@ -44,7 +44,7 @@ class Workspace:
         self._folder = store_root / "work" / self.id
         self._lock, self._done = _lock_for(self._folder), threading.Event()
 
-    def __enter__(self) -> "Workspace":
+    def __enter__(self) -> Workspace:
         try:
             self._folder.parent.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()

@@ -157,7 +157,7 @@ def test_an_export_keeps_the_files_that_are_read_only_for_other_images_than_the_
     shutil.rmtree("mine")
     forget_runs()
     guard = _load_pyfunc("served/data/guard")._guard
-    assert all(map(torch.equal, (guard(images).distance for images in (dim, 1 - dim)), expected))
+    assert all(map(torch.equal, (guard(images).distance for images in (dim, 1 - dim)), expected, strict=True))
 
 
 def test_an_export_leaves_out_a_file_that_only_a_spare_statement_reads(cli):
@@ -201,7 +201,10 @@ def test_a_run_is_new_after_an_edit_to_what_its_loss_imports(cli):
         forget_runs()
         run = ("--data", "digits", "--loss", "loss.py:loss", "--epochs", 1, "--limit", 64, "--steps", 1, "--resume")
         outputs.append(traso.load_model(cli("train", *run).output).state_dict())
-    assert [all(map(torch.equal, outputs[0].values(), own.values())) for own in outputs[1:]] == [True, False]
+    assert [all(map(torch.equal, outputs[0].values(), own.values(), strict=True)) for own in outputs[1:]] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("trained", [False, True])

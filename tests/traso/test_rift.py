@@ -51,4 +51,4 @@ def test_it_resumes_in_either_stage(digits, stop):
     resumed.load_state_dict(torch.load(io.BytesIO(saved.getvalue()), weights_only=True))
     list(resumed)
     assert resumed.history == whole.history
-    assert all(map(torch.equal, *(run.checkpoints["sum"].weights.values() for run in (whole, resumed))))
+    assert all(map(torch.equal, *(run.checkpoints["sum"].weights.values() for run in (whole, resumed)), strict=True))

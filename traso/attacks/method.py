@@ -25,7 +25,7 @@ class AttackMethod:
     source: str | None = None  # the fingerprint of a user's file
 
     @classmethod
-    def own(cls, run: Callable[..., Tensor], source: str | None = None) -> "AttackMethod":
+    def own(cls, run: Callable[..., Tensor], source: str | None = None) -> AttackMethod:
         """A user's function. It takes a target only if it has the attribute `targeted = True`."""
         targeted = getattr(run, "targeted", getattr(unwrapped(run), "targeted", False))
         run = as_function(run)

@@ -57,7 +57,7 @@ class AttackResult:
     broken: Tensor  # rows whose image is known to fool the float32 model
     outlook: Tensor | None = None  # a guess at the loss that more of the same attack could reach
 
-    def take_examples(self, rows: Tensor, other: "AttackResult") -> None:
+    def take_examples(self, rows: Tensor, other: AttackResult) -> None:
         """Keep what another attack on some of the rows has broken."""
         self.images[rows[other.broken]], self.broken[rows[other.broken]] = other.images[other.broken], True
 

@@ -46,7 +46,7 @@ class Task:
     def __len__(self) -> int:
         return len(self.images)
 
-    def __getitem__(self, rows: Tensor | slice) -> "Task":
+    def __getitem__(self, rows: Tensor | slice) -> Task:
         targets = None if self.targets is None else self.targets[rows]
         judged = self.judged and replace(self.judged, rows=self.judged.rows[rows])
         return replace(self, images=self.images[rows], labels=self.labels[rows], targets=targets, judged=judged)

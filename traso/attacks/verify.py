@@ -37,7 +37,7 @@ class Block:
     logits: Tensor
 
     @classmethod
-    def of(cls, runtime: Runtime, source: Images) -> "Block":
+    def of(cls, runtime: Runtime, source: Images) -> Block:
         images = source.read(runtime.device)
         logits, labels = runtime.logits(images), source.labels.to(runtime.device)
         return cls(runtime, source, images, labels.where(labels != NO_LABEL, logits.nan_to_num().argmax(1)), logits)

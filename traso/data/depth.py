@@ -22,7 +22,7 @@ class Depth:
     stretched: bool = False  # Pillow has scaled it from `top` already, as it does with PPM
 
     @classmethod
-    def of(cls, image: Image.Image) -> "Depth | None":
+    def of(cls, image: Image.Image) -> Depth | None:
         """Read the depth, or None for 8 bits or fewer. Ask before loading, which forgets how it was stored."""
         tags = getattr(image, "tag_v2", {})
         bits = max(tags.get(BITSPERSAMPLE, (0,)))

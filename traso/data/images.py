@@ -24,7 +24,7 @@ class Images:
     keys: Tensor  # each source image's hash, which decides its part of a split
 
     @classmethod
-    def of(cls, images: Tensor | Stack, labels: Tensor | Array | None = None) -> "Images":
+    def of(cls, images: Tensor | Stack, labels: Tensor | Array | None = None) -> Images:
         """Wrap NCHW images, uint8 or in [0, 1], and their class indices."""
         if len(images.shape) != 4:
             raise InputError(f"Expected one or more images of shape (N, C, H, W), got {tuple(images.shape)}.")
@@ -47,27 +47,27 @@ class Images:
     def __len__(self) -> int:
         return len(self.index)
 
-    def __getitem__(self, which: Tensor | slice) -> "Images":
+    def __getitem__(self, which: Tensor | slice) -> Images:
         return replace(self, index=self.index[which], labels=self.labels[which], keys=self.keys[which])
 
     def read(self, device: torch.device | str = "cpu") -> Tensor:
         """Float32 NCHW pixels in [0, 1]."""
         return as_float(torch.from_numpy(self.fetch(self.index.numpy())).to(device)).contiguous()
 
-    def blocks(self, size: int) -> Iterator["Images"]:
+    def blocks(self, size: int) -> Iterator[Images]:
         return (self[start : start + size] for start in range(0, len(self), size))
 
-    def sample(self, count: int | None, seed: int) -> "Images":
+    def sample(self, count: int | None, seed: int) -> Images:
         """A seeded sample in the source's order. A smaller one lies within a larger one."""
         if count is None or count >= len(self):
             return self
         return self[torch.randperm(len(self), generator=generator(seed, "sample"))[:count].sort().values]
 
-    def at_rows(self, rows: Tensor) -> "Images":
+    def at_rows(self, rows: Tensor) -> Images:
         """Those of the given source rows that are among these images."""
         return self[torch.isin(self.index, rows)]
 
-    def joined(self, other: "Images") -> "Images":
+    def joined(self, other: Images) -> Images:
         """These images and then the others, as one new source."""
         parts, sample = (self, other), [own.fetch(own.index[:1].numpy()) for own in (self, other)]
         dtype = sample[0].dtype if sample[0].dtype == sample[1].dtype else np.dtype(np.float32)
@@ -87,7 +87,7 @@ class Images:
     def fit_in_memory(self) -> bool:
         return self.fetch(self.index[:1].numpy()).nbytes * len(self) <= _CACHE_BYTES
 
-    def cached(self) -> "Images":
+    def cached(self) -> Images:
         """The same images, held in memory if they are small enough."""
         if not self.fit_in_memory:
             return self

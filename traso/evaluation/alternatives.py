@@ -50,7 +50,7 @@ class Alternative:
     take: dict[str, Any] = field(default_factory=dict)  # what to say of the model, so as to have this
     keep: dict[str, Any] = field(default_factory=dict)  # and so as not to
     instead: str = ""  # what to do, where nothing that is said of the model will
-    variants: Callable[[], Sequence["Alternative"]] = tuple  # worth trying once this one has proved better
+    variants: Callable[[], Sequence[Alternative]] = tuple  # worth trying once this one has proved better
 
     def hits(self, rows: Tensor) -> Tensor:
         return self.predictions(rows) == self.labels[rows]

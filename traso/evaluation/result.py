@@ -88,7 +88,7 @@ class Evaluation:
             broken |= self.broken_within(column, budget)
         return self.correct & ~broken
 
-    def with_columns(self, columns: Sequence[Column]) -> "Evaluation":
+    def with_columns(self, columns: Sequence[Column]) -> Evaluation:
         """Put in place of its columns those of any evaluations of this model on these images, labelled by number."""
         return replace(self, columns={str(number): column for number, column in enumerate(columns)})
 

@@ -57,13 +57,13 @@ class ModelCard:
         check_choice(self.interpolation, INTERPOLATIONS, "interpolation")
         check_choice(self.class_order or "index", CLASS_ORDERS, "class order")
 
-    def told(self, **facts: Any) -> "ModelCard":
+    def told(self, **facts: Any) -> ModelCard:
         """Put what the user says in place of what was known. A new input size keeps the margin of the crop."""
         if self.resize and self.input_size and "input_size" in facts and "resize" not in facts:
             facts["resize"] = self.resize * min(facts["input_size"][1:]) // min(self.input_size[1:])
         return replace(self, **facts)
 
-    def reframed(self, resize: Sequence[int], crop: Sequence[int], *, sized: bool = False) -> "ModelCard":
+    def reframed(self, resize: Sequence[int], crop: Sequence[int], *, sized: bool = False) -> ModelCard:
         """Frame as torchvision's Resize and CenterCrop, which take one side or two. `sized`: the crop is known."""
         if not (resize or crop):
             return self

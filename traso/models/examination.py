@@ -41,7 +41,7 @@ class Examination:
     probe: Probe
 
     @classmethod
-    def of(cls, model: nn.Module, images: Images, classes: int = 0) -> "Examination":
+    def of(cls, model: nn.Module, images: Images, classes: int = 0) -> Examination:
         examined = examine(model, images, classes=classes)
         return cls(examined.reading, Probe.of(examined, images.shape))
 
@@ -211,7 +211,7 @@ def _check_repeats(
     """Refuse a model that gives the same batch two answers. A drift counts however slow it is."""
     if torch.equal(first.nan_to_num(), second.nan_to_num()):
         return
-    drifts = not all(map(torch.equal, buffers, examined.model.buffers()))
+    drifts = not all(map(torch.equal, buffers, examined.model.buffers(), strict=False))
     if _same_scores(first, second, 1e-4) and not drifts:
         return
     fresh = [Logits(_plain_copy(model, batch.device), examined.reading).eval().scores(batch.clone()) for _ in range(2)]

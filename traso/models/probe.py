@@ -33,7 +33,7 @@ class Probe:
     scores: tuple[tuple[float, ...], ...]  # a row for each probe image, with many classes mixed into a few
 
     @classmethod
-    def of(cls, model: Logits, shape: Sequence[int], device: torch.device | str = "cpu") -> "Probe":
+    def of(cls, model: Logits, shape: Sequence[int], device: torch.device | str = "cpu") -> Probe:
         with torch.no_grad(), true_float32(torch.device(device)):
             scores = model.scores(probe_images(shape).to(device)).cpu()
         scores = scores if model.reading.scale == "logits" else log_of(scores)
@@ -45,7 +45,7 @@ class Probe:
             scores = scores @ (_noise(0, width * _MOST_SCORES).view(width, -1) / 128 - 1) / width**0.5
         return cls(tuple(shape), tuple(map(tuple, scores.tolist())))
 
-    def matches(self, other: "Probe") -> bool:
+    def matches(self, other: Probe) -> bool:
         """Whether the scores agree on all images but one: a model that rounds can tip over on another processor."""
         own, others = torch.tensor(self.scores), torch.tensor(other.scores)
         if own.shape != others.shape:

@@ -34,7 +34,7 @@ class Response:
     gradient: Tensor
 
     @classmethod
-    def of(cls, model: Forward, images: Tensor, pair: Tensor | None = None) -> "Response":
+    def of(cls, model: Forward, images: Tensor, pair: Tensor | None = None) -> Response:
         with torch.enable_grad():
             images = images.detach().clone().requires_grad_()
             logits = model(images)

@@ -32,7 +32,7 @@ class Rules:
         if not 0 < self.eps[0] <= 2:
             raise InputError("`eps_floor` is a multiple of the budget, above 0 and up to 2, such as 0.5.")
 
-    def told(self, weights: Sequence[float], eps_floor: float | None, engine: str) -> "Rules":
+    def told(self, weights: Sequence[float], eps_floor: float | None, engine: str) -> Rules:
         """Return a copy with the settings that the user gave."""
         eps = self.eps if eps_floor is None else (eps_floor, max(self.eps[1], 1.01 * eps_floor))
         return replace(self, weights=tuple(weights) or self.weights, eps=eps, engine=engine)  # type: ignore[arg-type]

@@ -23,22 +23,22 @@ class Strategy:
     noise_size: float = field(default=0.0, kw_only=True)
 
     @classmethod
-    def standard(cls, budget: Threat) -> "Strategy":
+    def standard(cls, budget: Threat) -> Strategy:
         return cls(budget.eps, budget.eps / 4, 10)
 
     @classmethod
-    def of(cls, genes: Array) -> "Strategy":
+    def of(cls, genes: Array) -> Strategy:
         return cls(float(genes[0]), float(genes[1]), round(float(genes[2])), noise_size=float(genes[3:].sum()))
 
     @property
     def genes(self) -> tuple[float, ...]:
         return self.eps, self.step_size, self.steps, self.noise_size
 
-    def times(self, share: float) -> "Strategy":
+    def times(self, share: float) -> Strategy:
         """Return it with all its sizes scaled."""
         return Strategy(share * self.eps, share * self.step_size, self.steps, noise_size=share * self.noise_size)
 
-    def told(self, eps: float | None = None, step_size: float | None = None, steps: int | None = None) -> "Strategy":
+    def told(self, eps: float | None = None, step_size: float | None = None, steps: int | None = None) -> Strategy:
         """Return a copy with some settings changed. Steps that fall short get longer, unless their size is given."""
         if any(value is not None and value <= 0 for value in (eps, step_size, steps)):
             raise InputError("`attack_eps`, `step_size` and `steps` must be above 0.")
@@ -84,6 +84,6 @@ class Search:
     best_fitness: float
     noise: float  # fitnesses that are closer than this tie
 
-    def found_for(self, budget: Threat) -> "Search":
+    def found_for(self, budget: Threat) -> Search:
         own = self.best
         return replace(self, best=FoundStrategy(own.eps, own.step_size, own.steps, budget, noise_size=own.noise_size))

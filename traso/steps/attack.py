@@ -49,7 +49,7 @@ class AdversarialExamples(dict[str, Tensor]):
         """Save the arrays alone, so that torch.load takes them with `weights_only`."""
         return OrderedDict, (), None, None, iter(self.items())
 
-    def __deepcopy__(self, copies: dict[int, Any]) -> "AdversarialExamples":
+    def __deepcopy__(self, copies: dict[int, Any]) -> AdversarialExamples:
         vars(copy := dict.__new__(AdversarialExamples)).update(vars(self))
         copy.update({name: values.clone() for name, values in self.items()})
         return copy

@@ -85,7 +85,7 @@ class Threat(ABC):
     def bounded(self) -> bool:
         return math.isfinite(self.eps)
 
-    def covers(self, other: "Threat") -> bool:
+    def covers(self, other: Threat) -> bool:
         """Whether an attack under this threat is one under the other."""
         same_kind = type(self) is type(other) and replace(self, eps=other.eps, quantize=other.quantize) == other
         return same_kind and abs(self.eps - other.eps) <= SLACK

@@ -32,7 +32,7 @@ class Start:
         options: RuntimeOptions | None,
         *,
         may_fit_head: bool,
-    ) -> "Start":
+    ) -> Start:
         """Score the model. If it only guesses, as with a new last layer, that layer is first fitted in a copy."""
         runtime = Runtime(model, validation, options)
         scores = validate(runtime, validation, budget)

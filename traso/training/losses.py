@@ -32,7 +32,7 @@ class Batch:
     done: Tensor  # the fraction of the run; a tensor, so that a replay sees it change. Users get a float
     label_smoothing: float = 0.0
     survival: Tensor | None = None
-    augmented: "Batch | None" = None  # its views by AutoAugment, one after another, for a loss that asks for them
+    augmented: Batch | None = None  # its views by AutoAugment, one after another, for a loss that asks for them
 
     def cross_entropy(self, logits: Tensor) -> Tensor:
         return F.cross_entropy(logits, self.labels, reduction="none", label_smoothing=self.label_smoothing)
