@@ -79,7 +79,7 @@ def least_bundle(
     # A file that it names by its whole path is there for the trial, and not for the server.
     code = b"\n".join(least.files[path] for path in modules).decode(errors="replace")
     texts = re.findall(r"""['"]([^'"\n]+)['"]""", code)
-    return None if any(os.path.isabs(text) and os.path.isfile(text) for text in texts) else least  # noqa: PTH113, PTH117
+    return None if any(path.is_absolute() and path.is_file() for path in map(Path, texts)) else least
 
 
 def _whole(source: SourceFile, neighbours: Mapping[str, str]) -> Bundle:

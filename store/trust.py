@@ -81,7 +81,7 @@ def _is_module(path: str) -> bool:
 
 
 def _digest_at(path: Path) -> str | None:
-    return SourceFile.read(path).digest if os.path.isfile(path) else None  # noqa: PTH113
+    return SourceFile.read(path).digest if path.is_file() else None
 
 
 def _kept(folder: Path, digest: str) -> bytes | None:

@@ -114,9 +114,9 @@ def _mentioned(source: SourceFile, roots: tuple[Path, Path]) -> Iterator[Path]:
     texts = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
     names = [text for text in texts if re.fullmatch(r"[\w.-][\w ./-]{0,199}", text) and ".." not in text]
     folders = [roots[0], source.path.parent]
-    folders += [folder / name for folder in folders for name in names if os.path.isdir(folder / name)]  # noqa: PTH112
+    folders += [folder / name for folder in folders for name in names if (folder / name).is_dir()]
     places += [folder / name for folder in folders for name in names]
-    return filter(os.path.isfile, places)
+    return filter(Path.is_file, places)
 
 
 @dataclass

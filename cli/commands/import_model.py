@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -118,7 +117,7 @@ def _class_names(given: str | None) -> tuple[str, ...]:
 
     if given is None:
         return ()
-    if "," not in given or os.path.exists(given):  # noqa: PTH110
+    if "," not in given or Path(given).exists():
         return read_class_names(Path(given))
     with blame_input("Cannot read --classes", "Give names with commas between them, or a JSON list."):
         return tuple(str(name).strip() for name in (json.loads(given) if given[0] == "[" else given.split(",")))

@@ -46,7 +46,7 @@ class Artifact:
     @classmethod
     def open(cls, path: Path) -> Artifact:
         """Read the root attributes. The arrays are checked on first use."""
-        if not os.path.isfile(path):  # noqa: PTH113
+        if not path.is_file():
             raise InputError(f"The artifact {path} does not exist. See `traso list`.")
         with _open(path) as raw, blame_input(f"{path} is not a whole traso artifact"):
             attributes = _attributes(raw)

@@ -98,8 +98,8 @@ class Store:
     def find(self, reference: str) -> Artifact | None:
         """Open the artifact that a path, a name or the start of a digest means. None if it can be none of these."""
         path = home_path(reference)
-        if path.suffix in (".h5", ".hdf5") or (os.path.isfile(path) and h5py.is_hdf5(path)):  # noqa: PTH113
-            in_store = path.name == reference and not os.path.exists(path) and os.path.exists(self._folder / path)  # noqa: PTH110
+        if path.suffix in (".h5", ".hdf5") or (path.is_file() and h5py.is_hdf5(path)):
+            in_store = path.name == reference and not path.exists() and (self._folder / path).exists()
             return Artifact.open(self._folder / path if in_store else path)
         named = re.fullmatch(f"(?:({'|'.join(KINDS)})-)?([0-9a-f]{{6,64}})", reference)
         if named is None or path.exists():

@@ -95,7 +95,7 @@ def _locator() -> Callable[[Path, str], str | None]:
     @cache
     def contents(folder: str) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
-        if not (os.path.isdir(folder) and os.access(folder, os.R_OK)):  # noqa: PTH112
+        if not (Path(folder).is_dir() and os.access(folder, os.R_OK)):
             return found
         for name in os.listdir(folder):  # noqa: PTH208
             for key in {name, name.rpartition(".")[0] if is_image_name(name) else name}:
@@ -112,6 +112,6 @@ def _locator() -> Callable[[Path, str], str | None]:
             if len(matches) > 1 and part not in matches:
                 raise InputError(f"{name} could be {matches[0]} or {matches[1]}. Give its whole name.")
             found /= matches[0] if len(matches) == 1 else part
-        return found.as_posix() if os.path.isfile(root / found) else None  # noqa: PTH113
+        return found.as_posix() if (root / found).is_file() else None
 
     return locate
