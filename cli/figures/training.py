@@ -42,8 +42,8 @@ def draw_trade_off(history: Mapping[str, Array], chosen: int, floor: float | Non
     front = order[robust[order] > np.maximum.accumulate(np.append(-1, robust[order]))[:-1]]
     panel.plot(clean[front], robust[front], color=COLOURS[0], label="best trade-offs")
     points = panel.scatter(clean, robust, c=epochs, s=22, cmap="viridis", zorder=3)
-    is_chosen, ring = epochs == chosen, {"s": 130, "facecolors": "none", "edgecolors": COLOURS[1], "linewidths": 1.8}
-    panel.scatter(clean[is_chosen], robust[is_chosen], label="passed on", **ring)
+    kept = epochs == chosen
+    panel.scatter(clean[kept], robust[kept], s=130, facecolors="none", edgecolors=COLOURS[1], lw=1.8, label="passed on")
     if floor:
         panel.axvline(floor, color=GREY, linestyle="--", linewidth=1, label="clean accuracy asked for")
     panel.set(title="Robustness against accuracy", xlabel="clean accuracy", ylabel="PGD-10 accuracy")

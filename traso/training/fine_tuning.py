@@ -62,7 +62,7 @@ class Start:
             return None
         return (
             f"Fine-tuning left the model hardly more robust, or less: {min(after, scores['val/robust_accuracy']):.1%} "
-            f"under attack, from {before:.1%}. Try more `epochs` or images, another `lr`, or a smaller `eps`."
+            f"under attack, from {before:.1%}. Try more `epochs`, `time` or images, another `lr`, or less `eps`."
         )
 
 

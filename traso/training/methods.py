@@ -31,9 +31,9 @@ def _authors(loss: str, epochs: int, schedule: str, **own: Any) -> TrainingMetho
     return TrainingMethod(loss, own=own, published=own | {"epochs": epochs, "schedule": schedule})
 
 
-# docs/benchmarks.md has the measurements behind these.
-_MEASURED = {"optimizer": "muon", "weight_averaging": True, "label_smoothing": 0.1, "warm_up": 0.3}
-_MEASURED |= {"augmentation_strength": None, "lr": 0.2, "schedule": "one-cycle"}
+_DEFAULT = {"optimizer": "muon", "weight_averaging": True, "label_smoothing": 0.1, "warm_up": 0.3}
+# Its rate and schedule are those for `optimizer` sgd.
+_DEFAULT |= {"augmentation_strength": None, "lr": 0.2, "schedule": "one-cycle"}
 _FINE_TUNING: dict[str, Any] = {"optimizer": "muon", "batch_size": 64, "clean_phase": 0.1, "warm_up": 0.6}
 # A trained model soon learns its new images by heart, so even a short run needs some.
 _FINE_TUNING["augmentation_strength"] = 0.5
@@ -43,7 +43,7 @@ _AS_PUBLISHED = {"rules": PAPER, "balance": False, "augmentation": "shift"}
 _AS_PUBLISHED |= {"any_checkpoint": True, "undo_collapse": False}
 _N_FGSM = {"lr": 0.2, "schedule": "triangle"}
 METHODS = {
-    "traso": TrainingMethod("ce", "adaptive", _MEASURED, {"epochs": 200, "schedule": "lr1", **_PAPER_SEARCH}),
+    "traso": TrainingMethod("ce", "adaptive", _DEFAULT, {"epochs": 200, "schedule": "lr1", **_PAPER_SEARCH}),
     "standard": _authors("clean", 200, "lr2"),
     "pgd-at": _authors("ce", 200, "lr2"),
     "pgd-at-linear": TrainingMethod("ce", "linear", published={"epochs": 200, "schedule": "lr2"}),
