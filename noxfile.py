@@ -8,19 +8,21 @@ nox.options.reuse_existing_virtualenvs = True
 nox.options.error_on_missing_interpreters = True
 # Given in a list, it is part of the name of an environment, so one of another version is never reused.
 PYTHON = Path(__file__).with_name(".python-version").read_text(encoding="utf-8").strip()
+PYTEST = ("pytest", "--numprocesses", "auto", "--maxprocesses", "4")
 CHECKS = {
     "lint": [("ruff", "check", "."), ("ruff", "format", "--check", ".")],
     "types": [("mypy", "-p", "traso")],
-    "tests": [("pytest", "--numprocesses", "auto", "--maxprocesses", "4")],
+    "tests": [(*PYTEST, "-m", "not slow")],
+    "slow": [(*PYTEST, "-m", "slow")],
 }
 
 
 @nox.session(python=[PYTHON])
 def check(session: nox.Session) -> None:
-    """All three checks, or those named: `nox -- lint types`."""
+    """All checks but the slow tests, or those named: `nox -- lint types slow`."""
     # A reused environment would stay on the releases that it was made with.
     session.install("--upgrade", "--upgrade-strategy", "eager", "-e", ".[test]")
-    for name in session.posargs or CHECKS:
+    for name in session.posargs or ("lint", "types", "tests"):
         for command in CHECKS[name]:
             # The tests' models are tiny, so processes gain more than threads.
             session.run(*command, env={"OMP_NUM_THREADS": "1"})

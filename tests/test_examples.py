@@ -3,11 +3,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
+@pytest.mark.slow
 def test_the_papers_table_has_a_row_for_a_run(tmp_path):
-    small = ["--data", "digits", "--arch", "small-cnn", "--epochs", "3", "--limit", "2"]
+    small = ["--data", "digits", "--arch", "small-cnn", "--epochs", "8", "--limit", "2"]
     command = [sys.executable, EXAMPLES / "paper_tables.py", *small, "--only", "PGD-AT-linear 16/255"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -18,6 +21,7 @@ def test_the_papers_table_has_a_row_for_a_run(tmp_path):
     assert float(clean) >= max(map(float, attacked)) > 0
 
 
+@pytest.mark.slow
 def test_the_python_example_hardens_and_guards(tmp_path):
     done = subprocess.run([sys.executable, EXAMPLES / "own_model.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

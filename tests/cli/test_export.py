@@ -74,6 +74,7 @@ def test_what_cannot_be_exported(cli, chain, arguments, words):
     assert cli("export", *arguments, after=chain["evaluate"]).refused(words)
 
 
+@pytest.mark.slow
 def test_mlflow_serves_the_verdicts_of_detect_without_the_user_s_files(cli, chain, digits_test, tmp_path, monkeypatch):
     Path("mine").mkdir()
     Path("mine/parts.py").write_text("from traso.models.builtin import small_cnn")

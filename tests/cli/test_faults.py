@@ -48,6 +48,7 @@ def arrays(tmp_path):
         ("traso.store.tracking.tracker.Tracker.end", 0, ["FINISHED"]),
     ],
 )
+@pytest.mark.slow
 def test_after_a_kill_the_next_command_tidies_up_and_tells_mlflow(cli, arrays, tmp_path, function, calls, statuses):
     code = (
         "import itertools, os, pkgutil, sys; from traso.cli.app import main\n"
@@ -84,6 +85,7 @@ def test_ctrl_c_says_so_and_marks_the_run(cli, monkeypatch):
 
 
 @pytest.mark.parametrize("closed", ["stdout", "both"])
+@pytest.mark.slow
 def test_a_closed_pipe_loses_no_work(cli, closed):
     reader, writer = os.pipe()
     os.close(reader)
@@ -159,6 +161,7 @@ def test_a_read_only_store_can_be_read_and_says_what_to_do(cli, chain, monkeypat
     assert cli("inspect", cli("list").record["entries"][0]["name"]).status == 0
 
 
+@pytest.mark.slow
 def test_four_commands_that_start_together_on_an_empty_store(cli, arrays):
     command = [*TRASO, "import-data", arrays, "--store", cli.store, "--experiment", "four"]
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(4)]
@@ -205,6 +208,7 @@ def loss(batch):
 """
 
 
+@pytest.mark.slow
 def test_a_real_server_gets_the_runs_and_one_that_died_midway_is_filled_in_later(cli, tmp_path, monkeypatch):
     port = free_port()
     command = [sys.executable, "-m", "mlflow", "server", "--port", port, "--workers", 1]

@@ -180,6 +180,7 @@ def test_prune_waits_for_running_steps_and_for_what_it_cannot_read(cli, store):
     assert len(store.paths()) == 9
 
 
+@pytest.mark.slow
 def test_the_ui_serves_the_store_on_loopback(cli, chain):
     shutil.copytree(chain["cli"].store, cli.store)
     port, run_id = free_port(), chain["evaluate"].record["run_id"]

@@ -46,6 +46,7 @@ def test_help_imports_nothing_heavy(arguments):
     assert not imported & {"torch", "mlflow", "numpy", "h5py"}
 
 
+@pytest.mark.slow
 def test_a_shell_pipe_on_an_empty_store(tmp_path):
     train = "train --data digits --method standard --epochs 1 --eps 0.5"
     steps = (train, "attack - --method fgsm", "evaluate - --attack none")
@@ -84,6 +85,7 @@ def test_a_refused_step_is_a_failed_run_in_any_folder(cli, tmp_path, folder):
         ("evaluate", "--attack", signal.SIGTERM),
     ],
 )
+@pytest.mark.slow
 def test_a_killed_step_resumes_and_is_marked(cli, chain, tmp_path, command, option, how):
     (tmp_path / "slow.py").write_text(SLOW_ATTACK)
     arguments = [command, "--model", chain["train"].output, option, "slow.py:slow", "--eps", "0.1,0.2"]

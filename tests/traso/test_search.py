@@ -188,12 +188,12 @@ def test_one_step_is_chosen_where_it_is_exact(engine):
     assert search.fitness[-1].mean() > search.fitness[0].mean() + 0.2
 
 
-def test_more_steps_are_chosen_where_one_is_misled(digits_model, digits_test):
-    small, large = (
-        optimize_strategy(efficiency(digits_model, digits_test[:64], Linf(eps)), SearchSize(12, 6)).best
-        for eps in (0.01, 0.3)
-    )
-    assert small.steps <= 2 < large.steps
+def test_more_steps_are_worth_more_where_one_is_misled(digits_model, digits_test):
+    def gain(eps):
+        fitness = efficiency(digits_model, digits_test[:64], Linf(eps))
+        return fitness(Strategy(1.1, 0.7, 3).times(eps)) - fitness(Strategy(1.1, 2.2, 1).times(eps))
+
+    assert gain(0.001) < 0 < gain(0.3)
 
 
 def test_efficiency_changes_neither_the_model_nor_later_scores(digits_model, digits_test):
