@@ -118,7 +118,7 @@ def main(
             fitting.examples = paper_examples()
         limit = {"max_passes": max_passes} if method == "fused" else {}
         fitted = calibration.fit(DetectionMethod.named(method), fitting, settings | limit)
-        found = calibration.calibrate(runtime, fitted, calibration.distinct(held))
+        found = calibration.calibrate(runtime, fitted, held)
         detector, clean = found.detector(0.05), fitted.scores(runtime, report.images[:clean_images])
         wanted = list(tables)[: 1 if settings else None]
         scores = {t: {column: fitted.scores(runtime, x) for column, x in tables[t].items()} for t in wanted}

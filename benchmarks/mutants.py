@@ -150,7 +150,12 @@ MUTANTS = {
         "tests/cli/test_detectors.py",
         ('in_part(keys, "report") &', '~in_part(keys, "fit") &'),
     ),
-    "detect/calibration/step.py": ("tests/cli/test_detectors.py", ('part("calibration")', 'part("report")')),
+    "detect/calibration/parts.py": (
+        "tests/detect/test_near_copies.py",
+        ('("fit", "calibration")', '("fit", "report")'),
+        ("in_part(keys, part) & taken", "in_part(images.keys, part) & taken"),
+        ("& ~shared &", "&"),
+    ),
 }
 
 

@@ -52,7 +52,7 @@ class Detector:
     fitted: Fitted
     thresholds: Thresholds
     shape: tuple[int, ...]  # of the images that it was calibrated on
-    seen_keys: Tensor  # of calibration images from outside the test split
+    seen_keys: Tensor  # of calibration images from outside the test split, and near-copies of any that it has seen
     examination: Examination | None = None  # of its model. One from before 0.4.0 has none
 
     def reading_of(self, model: nn.Module) -> Reading:

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,6 +38,7 @@ class Calibration:
     shape: tuple[int, ...]
     seen_keys: Tensor
     examination: Examination | None = None
+    kept_out: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))  # see `Parts`
 
     def detector(self, fpr: float = 0.05, criterion: str = "fpr") -> Detector:
         two_sided, clean = is_two_sided(self.fitted.scorer), self.fitted.fit_scores.get("clean")
@@ -60,12 +60,8 @@ class Calibration:
         return self.with_thresholds(thresholds)
 
     def with_thresholds(self, thresholds: Thresholds) -> Detector:
-        return Detector(self.fitted, thresholds, self.shape, self.seen_keys, self.examination)
-
-
-def distinct(images: Images) -> Images:
-    """Drop the copies of each image, which are one draw from its source and not several."""
-    return images[torch.from_numpy(np.sort(np.unique(images.keys.numpy(), return_index=True)[1]))]
+        seen = torch.cat([self.seen_keys, self.kept_out]).unique()
+        return Detector(self.fitted, thresholds, self.shape, seen, self.examination)
 
 
 def checked_tail_count(images: int, fpr: float, two_sided: bool, all_given: bool = False) -> int:
@@ -76,8 +72,8 @@ def checked_tail_count(images: int, fpr: float, two_sided: bool, all_given: bool
         in_all = f"They are a part of the test images, so give about {split_size_for(needed, 'calibration')} of those"
         fix = "Give more" if all_given else in_all
         raise InputError(
-            f"A false-positive rate of {fpr:g} needs {needed} calibration images, and there are {images}. "
-            f"{fix}, or raise `fpr`."
+            f"A false-positive rate of {fpr:g} needs {needed} calibration images, and there are {images}, "
+            f"with near-copies counted once. {fix}, or raise `fpr`."
         )
     return count
 
@@ -109,7 +105,7 @@ def _fit_scores(fitted: Fitted, fitting: Fitting, criterion: str) -> dict[str, T
 def calibrate(
     runtime: Runtime, fitted: Fitted, images: Images, *, from_outside: bool = False, progress: Progress = no_progress
 ) -> Calibration:
-    """Score `distinct` clean images that nothing was fitted on."""
+    """Score clean images that nothing was fitted on, and of which no two are near-copies."""
     found, done = Collected(len(images)), 0
     for block in images.blocks(runtime.block_size):
         found.add({"scores": fitted.scores(runtime, block.read(runtime.device))})

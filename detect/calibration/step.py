@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -9,9 +10,8 @@ from torch import nn
 
 from traso.data.dataset import Dataset
 from traso.data.images import Images
-from traso.data.splits import detector_part
-from traso.detect.calibration import calibrator
-from traso.detect.calibration.calibrator import Calibration, checked_tail_count, distinct
+from traso.detect.calibration import calibrator, parts
+from traso.detect.calibration.calibrator import Calibration, checked_tail_count
 from traso.detect.calibration.fitting import Fitting
 from traso.detect.detector import Detector
 from traso.detect.detectors.methods import OF_ONE_TRANSFORM, DetectionMethod
@@ -48,31 +48,35 @@ def calibrate(
         log.warning("With no `data` to choose a transformation on, the paper's is used: %s.", _PAPER_TRANSFORM)
         settings = {**settings, "transform": _PAPER_TRANSFORM}
     two_sided, outside = is_two_sided(method.new(settings)), production is not None
-    images = None if data is None else held_out_images(model, data).sample(context.limit, context.seed)
-
-    def part(name: str) -> Images:
-        if images is None:
-            raise InputError("This detector must first learn from other images. Give some as `data`.")
-        return detector_part(images, name)
-
-    shape = images.shape if images else None
-    held = _production_images(model, production, shape) if production else distinct(part("calibration"))
+    images = None if data is None else held_out_images(model, data)
+    if production is None:
+        cut = parts.of_test_split(_given(images), context)
+    elif images is None:
+        cut = parts.of_production_alone(_production_images(model, production, None), context)
+    else:
+        cut = parts.of_production(_production_images(model, production, images.shape), images, context)
+    held, images = cut.calibration, images.sample(context.limit, context.seed) if images else None
     if criterion == "fpr":
         checked_tail_count(len(held), fpr, two_sided, outside)
     if earlier := recall(settings, held):
         return earlier
     runtime = paired_runtime(model, data, images, context) if data and images else context.runtime(model, held)
-    fitting = Fitting(runtime, lambda: _without(part("fit"), held.keys), sets, budget, context.seed, context.progress)
+    fitting = Fitting(runtime, lambda: _given(cut.fit), sets, budget, context.seed, context.progress)
     fitted = calibrator.fit(method, fitting, settings, criterion)
-    return calibrator.calibrate(runtime, fitted, held, from_outside=outside, progress=context.progress)
+    found = calibrator.calibrate(runtime, fitted, held, from_outside=outside, progress=context.progress)
+    return replace(found, kept_out=cut.kept_out)
 
 
 def recalibrate(model: nn.Module, detector: Detector, production: Dataset, fpr: float, context: Context) -> Calibration:
     """Score new calibration images with a method that is fitted already."""
-    held = _without(_production_images(model, production, detector.shape), detector.fitted.keys)
+    images = _production_images(model, production, detector.shape)
+    cut = parts.of_production_alone(images, context, detector.fitted.keys)
+    held = cut.calibration
     checked_tail_count(len(held), fpr, is_two_sided(detector.fitted.scorer), all_given=True)
     runtime = context.runtime(model, held, detector.reading_of(model))
-    return calibrator.calibrate(runtime, detector.fitted, held, from_outside=True, progress=context.progress)
+    found = calibrator.calibrate(runtime, detector.fitted, held, from_outside=True, progress=context.progress)
+    # The near-copies of what it learnt from are among those that it kept out before.
+    return replace(found, kept_out=torch.cat([cut.kept_out, detector.seen_keys]).unique())
 
 
 def _production_images(model: nn.Module, files: Dataset, shape: Sequence[int] | None) -> Images:
@@ -80,8 +84,10 @@ def _production_images(model: nn.Module, files: Dataset, shape: Sequence[int] | 
     card = cast(Classifier, model).card
     images = framed_images(card.told(input_size=tuple(shape)) if shape else card, files)
     # A model is surer of the images that it was trained on, which would void the guarantee.
-    return distinct(held_out_images(model, images))
+    return held_out_images(model, images)
 
 
-def _without(images: Images, keys: torch.Tensor) -> Images:
-    return images[~torch.isin(images.keys, keys)]
+def _given(images: Images | None) -> Images:
+    if images is None:
+        raise InputError("This detector must first learn from other images. Give some as `data`.")
+    return images

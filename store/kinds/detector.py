@@ -39,6 +39,7 @@ class _Settings(Schema):
 def _layout(settings: Mapping[str, Any], arrays: Arrays) -> Layouts:
     yield from {"calibration/distance": "float64 n", "calibration/source_index": "int n"}.items()
     yield from {"calibration/keys": "?int n", "fit/keys": "?int _", "fit/sets": "?text _"}.items()
+    yield "calibration/kept_out", "?int _"
     yield from ((f"fit/distance/{n}", "float64 _") for n in range(len(arrays.get("fit/sets", ()))))
     most = len(arrays["calibration/distance"]) + bool(settings.get("cuts"))
     require(max(settings["lower_count"], settings["upper_count"]) <= most, "lower_count or upper_count")
@@ -50,6 +51,8 @@ def write_detector(writer: Writer, calibration: Calibration, thresholds: Thresho
     writer.put_all("calibration/", {"distance": calibration.scores, "source_index": calibration.source_index})
     if len(calibration.seen_keys):
         writer.put("calibration/keys", calibration.seen_keys)
+    if len(calibration.kept_out):
+        writer.put("calibration/kept_out", calibration.kept_out)
     if fitted.fit_scores:
         writer.put_texts("fit/sets", list(fitted.fit_scores))
         writer.put_all("fit/distance/", {str(n): scores for n, scores in enumerate(fitted.fit_scores.values())})
@@ -82,7 +85,8 @@ def read_calibration(artifact: Artifact, recall: trust.Recall = trust.recall) ->
         scorer, attacks = restore(method.new(), plain, artifact.group("state/")), settings.get("fitted_on", ())
         fitted = Fitted(method, scorer, artifact.keys("fit/keys"), attacks, read_fit_scores(artifact))
         shape, seen = tuple(settings["shape"]), artifact.keys("calibration/keys")
-        return Calibration(fitted, held["source_index"], held["distance"], shape, seen, examination_in(artifact))
+        found = Calibration(fitted, held["source_index"], held["distance"], shape, seen, examination_in(artifact))
+        return replace(found, kept_out=artifact.keys("calibration/kept_out"))
 
 
 def read_fit_scores(artifact: Artifact) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
+import traso
 from tests.detecting import calibrated
 from traso import InputError
 from traso.data.images import Images
@@ -81,7 +82,7 @@ def test_too_few_images_are_refused_with_the_number_needed(digits_model, digits_
     many_copies = few[torch.arange(200).repeat(5)]
     for images in (few, many_copies):
         with pytest.raises(InputError, match="needs 93 calibration images"):
-            calibrated(Runtime(digits_model, images), images, transform="flip").detector()
+            traso.calibrate(digits_model, images.read(), images.labels, transform="flip")
 
 
 def test_verdicts_are_the_same_in_any_batch_and_follow_the_formula(digits_model, digits_test):

@@ -3,6 +3,7 @@
 import logging
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +24,17 @@ def in_part(keys: Tensor, part: str) -> Tensor:
 
 def detector_part(images: Images, part: str) -> Images:
     return images[in_part(images.keys, part)]
+
+
+def leaders(keys: Tensor, groups: Tensor) -> Tensor:
+    """For each image, the row of the one that stands for its group. The choice says nothing about that one's part."""
+    order = (keys % _HALF_KEY).argsort(stable=True)
+    _, first, places = np.unique(groups[order].numpy(), return_index=True, return_inverse=True)
+    return order[first[places]][order.argsort()]
+
+
+def one_of_each(images: Images, groups: Tensor) -> Images:
+    return images[leaders(images.keys, groups).unique()]
 
 
 def split_size_for(count: int, part: str) -> int:
