@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,9 @@ from traso.data.framing import Framing
 from traso.data.images import Images
 from traso.data.loaders import Source, as_images
 from traso.data.pixels import Array, PixelRange, Pixels, as_array
-from traso.detect.detection import detect, side_names
+from traso.detect.detection import UNREAD, detect, side_names
 from traso.detect.detector import Detector
+from traso.detect.drift import FEWEST, Drift, drift_of
 from traso.errors import InputError, check_choice
 from traso.models.classifier import Classifier
 from traso.models.copying import copy_model
@@ -52,7 +54,14 @@ class Guard(nn.Module):
         detector: The `detector` of another guard.
         on_error: "stop" raises at a file that cannot be read, and "skip" flags it.
         pixel_range: Black and white, for files of more than 8 bits.
+
+    Attributes:
+        window: How many of the latest images `drift` looks at.
     """
+
+    window = 1000
+    # It is replaced and never changed, so a thread can read it while another is in a pass.
+    _recent: Array = np.zeros(0)
 
     @torch_defaults()
     def __init__(
@@ -85,13 +94,38 @@ class Guard(nn.Module):
             source = _of_pixels(images) if isinstance(images, Tensor | np.ndarray) else as_images(images)
         with _ONE_AT_A_TIME:
             found = detect(self._runtime(), self.detector, source)
-        rows, names = range(len(found.side)), side_names(self.detector.fitted.method.name)
-        found = found.with_unread(torch.tensor([row in errors for row in rows])) if errors else found
+            rows = range(len(found.side))
+            found = found.with_unread(torch.tensor([row in errors for row in rows])) if errors else found
+            self._recent = self._latest(np.append(self._recent, found.distance[found.side != UNREAD].numpy()))
+        names = side_names(self.detector.fitted.method.name)
         verdicts, reasons = [names[side] for side in found.side.tolist()], [errors.get(row, "") for row in rows]
         return Answers(found.prediction, found.flagged, found.p_value, found.distance, verdicts, reasons)
 
+    @torch_defaults()
+    def drift(self, answers: Answers | None = None) -> Drift:
+        """Compare the latest `window` images with the calibration images.
+
+        Args:
+            answers: Those of one call, to compare in their place.
+        """
+        if answers is None:
+            return drift_of(self.detector, torch.from_numpy(self._latest(self._recent)))
+        if not isinstance(answers, Answers):
+            raise InputError("Expected the answers of a call, as in guard.drift(guard(images)), or nothing.")
+        return drift_of(self.detector, answers.distance[torch.tensor([not error for error in answers.error])])
+
+    def reset_drift(self) -> None:
+        """Forget the images so far."""
+        with _ONE_AT_A_TIME:
+            self._recent = Guard._recent
+
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_runtimes": {}}
+        return super().__getstate__() | {"_runtimes": {}, "_recent": Guard._recent}
+
+    def _latest(self, scores: Array) -> Array:
+        if not isinstance(self.window, Integral) or self.window < FEWEST:
+            raise InputError(f"A guard's window must be a count of {FEWEST} images or more; got {self.window!r}.")
+        return scores[-self.window :].copy()
 
     def _of_files(self, files: Sequence[Any], errors: dict[int, str]) -> Images:
         if not files or not all(isinstance(file, File) for file in files):

@@ -20,8 +20,15 @@ if TYPE_CHECKING:
     from traso.data.images import Images
     from traso.data.pixels import PixelRange
     from traso.detect.detection import Verdicts
+    from traso.detect.detector import Detector
+    from traso.detect.drift import Drift
 
 log = logging.getLogger(__name__)
+_DRIFT_MEANS = {
+    "bulk": "The bulk has moved, as after a change of camera, codec or content, so the guarantee on false alarms may "
+    "not hold. If these images are clean, calibrate on their like with --calibration-images.",
+    "tail": "Only a tail has grown, by about {share:.1%} of the images, as if some were attacked or foreign.",
+}
 _COLUMNS = ["set", "index", "file", "prediction", "class", "distance", "flagged", "verdict", "p_value"]
 
 
@@ -31,6 +38,7 @@ class _Subject:
     names: Sequence[str] = ()  # of the source's files
     broken: dict[int, str] = field(default_factory=dict)  # rows of the source, as they turn out to be unreadable
     skipped: Mapping[str, str] = field(default_factory=dict)  # files that its dataset was imported without
+    is_attacked: bool = False
 
     def files(self) -> list[str]:
         rows = self.images.index.tolist()
@@ -57,7 +65,7 @@ def command(
     ] = None,
     max_flagged_rate: Annotated[float | None, number_option("A fraction, for each set.", options.GATES)] = None,
 ) -> Outcome:
-    """Give each image a verdict: benign, too fragile or too robust.
+    """Give each image a verdict: benign, too fragile or too robust. Says if the images have drifted.
 
     Example: traso detect --detector detector.h5 --images uploads/ --csv verdicts.csv
     """
@@ -88,8 +96,9 @@ def command(
     errors = [error for subject in subjects.values() for error in subject.errors()]
     if unread := [error for error in errors if error]:
         log.warning("%d image(s) have an error for a verdict, and count as flagged. %s", len(unread), unread[0])
+    drifts = {label: _drift(detector, label, subject, verdicts[label]) for label, subject in subjects.items()}
     with step.output("detections") as writer:
-        write_detections(writer, verdicts, names, errors)
+        write_detections(writer, verdicts, drifts, names, errors)
     sides = detection.side_names(detector.fitted.method.name)
     if csv_file:
         rows = _csv_rows(verdicts, names, model.card.classes, sides)
@@ -102,10 +111,24 @@ def command(
             check_unedited(csv_file, step.store.root, "file of verdicts")
     shown = [1, -1, detection.UNREAD] if unread else [1, -1]
     flagged = {label: Rate.of(found.flagged) for label, found in verdicts.items()}
-    counts = [[label, flagged[label], *(int((own.side == s).sum()) for s in shown)] for label, own in verdicts.items()]
+    counts = [
+        [label, flagged[label], *(int((own.side == side).sum()) for side in shown), drifts[label]]
+        for label, own in verdicts.items()
+    ]
     unmet = list(gates.unmet_by_verdicts(flagged))
-    header = ["images", "flagged", *(sides[side] for side in shown)]
+    header = ["images", "flagged", *(sides[side] for side in shown), "drift"]
     return Outcome(writer.results, [Table(f"Verdicts of {detector.fitted}", header, counts)], unmet)
+
+
+def _drift(detector: Detector, label: str, subject: _Subject, found: Verdicts) -> Drift:
+    """Measure a set's drift, and warn of it unless the set is known to be attacked."""
+    from traso.detect.drift import batch_drift
+
+    drift = batch_drift(detector, subject.images, found)
+    if drift and not subject.is_attacked:
+        meaning = _DRIFT_MEANS[drift.kind].format(share=drift.share)
+        log.warning("Drift: the scores of the set '%s' are not those of the calibration images. %s", label, meaning)
+    return drift
 
 
 def _subjects(
@@ -149,7 +172,8 @@ def _subjects(
         for label, stored, artifact in zip(labels, sets, inputs.resolver.given("adversarial"), strict=True):
             # An example goes by the name of its source file, if that data is still in the store.
             source = step.store.ancestor(artifact, "dataset")
-            subjects[label] = _Subject(sample(stored.images), names_in(read_dataset(source) if source else None))
+            names = names_in(read_dataset(source) if source else None)
+            subjects[label] = _Subject(sample(stored.images), names, is_attacked=True)
     if named("dataset") or not subjects:
         subjects["clean"] = of_dataset(inputs.dataset)
     return subjects

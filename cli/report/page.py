@@ -27,6 +27,7 @@ from traso.cli.report.summary import summarise
 from traso.cli.report.tables import Comparison
 from traso.rates import Rate
 from traso.store.hdf5.artifact import Artifact, name_of
+from traso.store.kinds.detections import read_drift
 from traso.store.kinds.model import is_trained
 
 _START = "<!doctype html>\n<!-- A report from traso -->"
@@ -155,7 +156,8 @@ def _verdicts(found: Collection) -> Iterator[list[object]]:
         model, sides = detections.inputs.get("model", [""])[0], detections.tensor("side")
         for number, name in enumerate(detections.settings["sets"]):
             own = sides[detections.tensor("set") == number]
-            yield [found.member(model), found.detector(detections.inputs["detector"][0]), name, Rate.of(own != 0)]
+            detector, drift = found.detector(detections.inputs["detector"][0]), read_drift(detections, name)
+            yield [found.member(model), detector, name, Rate.of(own != 0), drift or "–"]
 
 
 def _lineage(found: Collection) -> Iterator[list[object]]:

@@ -128,6 +128,14 @@ def test_verdicts_have_p_values_and_a_gate(cli, chain, digits):
     assert (gated.status, "gate not met" in gated.stderr) == (3, True)
 
 
+def test_detect_says_how_images_have_drifted(cli, chain, digits):
+    detector = ["detect", "--detector", chain["calibrate"].output]
+    usual = cli(*detector)
+    assert (usual.metrics["drift"], "Drift" in usual.stderr) == (False, False)
+    blank = cli(*detector, "--images", folder_of(digits.splits["test"].images[:60] // 8, "dark"))
+    assert (blank.status, blank.metrics["drift_bulk"], "The bulk has moved" in blank.stderr) == (0, True, True)
+
+
 def test_production_images_are_all_used_and_never_reported_on(cli, model, digits):
     test = digits.splits["test"]
     folder = folder_of([*test.images[:200], *digits.splits["train"].images[:50]], "production")
