@@ -6,6 +6,7 @@ from traso.cli.output.terminal import Table, percent
 from traso.detect.detector import Detector
 from traso.detect.evaluation.guarded import Adaptive
 from traso.detect.evaluation.performance import Performance
+from traso.detect.transforms.variations import VARIATIONS
 from traso.evaluation.result import Evaluation
 from traso.rates import Rate
 
@@ -21,7 +22,9 @@ def evaluation_tables(
 ) -> list[Table]:
     tables = [_by_attack(result)] if result.columns else []
     if detector and guarded:
-        tables += [_false_alarms(guarded, classes), _detection(detector, guarded, adaptive)]
+        tables += [_false_alarms(guarded, classes), _varied_alarms(guarded, detector.thresholds.fpr_bound)]
+        tables += [_varied_examples(guarded)] if guarded.attacks else []
+        tables += [_detection(detector, guarded, adaptive)]
     return [*tables, _by_budget(result, classes)]
 
 
@@ -60,6 +63,21 @@ def _detection(detector: Detector, guarded: Performance, adaptive: Adaptive | No
     )
     title = f"Detector ({detector.fitted}), on {guarded.fpr.total} report images"
     return Table(title, ["images", "flagged", "AUC", "wrong and unflagged"], rows, caption)
+
+
+def _varied_alarms(guarded: Performance, bound: float) -> Table:
+    rows: list[list[object]] = [["none", None, guarded.fpr]]
+    for kind, rate in guarded.varied_fpr.items():
+        rows.append([kind, VARIATIONS[kind], f"{rate}, ABOVE THE BOUND" if rate.interval[0] > bound else rate])
+    caption = f"Each clean image gets a strength of its own from that range. The detector's bound is {bound:.2%}."
+    return Table("False positives under harmless changes", ["change", "strength", "flagged"], rows, caption)
+
+
+def _varied_examples(guarded: Performance) -> Table:
+    rows = [[label, kind, v.success, v.tpr] for label, a in guarded.attacks.items() for kind, v in a.varied.items()]
+    caption = "Flagged is out of the successful examples that still fool the model after the change."
+    header = ["attack", "change", "still wrong", "flagged"]
+    return Table("Examples that were saved or resized on their way in", header, rows, caption)
 
 
 def _false_alarms(guarded: Performance, classes: Sequence[str]) -> Table:

@@ -1,7 +1,7 @@
 """Which figures stand side by side, and which are put together as seeds."""
 
 import json
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from traso.cli.output.naming import told_apart
@@ -9,7 +9,7 @@ from traso.cli.report import tables
 from traso.cli.report.collection import Collection
 from traso.cli.report.measurements import AttackKey, Measurement, Scope, attack_of, measurements
 from traso.cli.report.tables import Cell, Comparison, Row
-from traso.detect.evaluation.performance import in_report, performance
+from traso.detect.evaluation.performance import AttackPerformance, Performance, in_report, performance
 from traso.rates import Rate
 from traso.store.hdf5 import Artifact
 from traso.store.kinds.budgets import decode_budget
@@ -31,11 +31,32 @@ class _Entry:
     doubts: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class _Guarded:
+    """A detector, and what its evaluations in one scope found."""
+
+    detector: Artifact
+    measured: Sequence[Measurement]
+    fpr_bound: float
+    performance: Performance
+    attacks: Sequence[tuple[str, AttackPerformance]]  # with their headings
+
+    def entry(self, figures: Mapping[str, Rate | float]) -> _Entry:
+        return _Entry(self.measured[0].model, dict(figures), self.detector)
+
+
 def compare(found: Collection) -> list[Comparison]:
     measured = measurements(found)
     by_scope = _grouped(measured, lambda each: each.scope)
     made = [(tables.ACCURACY, scope, _accuracies(own, measured)) for scope, own in by_scope.items()]
-    made += [(tables.DETECTION, scope, _detections(own, found)) for scope, own in by_scope.items()]
+    # False alarms do not depend on the budget.
+    by_images = _grouped(measured, lambda each: replace(each.scope, budget=None))
+    for kind, groups, entry_of in (
+        (tables.DETECTION, by_scope, _detection),
+        (tables.VARIED_ALARMS, by_images, _varied_alarms),
+        (tables.VARIED_DETECTION, by_scope, _varied_detection),
+    ):
+        made += [(kind, scope, _of_detectors(own, found, entry_of)) for scope, own in groups.items()]
     made += [(tables.SUCCESS, scope, entries) for scope, entries in _unevaluated_sets(found).items()]
     samples = {scope.images: (f"{scope.count:,} images", {"sample": scope.images[:6]}) for _, scope, _ in made}
     named, order = told_apart(samples), list(samples)
@@ -88,32 +109,62 @@ def _accuracies(measured: Sequence[Measurement], everything: Sequence[Measuremen
     return entries
 
 
-def _detections(measured: Sequence[Measurement], found: Collection) -> list[_Entry]:
-    """Collect each detector's figures. All its evaluations count as one."""
+def _guarded(measured: Sequence[Measurement], found: Collection) -> Iterator[_Guarded]:
+    """Work out each detector's performance. All its evaluations count as one."""
     headings = _headings(attack for each in measured for attack in each.attacks.values())
-    entries: dict[tuple[str, str], _Entry] = {}
     for detector in found.of_kind("detector"):
         own = [each for each in measured if each.artifact.inputs.get("detector") == [detector.digest]]
         own = [each for each in own if each.whole.scores is not None]
         if not own or not (report := in_report(own[0].whole.keys, detector.keys("calibration/keys"))).any():
             continue
         columns = [(headings[attack], column) for each in own for attack, column in each.columns]
-        together = own[0].whole.with_columns([column for _, column in columns])
+        fullest = max((each.whole for each in own), key=lambda whole: len(whole.varied))
+        together = fullest.with_columns([column for _, column in columns])
         done = performance(together, thresholds := read_thresholds(detector), report)
-        figures: dict[str, Rate | float] = {tables.FALSE_ALARMS: done.fpr, tables.PROMISED: thresholds.fpr_bound}
-        figures[tables.ACCEPTED] = done.accepted
-        figures |= _lowest((f"{columns[int(n)][0]} caught", attack.tpr) for n, attack in done.attacks.items())
-        figures |= {tables.FOOLED: done.fooled, tables.UNDETECTED: done.undetected} if columns else {}
-        if samples := [rates for each in own if (rates := each.adaptive)]:
-            figures[tables.ADAPTIVE], fooled = max(samples, key=lambda rates: (rates[0].total, rates[0].count))
-            figures |= {tables.OF_SAMPLE: fooled} if columns else {}
-        entry = _judged(_Entry(own[0].model, figures, detector), own)
-        if any(each.hid_from_adaptive for each in own):
-            entry.doubts.append(_HIDDEN)
-        # The same detector calibrated again is no further seed of the model.
-        key = entry.model, found.detector_family(detector)
-        entries[key] = max(entry, entries.get(key, entry), key=lambda e: (not e.is_weak, tables.ADAPTIVE in e.figures))
+        attacks = [(columns[int(number)][0], attack) for number, attack in done.attacks.items()]
+        yield _Guarded(detector, own, thresholds.fpr_bound, done, attacks)
+
+
+def _of_detectors(
+    measured: Sequence[Measurement], found: Collection, entry_of: Callable[[_Guarded], _Entry]
+) -> list[_Entry]:
+    def fullness(entry: _Entry) -> tuple[bool, bool]:
+        return not entry.is_weak, tables.ADAPTIVE in entry.figures
+
+    entries: dict[tuple[str, str], _Entry] = {}
+    for guarded in _guarded(measured, found):
+        if (entry := entry_of(guarded)).figures:
+            # The same detector calibrated again is no further seed of the model.
+            key = entry.model, found.detector_family(guarded.detector)
+            entries[key] = max(entry, entries.get(key, entry), key=fullness)
     return list(entries.values())
+
+
+def _detection(guarded: _Guarded) -> _Entry:
+    done, own = guarded.performance, guarded.measured
+    figures: dict[str, Rate | float] = {tables.FALSE_ALARMS: done.fpr, tables.PROMISED: guarded.fpr_bound}
+    figures[tables.ACCEPTED] = done.accepted
+    figures |= _lowest((f"{name} caught", attack.tpr) for name, attack in guarded.attacks)
+    figures |= {tables.FOOLED: done.fooled, tables.UNDETECTED: done.undetected} if guarded.attacks else {}
+    if samples := [rates for each in own if (rates := each.adaptive)]:
+        figures[tables.ADAPTIVE], fooled = max(samples, key=lambda rates: (rates[0].total, rates[0].count))
+        figures |= {tables.OF_SAMPLE: fooled} if guarded.attacks else {}
+    entry = _judged(guarded.entry(figures), own)
+    if any(each.hid_from_adaptive for each in own):
+        entry.doubts.append(_HIDDEN)
+    return entry
+
+
+def _varied_alarms(guarded: _Guarded) -> _Entry:
+    done = guarded.performance
+    usual: dict[str, Rate | float] = {tables.PROMISED: guarded.fpr_bound, tables.UNCHANGED: done.fpr}
+    return guarded.entry(usual | done.varied_fpr if done.varied_fpr else {})
+
+
+def _varied_detection(guarded: _Guarded) -> _Entry:
+    rates = [(f"{name}, {kind}", own.tpr) for name, attack in guarded.attacks for kind, own in attack.varied.items()]
+    figures = _lowest(rates) if any(rate.total for _, rate in rates) else {}
+    return _judged(guarded.entry(figures), guarded.measured)
 
 
 def _judged(entry: _Entry, measured: Sequence[Measurement]) -> _Entry:

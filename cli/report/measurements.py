@@ -124,6 +124,7 @@ def _in_order(result: Evaluation) -> Evaluation:
     order = _order_of(result.keys, result.labels)
 
     def arranged(part: Any) -> Any:
+        part = replace(part, varied={kind: own[order] for kind, own in part.varied.items()})
         return replace(part, **{name: own[order] for name, own in vars(part).items() if torch.is_tensor(own)})
 
     columns = {

@@ -5,9 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from traso.cli.report.measurements import Scope
+from traso.detect.transforms.variations import VARIATIONS
 from traso.rates import Rate
 
 ACCURACY, DETECTION, SUCCESS = "Accuracy", "Detection", "Attack success"
+VARIED_ALARMS, VARIED_DETECTION = "False alarms under harmless changes", "Detection of saved or resized examples"
+OF_DETECTORS = (DETECTION, VARIED_ALARMS, VARIED_DETECTION)
+UNCHANGED = "No change"
 CLEAN, WORST = "Clean", "Worst case"
 BALANCED_CLEAN, BALANCED_WORST = "Clean, balanced", "Worst case, balanced"
 FALSE_ALARMS, PROMISED, ACCEPTED = "False alarms", "Guaranteed at most", "Right and accepted"
@@ -25,6 +29,10 @@ CAPTIONS = {
     DETECTION: "Per cent, on the half of the images that is kept for reporting. Caught is out of the successful "
     "examples. Fooled is out of the images that were right, by the worst of these attacks, unbounded ones too. "
     "The attack that knows the detector ran on a sample of those.",
+    VARIED_ALARMS: "Per cent flagged, of a sample of the clean images. Each gets a strength of its own: "
+    + "; ".join(f"{kind}, {variation}" for kind, variation in VARIATIONS.items())
+    + ".",
+    VARIED_DETECTION: "Per cent caught, of the successful examples that still fool the model after the change.",
     SUCCESS: "Per cent of the images that were right, or of all where there are no labels, for adversarial sets "
     "that no evaluation here includes.",
 }
@@ -93,7 +101,7 @@ class Comparison:
     def title(self) -> str:
         budget = self.scope.budget
         at = "" if budget is None else f" at {budget}" if budget.bounded else " with no budget"
-        images = f"the report part of {self.sample}" if self.kind == DETECTION else self.sample
+        images = f"the report part of {self.sample}" if self.kind in OF_DETECTORS else self.sample
         return f"{self.kind}{at}, on {images}"
 
     @property
@@ -108,6 +116,6 @@ class Comparison:
         for row in self.rows:
             cells = [str(row.cells.get(column, "–")) for column in self.columns]
             grid.append([row.marked, row.detector, str(row.seeds), *cells])
-        unused = {1} if self.kind != DETECTION else set()
+        unused = {1} if self.kind not in OF_DETECTORS else set()
         unused |= {2} if all(row.seeds == 1 for row in self.rows) else set()
         return [[cell for place, cell in enumerate(line) if place not in unused] for line in grid]

@@ -19,6 +19,7 @@ from traso.detect.detection import check_shape, detect
 from traso.detect.detector import Detector
 from traso.detect.evaluation.adaptive import adaptive_method
 from traso.detect.evaluation.performance import Performance, in_report, performance, undetected
+from traso.detect.evaluation.variation import varying
 from traso.errors import InputError
 from traso.evaluation.result import Evaluation
 from traso.evaluation.run import evaluate
@@ -107,7 +108,9 @@ def evaluate_guarded(
         )
     journal = context.journal(runtime, fingerprint(attacks), repr(budgets), images.index.tolist(), adaptive_limit)
     how: dict[str, Any] = {"seed": context.seed, "progress": context.progress, "journal": journal}
-    result = evaluate(runtime, images, attacks, budgets, request.sets, scorer=partial(detector.scores, runtime), **how)
+    how |= {"scorer": partial(detector.scores, runtime)}
+    how |= {"varying": varying(runtime, detector, images[report], context.seed)}
+    result = evaluate(runtime, images, attacks, budgets, request.sets, **how)
     adaptive = evaluate_adaptive(runtime, detector, images, result, adaptive_limit, context, journal)
     log_findings(result)
     if adaptive and not adaptive.reliable:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from traso.attacks.findings import FINDINGS, Finding
 from traso.data.dataset import MAX_CLASSES
 from traso.detect.evaluation.guarded import Adaptive
-from traso.evaluation.result import Column, Evaluation
+from traso.evaluation.result import Column, Evaluation, Varied
 from traso.store.hdf5 import Arrays, Artifact, Kind, Layouts, Writer, each, require_within, under
 from traso.store.hdf5.schema import NonEmpty, Results, Schema
 from traso.store.kinds.adversarial import StoredAttack
@@ -38,6 +38,10 @@ def _layout(settings: Mapping[str, Any], arrays: Arrays) -> Layouts:
     for n in range(len(settings["columns"])):
         yield from {f"columns/{n}/predictions": "int n", f"columns/{n}/detector_distance": scores}.items()
         yield from ((f"columns/{n}/distance_{norm}", "float n") for norm in norms)
+    for group in ("", *(f"columns/{n}/" for n in range(len(settings["columns"])))):
+        for kind in {path.removeprefix(group).split("/")[1] for path in under(arrays, f"{group}varied")}:
+            layouts = {"tried": "bool n", "predictions": "int n", "scores": "float64 n"}
+            yield from ((f"{group}varied/{kind}/{name}", layout) for name, layout in layouts.items())
     if under(arrays, "adaptive"):
         yield from {"adaptive/source_index": "int sample", "adaptive/undetected": "bool sample"}.items()
 
@@ -46,7 +50,7 @@ def write_evaluation(
     writer: Writer, result: Evaluation, metrics: Mapping[str, float | None], adaptive: Adaptive | None
 ) -> None:
     clean = {"source_index": result.source_index, "source_key": result.keys, "labels": result.labels}
-    writer.put_all("", clean | {"predictions": result.predictions})
+    writer.put_all("", clean | {"predictions": result.predictions} | Varied.to_arrays(result.varied))
     if result.columns:
         writer.put("robust", result.robust(result.budget))
     if result.scores is not None:
@@ -55,7 +59,7 @@ def write_evaluation(
         arrays = {"predictions": column.predictions, **{f"distance_{n}": d for n, d in column.distances.items()}}
         if column.scores is not None:
             arrays["detector_distance"] = column.scores
-        writer.put_all(f"columns/{number}/", arrays)
+        writer.put_all(f"columns/{number}/", arrays | Varied.to_arrays(column.varied))
     if adaptive:
         writer.put_all("adaptive/", {"source_index": adaptive.source_index, "undetected": adaptive.evaded})
     writer.settings["columns"] = [{"label": k, "budget": encode_budget(c.budget)} for k, c in result.columns.items()]
@@ -71,14 +75,15 @@ def read_evaluation(artifact: Artifact) -> Evaluation:
     for number, column in enumerate(artifact.settings["columns"]):
         own = artifact.group(f"columns/{number}/")
         distances = artifact.group(f"columns/{number}/distance_")
-        budget = decode_budget(column["budget"])
-        columns[column["label"]] = Column(budget, own["predictions"], distances, own.get("detector_distance"))
+        budget, varied = decode_budget(column["budget"]), Varied.from_arrays(own)
+        columns[column["label"]] = Column(budget, own["predictions"], distances, own.get("detector_distance"), varied)
     findings = {
         key: Finding(text, key in FINDINGS and FINDINGS[key].unreliable)
         for key, text in artifact.results["findings"].items()
     }
     budgets = [decode_budget(budget) for budget in artifact.settings["budgets"]]
-    return Evaluation(*clean, scores, columns, budgets, findings)  # type: ignore[arg-type, call-arg]
+    varied = Varied.from_arrays({path: artifact.tensor(path) for path in under(artifact.arrays, "varied")})
+    return Evaluation(*clean, scores, columns, budgets, findings, (), varied)  # type: ignore[arg-type, call-arg]
 
 
 KIND = Kind(

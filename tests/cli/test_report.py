@@ -73,6 +73,8 @@ def test_its_figures_are_those_of_evaluate(whole, chain):
     }
     expected |= {"fgsm caught": "tpr/fgsm", "Fooled and unflagged": "undetected_rate"}
     expected |= {"If the attacker knows it": "undetected_rate/adaptive"}
+    expected |= {"noise": "varied_fpr/noise", "fgsm, jpeg": "varied_tpr/jpeg/fgsm"}
+    assert "False alarms under harmless changes" in text
     assert {name: found[name] for name in expected} == pytest.approx({name: metrics[k] for name, k in expected.items()})
     summary = text[text.index("How robust?") : text.index("Point at")]
     for key in ("robust_accuracy", "robust_accuracy_low", "fooled_rate", "undetected_rate", "undetected_rate/adaptive"):
@@ -176,7 +178,7 @@ def test_a_weaker_evaluation_never_hides_a_stronger_one(cli, chain):
     cli("evaluate", "--attack", "none", "--eps", "0.01,0.1", after=chain["attack"])
     cli("report", *Store(cli.store).paths(), chain["calibrate"].output, "--out", "r.csv")
     found = {(row["budget"], row["figure"]): row for row in figures_in("r.csv")}
-    assert {budget for budget, _ in found} == {"L∞ 0.1", "L∞ 0.2"}
+    assert {budget for budget, _ in found} == {"", "L∞ 0.1", "L∞ 0.2"}
     assert float(found["L∞ 0.2", "Worst case"]["mean"]) <= strong["robust_accuracy"]
     assert float(found["L∞ 0.1", "Fooled and unflagged"]["mean"]) >= strong["undetected_rate"]
     assert (found["L∞ 0.1", "If the attacker knows it"]["total"], found["L∞ 0.1", "False alarms"]["marks"]) == (

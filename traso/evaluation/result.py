@@ -1,7 +1,7 @@
 """An evaluation's verdicts, and its figures."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,27 @@ from traso.threats import SLACK, Threat
 
 
 @dataclass(frozen=True)
+class Varied:
+    """The answers of the model and a detector after one harmless change, in the rows that were `tried`."""
+
+    tried: Tensor
+    predictions: Tensor
+    scores: Tensor
+
+    def __getitem__(self, rows: Tensor) -> Varied:
+        return Varied(self.tried[rows], self.predictions[rows], self.scores[rows])
+
+    @staticmethod
+    def to_arrays(by_kind: Mapping[str, Varied]) -> dict[str, Tensor]:
+        return {f"varied/{kind}/{name}": array for kind, own in by_kind.items() for name, array in vars(own).items()}
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Tensor]) -> dict[str, Varied]:
+        kinds = dict.fromkeys(path.split("/")[1] for path in arrays if path.startswith("varied/"))
+        return {kind: cls(*(arrays[f"varied/{kind}/{own.name}"] for own in fields(cls))) for kind in kinds}
+
+
+@dataclass(frozen=True)
 class Column:
     """One attack's result on each image."""
 
@@ -20,6 +41,7 @@ class Column:
     predictions: Tensor
     distances: dict[str, Tensor]  # by norm
     scores: Tensor | None = None  # a detector's
+    varied: Mapping[str, Varied] = field(default_factory=dict)  # by the kind of change
 
 
 @dataclass(frozen=True)
@@ -33,6 +55,7 @@ class Evaluation:
     budgets: list[Threat]  # smallest first; the last gives the headline
     findings: dict[str, Finding]
     attacks: Sequence[dict[str, Any]] = ()  # the name and settings of each that ran
+    varied: Mapping[str, Varied] = field(default_factory=dict)  # of the clean images
 
     def __repr__(self) -> str:
         if not self.columns:

@@ -1,7 +1,7 @@
 """Put each image through each attack, and keep only the verdicts."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -12,13 +12,15 @@ from traso.attacks.verify import Arrays, Block, expected_gradients, take_finding
 from traso.callbacks import Journal, Progress, no_journal, no_progress
 from traso.data.images import Images
 from traso.evaluation.reliability import assess
-from traso.evaluation.result import Column, Evaluation
+from traso.evaluation.result import Column, Evaluation, Varied
 from traso.runtime import Runtime
 from traso.runtime.collecting import Collected
 from traso.threats import L2, STANDARD, Threat
 
 # A detector's score for each image, from the images and their logits.
 DetectorScores = Callable[[Tensor, Tensor], Tensor]
+# Answers under each harmless change, from a block's source, its pixels, and if those are examples, which succeeded.
+Varying = Callable[[Images, Tensor, Tensor | None], Mapping[str, Varied]]
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ def evaluate(
     sets: Sequence[AdversarialSet] = (),
     *,
     scorer: DetectorScores | None = None,
+    varying: Varying | None = None,
     seed: int = 0,
     progress: Progress = no_progress,
     journal: Journal = no_journal,
@@ -55,7 +58,7 @@ def evaluate(
     measures = {own.norm: own for own in (STANDARD, L2(0), *(source.budget for source in sources), *budgets)}
 
     def clean(block: Callable[[], Block]) -> Arrays:
-        return scored(block(), block().judge(block().images))
+        return scored(block(), block().judge(block().images), is_clean=True)
 
     def attacked(block: Callable[[], Block], source: Attack | AdversarialSet) -> Arrays:
         if isinstance(source, Attack):
@@ -63,10 +66,12 @@ def evaluate(
         stored = replace(source.images, index=block().source.index).read(runtime.device)
         return scored(block(), block().judge(source.budget.project_and_round(stored, block().images)))
 
-    def scored(block: Block, arrays: Arrays) -> Arrays:
+    def scored(block: Block, arrays: Arrays, *, is_clean: bool = False) -> Arrays:
         pixels, logits = arrays.pop("images"), arrays.pop("logits")
         arrays |= {norm: threat.distance(pixels, block.images) for norm, threat in measures.items()}
         scores = {"scores": scorer(pixels, logits)} if scorer else {}
+        if varying:
+            arrays |= Varied.to_arrays(varying(block.source, pixels, None if is_clean else arrays["success"]))
         return {key: value.cpu() for key, value in (arrays | scores).items()}
 
     # Where broken images leave, about a third take every step.
@@ -93,10 +98,12 @@ def evaluate(
             blocks.add(arrays)
     columns = {}
     for label, source in zip(labels, sources, strict=True):
-        distances = {norm: parts[label][norm] for norm in measures}
-        columns[label] = Column(source.budget, parts[label]["predictions"], distances, parts[label].get("scores"))
+        own = parts[label]
+        distances, varied = {norm: own[norm] for norm in measures}, Varied.from_arrays(own)
+        columns[label] = Column(source.budget, own["predictions"], distances, own.get("scores"), varied)
     predictions, scores = parts[None]["predictions"], parts[None].get("scores")
     result = Evaluation(images.index, images.keys, images.labels, predictions, scores, columns, list(budgets), {})
     attacked_at = [source.budget for source in sources if isinstance(source, Attack) or not source.transfer]
     found = assess(runtime, images, result, attacks, attacked_at, findings)
-    return replace(result, findings=found, attacks=[attack.describe() for attack in attacks])
+    described = [attack.describe() for attack in attacks]
+    return replace(result, findings=found, attacks=described, varied=Varied.from_arrays(parts[None]))
