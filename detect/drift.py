@@ -5,7 +5,8 @@ uniform distribution would take the calibration's own sampling error, or its tie
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, Literal
 
@@ -15,6 +16,8 @@ from scipy.special import betaln, kolmogorov
 from torch import Tensor
 
 from traso.data.images import Images
+from traso.data.near_copies import near_copy_groups, shrunk
+from traso.data.pixels import Array, as_bytes, as_float
 from traso.detect.calibration.thresholds import ordered
 from traso.detect.detection import UNREAD, Verdicts
 from traso.detect.detector import Detector
@@ -59,14 +62,49 @@ class Drift:
         return found | {"drift_share": self.share, "drift_p_value": self.p_value}
 
 
+@dataclass(frozen=True)
+class Seen:
+    """What a guard keeps of images in order to measure their drift later: scores, and 8-bit thumbnails."""
+
+    calibration: Tensor
+    scores: Array
+    thumbnails: Array
+
+    def __getitem__(self, rows: Array | slice) -> Seen:
+        return Seen(self.calibration, self.scores[rows].copy(), self.thumbnails[rows].copy())
+
+    def then(self, later: Seen) -> Seen:
+        scores, thumbnails = np.append(self.scores, later.scores), np.append(self.thumbnails, later.thumbnails, 0)
+        return Seen(later.calibration, scores, thumbnails)
+
+    def drift(self) -> Drift:
+        return drift_of(self.calibration, torch.from_numpy(self.scores), lambda: Images.of(self.thumbnails))
+
+
+def keeping_thumbnails(images: Images) -> tuple[Images, dict[int, Array]]:
+    """Return the same images, and a dict that gets each row's thumbnail as it is read, so none is decoded twice."""
+    kept: dict[int, Array] = {}
+
+    def fetch(rows: Array) -> Array:
+        pixels = images.fetch(rows)
+        small = shrunk(as_float(torch.from_numpy(pixels))).clamp(0, 1)
+        kept.update(zip(rows.tolist(), as_bytes(small.numpy()), strict=True))
+        return pixels
+
+    return replace(images, fetch=fetch), kept
+
+
 def batch_drift(detector: Detector, images: Images, found: Verdicts) -> Drift:
     """Measure drift on the images that could be read. A method scores those that it learnt from too kindly."""
     usable = (found.side[: len(images)] != UNREAD) & ~torch.isin(images.keys, detector.fitted.keys)
-    return drift_of(detector, found.distance[: len(images)][usable])
+    return drift_of(detector.thresholds.reference, found.distance[: len(images)][usable], lambda: images[usable])
 
 
-def drift_of(detector: Detector, scores: Tensor) -> Drift:
-    return measure_drift(detector.thresholds.reference, scores)
+def drift_of(calibration: Tensor, scores: Tensor, images: Callable[[], Images]) -> Drift:
+    """Measure drift, which must also show with near-copies counted once. Only then are the images read."""
+    if not (drift := measure_drift(calibration, scores)):
+        return drift
+    return measure_drift(calibration, scores[np.unique(near_copy_groups(images()).numpy(), return_index=True)[1]])
 
 
 def measure_drift(calibration: Tensor, scores: Tensor) -> Drift:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,9 @@ from traso.data.framing import Framing
 from traso.data.images import Images
 from traso.data.loaders import Source, as_images
 from traso.data.pixels import Array, PixelRange, Pixels, as_array
-from traso.detect.detection import UNREAD, detect, side_names
+from traso.detect.detection import detect, side_names
 from traso.detect.detector import Detector
-from traso.detect.drift import FEWEST, Drift, drift_of
+from traso.detect.drift import FEWEST, Drift, Seen, keeping_thumbnails
 from traso.errors import InputError, check_choice
 from traso.models.classifier import Classifier
 from traso.models.copying import copy_model
@@ -44,6 +44,13 @@ class Answers:
     distance: Tensor
     verdict: list[str]
     error: list[str]  # "" for an image that could be read
+    _seen: Seen = field(repr=False, compare=False)
+
+    @property
+    @torch_defaults()
+    def drift(self) -> Drift:
+        """How these images differ from the calibration images."""
+        return self._seen.drift()
 
 
 class Guard(nn.Module):
@@ -61,7 +68,7 @@ class Guard(nn.Module):
 
     window = 1000
     # It is replaced and never changed, so a thread can read it while another is in a pass.
-    _recent: Array = np.zeros(0)
+    _recent: Seen | None = None
 
     @torch_defaults()
     def __init__(
@@ -92,40 +99,40 @@ class Guard(nn.Module):
             source = self._of_files([images] if isinstance(images, File) else images, errors)
         else:
             source = _of_pixels(images) if isinstance(images, Tensor | np.ndarray) else as_images(images)
+        source, thumbnails = keeping_thumbnails(source)
         with _ONE_AT_A_TIME:
             found = detect(self._runtime(), self.detector, source)
-            rows = range(len(found.side))
-            found = found.with_unread(torch.tensor([row in errors for row in rows])) if errors else found
-            self._recent = self._latest(np.append(self._recent, found.distance[found.side != UNREAD].numpy()))
-        names = side_names(self.detector.fitted.method.name)
+        rows, names = range(len(found.side)), side_names(self.detector.fitted.method.name)
+        unread = torch.tensor([row in errors for row in rows])
+        small = np.stack([thumbnails[row] for row in source.index.tolist()])
+        self._remember(seen := Seen(self.detector.thresholds.reference, found.distance.numpy(), small)[~unread.numpy()])
+        found = found.with_unread(unread) if errors else found
         verdicts, reasons = [names[side] for side in found.side.tolist()], [errors.get(row, "") for row in rows]
-        return Answers(found.prediction, found.flagged, found.p_value, found.distance, verdicts, reasons)
+        return Answers(found.prediction, found.flagged, found.p_value, found.distance, verdicts, reasons, seen)
 
     @torch_defaults()
-    def drift(self, answers: Answers | None = None) -> Drift:
-        """Compare the latest `window` images with the calibration images.
-
-        Args:
-            answers: Those of one call, to compare in their place.
-        """
-        if answers is None:
-            return drift_of(self.detector, torch.from_numpy(self._latest(self._recent)))
-        if not isinstance(answers, Answers):
-            raise InputError("Expected the answers of a call, as in guard.drift(guard(images)), or nothing.")
-        return drift_of(self.detector, answers.distance[torch.tensor([not error for error in answers.error])])
+    def drift(self) -> Drift:
+        """Compare the latest `window` images with the calibration images."""
+        latest, recent = self._latest, self._recent
+        return recent[latest].drift() if recent else Drift("none", None, 0.0, 0)
 
     def reset_drift(self) -> None:
         """Forget the images so far."""
         with _ONE_AT_A_TIME:
-            self._recent = Guard._recent
+            self._recent = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_runtimes": {}, "_recent": Guard._recent}
+        return super().__getstate__() | {"_runtimes": {}, "_recent": None}
 
-    def _latest(self, scores: Array) -> Array:
+    def _remember(self, seen: Seen) -> None:
+        with _ONE_AT_A_TIME:
+            self._recent = (self._recent.then(seen) if self._recent else seen)[self._latest]
+
+    @property
+    def _latest(self) -> slice:
         if not isinstance(self.window, Integral) or self.window < FEWEST:
             raise InputError(f"A guard's window must be a count of {FEWEST} images or more; got {self.window!r}.")
-        return scores[-self.window :].copy()
+        return slice(-self.window, None)
 
     def _of_files(self, files: Sequence[Any], errors: dict[int, str]) -> Images:
         if not files or not all(isinstance(file, File) for file in files):

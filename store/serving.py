@@ -113,7 +113,8 @@ class _Served:
         if not files:
             return pd.DataFrame(columns=list(_ANSWERS))
         found, classes = self._guard(files), self._guard.classes
-        columns = {key: own if isinstance(own, list) else own.tolist() for key, own in vars(found).items()}
+        answers = {key: own for key, own in vars(found).items() if key in _ANSWERS}
+        columns = {key: own if isinstance(own, list) else own.tolist() for key, own in answers.items()}
         columns["class"] = [classes[n] if 0 <= n < len(classes) else "" for n in columns["prediction"]]
         # JSON has no NaN.
         columns["distance"] = pd.Series([d if math.isfinite(d) else None for d in columns["distance"]], dtype=object)

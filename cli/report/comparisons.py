@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import torch
+
 from traso.cli.output.naming import told_apart
 from traso.cli.report import tables
 from traso.cli.report.collection import Collection
@@ -115,7 +117,8 @@ def _guarded(measured: Sequence[Measurement], found: Collection) -> Iterator[_Gu
     for detector in found.of_kind("detector"):
         own = [each for each in measured if each.artifact.inputs.get("detector") == [detector.digest]]
         own = [each for each in own if each.whole.scores is not None]
-        if not own or not (report := in_report(own[0].whole.keys, detector.keys("calibration/keys"))).any():
+        seen = torch.cat([detector.keys("calibration/keys"), detector.keys("calibration/kept_out")])
+        if not own or not (report := in_report(own[0].whole.keys, seen)).any():
             continue
         columns = [(headings[attack], column) for each in own for attack, column in each.columns]
         fullest = max((each.whole for each in own), key=lambda whole: len(whole.varied))
@@ -157,8 +160,7 @@ def _detection(guarded: _Guarded) -> _Entry:
 
 def _varied_alarms(guarded: _Guarded) -> _Entry:
     done = guarded.performance
-    usual: dict[str, Rate | float] = {tables.PROMISED: guarded.fpr_bound, tables.UNCHANGED: done.fpr}
-    return guarded.entry(usual | done.varied_fpr if done.varied_fpr else {})
+    return guarded.entry({tables.UNCHANGED: done.fpr, **done.varied_fpr} if done.varied_fpr else {})
 
 
 def _varied_detection(guarded: _Guarded) -> _Entry:

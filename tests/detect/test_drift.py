@@ -74,7 +74,10 @@ def test_a_guard_watches_its_latest_images(digits_model, digits_test):
     faded = guard(clean / 2)
     assert (guard.drift().kind, guard.drift().count) == ("bulk", 200)
     guard(clean)
-    assert (guard.drift().kind, guard.drift(faded).kind) == ("none", "bulk")
+    assert (guard.drift().kind, faded.drift.kind) == ("none", "bulk")
+    bursts = guard(clean[:25].repeat_interleave(20, 0) * torch.linspace(0.999, 1, 500).view(-1, 1, 1, 1))
+    assert measure_drift(guard.detector.thresholds.reference, bursts.distance)
+    assert (bursts.drift.kind, bursts.drift.count) == ("none", 25)
     assert pickle.loads(pickle.dumps(guard)).drift().count == 0
     guard.reset_drift()
     assert guard.drift().p_value is None

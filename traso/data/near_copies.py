@@ -36,13 +36,17 @@ def near_copy_groups(images: Images, progress: Progress = no_progress) -> Tensor
     return _isolated_clusters(_spanning_links(thumbnails), len(first))[places]
 
 
+def shrunk(pixels: Tensor) -> Tensor:
+    """Shrink images to the size at which they are compared, so that these may stand in for them."""
+    return F.interpolate(pixels, [min(side, _SIDE) for side in pixels.shape[2:]], mode="bilinear", antialias=True)
+
+
 def _thumbnails(images: Images, progress: Progress) -> Tensor:
     """Shrink each image, which takes out noise and small shifts, and take out its brightness and contrast."""
     shape, done = images.shape, 0
-    size = [min(side, _SIDE) for side in shape[1:]]
-    found = torch.empty(len(images), shape[0] * size[0] * size[1])
+    found = torch.empty(len(images), shrunk(torch.zeros(1, *shape)).numel())
     for block in images.blocks(max(1, _BLOCK_VALUES // int(np.prod(shape)))):
-        small = F.interpolate(block.read(), size, mode="bilinear", antialias=True).flatten(1)
+        small = shrunk(block.read()).flatten(1)
         least = _FLAT * small.shape[1] ** 0.5
         found[done : done + len(block)] = F.normalize(small - small.mean(1, keepdim=True), eps=least)
         progress("finding near-copies", done := done + len(block), len(images))
