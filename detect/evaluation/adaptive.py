@@ -5,15 +5,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from traso.attacks.efforts import Steps, cooling
+from traso.attacks.ensemble import easiest_first, find_examples, finish_examples
 from traso.attacks.losses import likeliest_rivals, margin
 from traso.attacks.method import AttackMethod
 from traso.attacks.methods import strongest_attack
 from traso.attacks.pgd_loop import AttackState, StepRule, pgd_loop
 from traso.attacks.task import Task
+from traso.attacks.trial import Choice
 from traso.detect.detector import Detector
 from traso.detect.detectors.view import View, measure
 from traso.detect.evaluation.performance import undetected
@@ -23,27 +27,34 @@ from traso.threats import L2, per_image
 from traso.torch_internals.settings import true_float32
 
 _MOMENTUM = 0.6
+_RESTART_STEPS, _RIVALS = 12, 8
+# The least and the largest share of an example's values that a variant draws anew, as powers of ten.
+_REDRAWN = (-3.0, -0.5)
 _unit = L2.direction
 
 
 @dataclass(frozen=True)
 class Stage:
-    start: str  # "clean", "random", or "wrong" for the example of an attack that ignores the detector
+    # The clean image; the ensemble's "first" example, or its "finished" one; or one of the ensemble's restarts.
+    start: Literal["clean", "first", "finished", "random", "outside"]
     size: float  # of the first step, as a share of the budget
     margin: float  # how confidently wrong to be, as a share of a typical clean image's margin
     smooth: bool = False  # step along the gradient and not its sign, which leaves less grain in the image
-    rival: int | None = None  # aim at this one of the likeliest wrong classes, and not at the one first reached
+    rival: int | None = None  # aim at this one of the easiest other classes, and not at the one first reached
     imitate: bool = False  # follow a benign image's logits and features, which needs no gradient of the detector
+    softened: bool = False  # take the classifier's gradient by the backward pass that the ensemble chose
 
 
 STAGES = (
     Stage("clean", 0.1, 0.5, smooth=True),
-    Stage("wrong", 0.25, 0.0),
-    Stage("clean", 0.25, 0.0, smooth=True, imitate=True),
-    Stage("random", 0.25, 0.8, rival=1),
+    Stage("first", 0.25, 0.0),
+    Stage("finished", 0.06, 0.0, smooth=True),
+    Stage("clean", 0.25, 0.0, smooth=True, imitate=True, softened=True),
+    Stage("random", 0.25, 0.8, rival=0, softened=True),
     Stage("clean", 0.03, 0.1, smooth=True),
-    Stage("clean", 0.06, 0.3, smooth=True, rival=2),
-    Stage("wrong", 0.1, 0.3),
+    Stage("outside", 0.1, 0.0, softened=True),
+    Stage("clean", 0.06, 0.3, smooth=True, rival=1),
+    Stage("first", 0.1, 0.3),
 )
 
 
@@ -52,27 +63,53 @@ def adaptive_method(detector: Detector) -> AttackMethod:
 
 
 def adaptive(detector: Detector, task: Task, steps: int = 50) -> Tensor:
-    """Stages of orthogonal PGD (Bryniarski et al., 2022), each of `steps`, on the images that are still flagged."""
-    first = strongest_attack(task.budget)
-    if not first.method.thorough:
-        task.findings["without_ensemble"] += 1
-    wrong = task.project_and_round(first.method.run(replace(task, stop_early=True), **first.settings))
-    search = _Search(detector, replace(task, stop_early=False), wrong)
-    # An image that no attack makes wrong cannot be made wrong and unflagged.
-    places = torch.arange(len(task), device=wrong.device)[task.is_fooled_by(wrong)]
-    search.offer(places, wrong[places])
+    """The ensemble, and then stages of orthogonal PGD (Bryniarski et al., 2022) on the images that are still flagged.
+
+    Args:
+        detector, task: What to get past, and with which images.
+        steps: Of each stage.
+    """
+    wrong, choice = _ignoring_the_detector(replace(task, stop_early=True))
+    search = _Search(detector, replace(task, stop_early=False), task.project_and_round(wrong), choice)
+    search.try_variants(steps // 2)
     for stage in STAGES:
-        if len(places := places[~search.evaded[places]]):
-            search.run(stage, places, steps)
+        search.run(stage, steps)
     return search.best
 
 
+def _ignoring_the_detector(task: Task) -> tuple[Tensor, Choice | None]:
+    if (strongest := strongest_attack(task.budget)).method.thorough:
+        return find_examples(task)
+    task.findings["without_ensemble"] += 1
+    return strongest.method.run(task, **strongest.settings), None
+
+
 class _Search:
-    def __init__(self, detector: Detector, task: Task, wrong: Tensor) -> None:
+    def __init__(self, detector: Detector, task: Task, wrong: Tensor, choice: Choice | None) -> None:
         self._detector, self._task, self._runtime, self._wrong = detector, task, task.runtime, wrong
+        self._surrogate = choice.best if choice else task.runtime.gradients.surrogate
         self.best, self.evaded = wrong.clone(), torch.zeros_like(task.labels, dtype=torch.bool)
         self._clean_logits = task.runtime.logits(task.images)
         self._typical_margin = float(-margin(self._clean_logits, self._clean_logits.argmax(1)).nanmedian())
+        # An image that no attack makes wrong cannot be made wrong and unflagged.
+        self._breakable, self._finished = task.is_fooled_by(wrong), wrong.clone()
+        self.offer(places := self._left, wrong[places])
+        if len(places := self._left):
+            self._finished[places] = finish_examples(task[places], wrong[places])
+            self.offer(places, self._finished[places])
+
+    @property
+    def _left(self) -> Tensor:
+        return (self._breakable & ~self.evaded).nonzero().squeeze(1)
+
+    def try_variants(self, count: int) -> None:
+        """Draw ever more values of each example anew. That is enough where a score is rough, or follows from a hash."""
+        for share in torch.logspace(*_REDRAWN, count).tolist():
+            if len(places := self._left):
+                task = self._task[places]
+                draws = torch.rand(task.images.shape, generator=task.generator).to(places.device)
+                redrawn = draws <= draws.amin((1, 2, 3), keepdim=True).clamp_min(share)
+                self.offer(places, torch.where(redrawn, task.random_start(), self._finished[places]))
 
     def offer(self, places: Tensor, images: Tensor) -> None:
         """Keep the images that are wrong and unflagged, as `evaluate` would judge them."""
@@ -83,15 +120,27 @@ class _Search:
             through = undetected(task.is_adversarial(logits), scores, self._detector.thresholds)
             self.best[places[through]], self.evaded[places[through]] = images[through], True
 
-    def run(self, stage: Stage, places: Tensor, steps: int) -> None:
-        task = self._task[places]
-        start = task.random_start() if stage.start == "random" else self._wrong[places]
-        start = task.images if stage.start == "clean" else start
-        targets = self._runtime.logits(self._wrong[places]).argmax(1)
-        if stage.rival is not None:
-            targets = likeliest_rivals(self._clean_logits[places], task.labels, stage.rival + 1)[:, -1]
+    def run(self, stage: Stage, steps: int) -> None:
+        if not len(places := self._left):
+            return
+        task, targets = self._task[places], self._targets(places, stage.rival)
+        surrogate = self._surrogate if stage.softened else self._runtime.gradients.surrogate
+        if stage.start in ("random", "outside"):
+            start = Steps(_RESTART_STEPS, surrogate, stage.start)(task, task.images, targets).images
+        else:
+            start = {"clean": self._task.images, "first": self._wrong, "finished": self._finished}[stage.start][places]
         ideals = self._ideals(targets) if stage.imitate or not self._has_gradient else None
-        pgd_loop(task, start, self._rule(stage, places, steps, ideals), steps, margin, targets=targets)
+        rule = self._rule(stage, places, steps, ideals)
+        pgd_loop(task, start, rule, steps, margin, targets=targets, surrogates=cooling(surrogate, steps))
+
+    def _targets(self, places: Tensor, rival: int | None) -> Tensor:
+        """The class that each example reached, or another. A hardened model's likeliest is often out of reach."""
+        task, logits = self._task[places], self._clean_logits[places]
+        reached = self._runtime.logits(self._wrong[places]).argmax(1)
+        if rival is None or logits.shape[1] < rival + 3:
+            return reached
+        others = likeliest_rivals(logits.scatter(1, reached[:, None], -torch.inf), task.labels, _RIVALS)
+        return easiest_first(task, logits, others[:, : logits.shape[1] - 2], self._surrogate)[:, rival]
 
     @cached_property
     def _has_gradient(self) -> bool:

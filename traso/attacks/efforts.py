@@ -44,6 +44,11 @@ def cosine_step(steps: int, first: float = 2.0, momentum: float = _MOMENTUM) -> 
     return step
 
 
+def cooling(surrogate: Surrogate, steps: int) -> list[Surrogate]:
+    """A backward pass for each step, from the surrogate's temperature down to nearly the model's own."""
+    return [replace(surrogate, temperature=surrogate.temperature * _COOLING ** (n / steps)) for n in range(steps)]
+
+
 @dataclass(frozen=True)
 class Steps:
     """PGD on the target's margin, or without targets on cross-entropy. A softened surrogate cools as it goes."""
@@ -62,11 +67,10 @@ class Steps:
             start = self._from_outside(task, run)
         else:
             start = best if self.start == "best" else task.random_start()
-        heat = self.surrogate.temperature
-        cooling = [replace(self.surrogate, temperature=heat * _COOLING ** (n / self.count)) for n in range(self.count)]
+        surrogates = cooling(self.surrogate, self.count)
         # Momentum would carry on the direction of a hotter step.
-        rule = cosine_step(self.count, self.first_size, 0 if heat else _MOMENTUM)
-        return run(task, start, rule, self.count, keep_best=True, owners=owners, exact=self.exact, surrogates=cooling)
+        rule = cosine_step(self.count, self.first_size, 0 if self.surrogate.temperature else _MOMENTUM)
+        return run(task, start, rule, self.count, keep_best=True, owners=owners, exact=self.exact, surrogates=surrogates)
 
     def _from_outside(self, task: Task, run: Callable[..., AttackResult]) -> Tensor:
         """Follow an example inwards from larger budgets, which reach past the flat region around an image."""

@@ -12,6 +12,7 @@ from traso.attacks.losses import likeliest_rivals, margin
 from traso.attacks.pgd_loop import pgd_loop
 from traso.attacks.task import Task
 from traso.attacks.trial import Choice, choose_surrogates
+from traso.runtime.surrogate import Surrogate
 from traso.threats import per_image
 
 _OPENING_STEPS, _FINISHING_STEPS = 4, 20
@@ -26,24 +27,28 @@ _OUTSIDE_SHARE, _MILD = 0.6, 0.3
 
 def ensemble(task: Task) -> Tensor:
     """Follow the gradients that suit the model best, then spend restarts and queries on those nearest to breaking."""
-    images = _find_examples(replace(task, stop_early=True))
-    if task.stop_early:
-        return images
+    images = find_examples(replace(task, stop_early=True))[0]
     # An example that is kept or shown to a detector is not left at the first point that fooled the model.
+    return images if task.stop_early else finish_examples(task, images)
+
+
+def finish_examples(task: Task, images: Tensor) -> Tensor:
+    """Make examples as wrong as the budget allows."""
     finished = pgd_loop(task, images, cosine_step(_FINISHING_STEPS, 1.0), _FINISHING_STEPS, keep_best=True).images
     return torch.where(per_image(task.is_fooled_by(finished)), finished, images)
 
 
-def _find_examples(task: Task) -> Tensor:
+def find_examples(task: Task) -> tuple[Tensor, Choice | None]:
+    """Return the first example found of each image, and the backward passes that suit the model, if it came to that."""
     opening = Steps(_OPENING_STEPS, task.runtime.gradients.surrogate)(task, task.images)
     if opening.broken.all():
-        return opening.images
+        return opening.images, None
     choice = choose_surrogates(task, opening)
     if choice.best != choice.own and len(rows := (~opening.broken).nonzero().squeeze(1)):
         opening.take_examples(rows, Steps(2 * _OPENING_STEPS, choice.best)(task[rows], task.images[rows]))
     if not opening.broken.all():
         opening.images[~opening.broken] = _attack_by_target(task[~opening.broken], choice)
-    return opening.images
+    return opening.images, choice
 
 
 def _attack_by_target(task: Task, choice: Choice) -> Tensor:
@@ -62,12 +67,17 @@ def _choose_targets(task: Task, logits: Tensor, choice: Choice) -> Tensor:
     rivals = likeliest_rivals(logits, task.labels, _SCREENED)
     if rivals.shape[1] <= _TARGETS:
         return rivals
+    return easiest_first(task, logits, rivals, choice.best)[:, :_TARGETS]
+
+
+def easiest_first(task: Task, logits: Tensor, rivals: Tensor, surrogate: Surrogate) -> Tensor:
+    """Order each image's target classes by how much of the margin one step closes."""
     trial, gaps = replace(task, stop_early=False), []
     for targets in rivals.T:
-        stepped = pgd_loop(trial, task.images, cosine_step(1), 1, margin, targets=targets, surrogates=[choice.best])
+        stepped = pgd_loop(trial, task.images, cosine_step(1), 1, margin, targets=targets, surrogates=[surrogate])
         reached = margin(task.runtime.logits(stepped.images, exact=False), task.labels, targets)
         gaps.append(gap_left(reached, margin(logits, task.labels, targets)))
-    return rivals.gather(1, torch.stack(gaps, 1).argsort(stable=True)[:, :_TARGETS])
+    return rivals.gather(1, torch.stack(gaps, 1).argsort(stable=True))
 
 
 def _follow_gradients(entrants: Entrants, choice: Choice) -> float:
