@@ -104,7 +104,8 @@ def drift_of(calibration: Tensor, scores: Tensor, images: Callable[[], Images]) 
     """Measure drift, which must also show with near-copies counted once. Only then are the images read."""
     if not (drift := measure_drift(calibration, scores)):
         return drift
-    return measure_drift(calibration, scores[np.unique(near_copy_groups(images()).numpy(), return_index=True)[1]])
+    firsts = np.unique(near_copy_groups(images()).numpy(), return_index=True)[1]
+    return measure_drift(calibration, scores[torch.from_numpy(firsts)])
 
 
 def measure_drift(calibration: Tensor, scores: Tensor) -> Drift:

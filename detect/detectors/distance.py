@@ -1,5 +1,7 @@
 """How far a transformation moves the classifier's output."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -15,3 +17,10 @@ def kl_divergence(logits: Tensor, other: Tensor) -> Tensor:
     terms = torch.where(d > 1, log_q.exp() - p - p * d, p * (d.clamp_max(1).expm1() - d))
     # A class that both rule out with a logit of −∞ adds nothing.
     return torch.where(log_p.isneginf(), log_q.exp(), terms).sum(1)
+
+
+def joint_distance(distances: Sequence[Tensor]) -> Tensor:
+    """Join the distances under several transformations by their geometric mean, in which their scales do not matter."""
+    if len(distances) == 1:
+        return distances[0]
+    return torch.stack(list(distances)).clamp_min(1e-300).log().mean(0).exp()

@@ -4,31 +4,39 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from traso.detect.calibration.fitting import Fitting
+from traso.detect.calibration.fitting import ENOUGH, Fitting
+from traso.detect.detectors.budget_examples import budget_examples
+from traso.detect.detectors.distance import joint_distance
 from traso.detect.detectors.selection import LOWER_SHARES, choose
 from traso.detect.detectors.view import View
-from traso.detect.transforms.table import Transform, candidates
+from traso.detect.transforms.table import parse_transforms
 
 
 class Dual:
-    """How far one transformation moves the output. Weak examples move more than clean images, and strong ones less."""
+    """How far transformations move the output. Weak examples move more than clean images, and strong ones less."""
 
     two_sided = True
 
     def __init__(self, transform: str | Callable[[Tensor], Tensor] | None = None) -> None:
         # A built-in one is kept by name, which can be stored.
-        self.transform = str(Transform.parse(transform)) if transform and isinstance(transform, str) else transform
+        is_named = transform and isinstance(transform, str)
+        self.transform = "+".join(map(str, parse_transforms(str(transform)))) if is_named else transform
 
     def fit(self, fitting: Fitting) -> None:
         if self.transform in (None, ""):
-            best = choose(fitting, candidates(), LOWER_SHARES if self.two_sided else (0.0,))
-            self.finalists = [[str(choice.transform), choice.lower_share, choice.tpr] for choice in best]
-            self.transform = str(best[0].transform)
+            if sum(map(len, fitting.given.values())) < ENOUGH and (own := budget_examples(fitting)):
+                # They also decide the share of each tail.
+                fitting.examples = fitting.given | own
+            best = choose(fitting, LOWER_SHARES if self.two_sided else (0.0,))
+            self.finalists = [[str(choice), choice.lower_share, choice.tpr] for choice in best]
+            self.transform = str(best[0])
         elif isinstance(self.transform, str):
-            Transform.parse(self.transform).check_fits(*fitting.runtime.shape[1:])
+            for transform in parse_transforms(self.transform):
+                transform.check_fits(*fitting.runtime.shape[1:])
 
     def score(self, view: View) -> Tensor:
-        return view.distance(self.transform if callable(self.transform) else Transform.parse(str(self.transform)))
+        transforms = [self.transform] if callable(self.transform) else parse_transforms(str(self.transform))
+        return joint_distance([view.distance(transform) for transform in transforms])
 
 
 class Single(Dual):

@@ -9,6 +9,7 @@ from torch import Tensor
 from traso.attacks.losses import margin
 from traso.detect.detectors.distance import kl_divergence
 from traso.detect.detectors.layers import run_with_features
+from traso.detect.transforms.table import logits_under
 from traso.runtime import Runtime
 from traso.torch_internals.settings import true_float32
 
@@ -50,7 +51,7 @@ class View:
         return -margin(logits, self.predictions)
 
     def distance(self, transform: Callable[[Tensor], Tensor]) -> Tensor:
-        return kl_divergence(self.logits, self.model(transform(self.images)))
+        return kl_divergence(self.logits, logits_under(transform, self.model, self.images))
 
     @cached_property
     def _hooked(self) -> tuple[Tensor, list[Tensor]]:

@@ -19,6 +19,12 @@ def noise(images: Tensor, variant: str, strength: float) -> Tensor:
     return torch.where(draws < 1, draws < {"salt": 1.0, "pepper": 0.0, "salt-pepper": 0.5}[variant], images)
 
 
+def dither(images: Tensor, variant: str, strength: float) -> Tensor:
+    """Move each value up or down by `strength`, or by less near black and white, so that the opposite move fits too."""
+    images = images.detach()
+    return images + (uniform_from(images) - 0.5).sign() * torch.minimum(images, 1 - images).clamp_max(strength)
+
+
 def uniform_from(images: Tensor) -> Tensor:
     """A value in (0, 1) for each pixel: a hash of its place and of the whole 8-bit image."""
     places = _scrambled(torch.arange(1, images[0].numel() + 1, device=images.device))

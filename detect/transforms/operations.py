@@ -7,6 +7,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 _DCT_BLOCK = 8
+_LUMA = (0.299, 0.587, 0.114)
+# Grain fainter than this gets a smaller step, or float32's rounding would decide its sign.
+_FAINT = 1e-4
 
 
 def smooth(images: Tensor, variant: str, strength: float) -> Tensor:
@@ -22,6 +25,22 @@ def smooth(images: Tensor, variant: str, strength: float) -> Tensor:
     offsets = torch.arange(side, device=images.device) - (side - 1) / 2
     bell = torch.exp(-0.5 * (offsets / (side / 4)) ** 2) if variant == "gaussian" else torch.ones_like(offsets)
     return (windows * (bell.outer(bell) / bell.sum() ** 2).flatten()).sum(4).clamp(0, 1)
+
+
+def degrain(images: Tensor, variant: str, strength: float) -> Tensor:
+    """Step by `strength` against the finest grain in colour, or in a grey image's brightness.
+
+    The step's size does not follow the grain's, so noise does not make it larger. It moves the output most where the
+    grain follows the model's gradient, as an attack's does.
+    """
+    grain = images = images.detach()
+    for _ in range(2):
+        padded = F.pad(grain, (1,) * 4, mode="replicate")
+        across = padded[..., :-2] + 2 * padded[..., 1:-1] + padded[..., 2:]
+        grain = grain - (across[:, :, :-2] + 2 * across[:, :, 1:-1] + across[:, :, 2:]) / 16
+    if images.shape[1] == len(_LUMA):
+        grain = grain - (grain * grain.new_tensor(_LUMA).view(-1, 1, 1)).sum(1, keepdim=True)
+    return (images - strength * (grain / _FAINT).clamp(-1, 1)).clamp(0, 1)
 
 
 def bit_depth(images: Tensor, variant: str, strength: float) -> Tensor:

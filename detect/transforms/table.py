@@ -1,12 +1,13 @@
 """The table of transformations, and their names: `KIND[:VARIANT][:STRENGTH]`."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from traso.detect.transforms import operations as ops
-from traso.detect.transforms.noise import noise
+from traso.detect.transforms.noise import dither, noise
 from traso.errors import InputError, check_choice, look_up
 from traso.sizes import parse_number
 
@@ -21,6 +22,8 @@ class Kind:
     whole: bool = False  # whether the strength is a whole number
     neutral: float | None = None  # the strength that changes nothing
     has_gradient: bool = True
+    mirrored: bool = False  # whether the opposite change is made too, and the logits of the two are averaged
+    reserve: bool = False  # whether calibration tries it only where the others catch little
 
 
 _AXES, _DIRECTIONS = ("horizontal", "vertical"), ("down", "up", "right", "left")
@@ -38,6 +41,8 @@ KINDS = {
     "rotate": Kind(ops.rotate, "-15 -5", -15, (-180, 180), neutral=0),
     "shear": Kind(ops.shear, "0.1 0.3", 0.3, (-2, 2), _AXES, neutral=0),
     "scale": Kind(ops.scale, "1.05 1.1 1.3 1.7", 1.1, (0.25, 4), neutral=1),
+    "dither": Kind(dither, "0.001 0.002 0.004", 0.002, (1e-4, 0.5), has_gradient=False, mirrored=True, reserve=True),
+    "degrain": Kind(ops.degrain, "0.015", 0.015, (1e-3, 0.5), has_gradient=False, reserve=True),
 }
 
 
@@ -80,12 +85,26 @@ class Transform:
         return ":".join(part for part in (self.kind, self.variant, strength) if part)
 
 
+def parse_transforms(spec: str) -> list[Transform]:
+    """Parse one name, or a few that are joined by `+`."""
+    return [Transform.parse(part) for part in re.split(r"\+(?![\d.])", spec)]
+
+
+def logits_under(transform: Callable[[Tensor], Tensor], model: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    """The logits of the transformed images. A mirrored change cancels the model's slope, and leaves how it bends."""
+    changed = transform(images)
+    if isinstance(transform, Transform) and KINDS[transform.kind].mirrored:
+        return (model(changed) + model(2 * images - changed)) / 2
+    return model(changed)
+
+
 def straight_through(result: Tensor, images: Tensor) -> Tensor:
     """`result`, with the gradient of `images` (BPDA), so that rounding hides nothing from an attack."""
     return result.detach() + (images - images.detach()) if images.requires_grad else result
 
 
-def candidates() -> list[Transform]:
-    """The transformations that calibration chooses among."""
-    specs = [f"{name}:{details}" for name, kind in KINDS.items() for details in kind.candidates.split(" ")]
+def candidates(*, reserve: bool = False) -> list[Transform]:
+    """The transformations that calibration chooses among, at first or in reserve."""
+    kinds = {name: kind for name, kind in KINDS.items() if kind.reserve == reserve}
+    specs = [f"{name}:{details}" for name, kind in kinds.items() for details in kind.candidates.split(" ")]
     return [Transform.parse(spec.removesuffix(":")) for spec in specs]

@@ -5,7 +5,7 @@ from scipy import fft, ndimage, stats
 
 from traso import InputError
 from traso.detect.transforms.noise import uniform_from
-from traso.detect.transforms.table import KINDS, Transform, candidates
+from traso.detect.transforms.table import KINDS, Transform, candidates, logits_under, parse_transforms
 
 IMAGES = torch.randint(256, (4, 3, 9, 13), generator=torch.Generator().manual_seed(0)) / 255
 EVERY = [f"{name}:{variant}".rstrip(":") for name, kind in KINDS.items() for variant in kind.variants]
@@ -90,6 +90,30 @@ def test_poisson_noise_has_poissons_distribution(rate):
     counts = (Transform.parse("noise:poisson:0.1")(torch.full((1, 1, 300, 300), rate / 100)) * 100).round()
     shares = counts.long().flatten().bincount(minlength=101) / counts.numel()
     assert abs(shares.cumsum(0).numpy() - stats.poisson.cdf(range(101), rate)).max() < 0.006
+
+
+def test_dither_sees_a_kink_and_no_slope():
+    def model(images):
+        return torch.stack([(images - 0.5).abs().sum((1, 2, 3)), (images * IMAGES[:1]).sum((1, 2, 3))], 1)
+
+    images = torch.stack([torch.full_like(IMAGES[0], level) for level in (0.5, 0.3, 0.001, 1)])
+    shifts = logits_under(Transform.parse("dither:0.01"), model, images) - model(images)
+    assert shifts.flatten().tolist() == pytest.approx([0.01 * IMAGES[0].numel()] + [0] * 7, abs=1e-4)
+
+
+def test_degrain_takes_the_same_step_against_faint_and_strong_grain_in_colour():
+    board = (torch.arange(9)[:, None] + torch.arange(13)) % 2 * 2 - 1
+    tints = torch.tensor([[0.005, 0, 0], [0.2, 0, 0], [0.2, 0.2, 0.2]]).view(3, 3, 1, 1)
+    images = 0.5 + tints * board
+    steps = (Transform.parse("degrain:0.02")(images) - images)[:, :, 2:-2, 2:-2] * board[2:-2, 2:-2]
+    expected = torch.tensor([[-0.02, 0.02, 0.02]] * 2 + [[0, 0, 0]]).view(3, 3, 1, 1)
+    assert torch.allclose(steps, expected, atol=1e-4)
+
+
+def test_a_few_are_joined_by_a_plus():
+    assert [str(own) for own in parse_transforms("rotate:+5+flip")] == ["rotate:5", "flip:horizontal"]
+    with pytest.raises(InputError):
+        parse_transforms("flip+")
 
 
 def test_noise_is_uniform_and_unrelated_between_neighbours_and_images():

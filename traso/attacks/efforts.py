@@ -70,7 +70,9 @@ class Steps:
         surrogates = cooling(self.surrogate, self.count)
         # Momentum would carry on the direction of a hotter step.
         rule = cosine_step(self.count, self.first_size, 0 if self.surrogate.temperature else _MOMENTUM)
-        return run(task, start, rule, self.count, keep_best=True, owners=owners, exact=self.exact, surrogates=surrogates)
+        return run(
+            task, start, rule, self.count, keep_best=True, owners=owners, exact=self.exact, surrogates=surrogates
+        )
 
     def _from_outside(self, task: Task, run: Callable[..., AttackResult]) -> Tensor:
         """Follow an example inwards from larger budgets, which reach past the flat region around an image."""

@@ -1,0 +1,62 @@
+"""What a detector adds in front of a hardened model, under the ensemble and under the attack that knows it.
+
+python -m benchmarks.hardened_detection MODEL.h5 DETECTOR.h5 [DETECTOR.h5 ...] --data SOURCE [--eps 8/255]
+
+All detectors meet the same examples of the same report images.
+"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import traso
+from benchmarks.measuring import print_header, print_row
+from traso.data.sources import read_dataset
+from traso.data.splits import detector_part
+from traso.models.pairing import images_for
+from traso.rates import Rate
+
+_ATTACKS = ("fgsm", "pgd-20", "ensemble")
+
+
+def main(
+    model: Path,
+    detectors: list[Path],
+    data: str = "cifar10",
+    eps: str = "8/255",
+    count: Annotated[int, typer.Option(help="Report images to attack. Those that are right count.")] = 450,
+    clean: Annotated[int, typer.Option(help="Report images for the false positives.")] = 1000,
+) -> None:
+    classifier = traso.load_model(model)
+    report = detector_part(images_for(classifier, read_dataset(data)), "report")
+    attacked, unchanged = ((part.read(), part.labels) for part in (report.sample(n, 0) for n in (count, clean)))
+    sets = {name: traso.attack(classifier, *attacked, name, eps=eps) for name in _ATTACKS}
+    caught = [f"Caught, {name}" for name in (*_ATTACKS, "ensemble in 8 bits")]
+    through = [f"Wrong and unflagged, {name}" for name in ("no detector", "ensemble", "adaptive")]
+    print_header("Detector", "FPR", "Worst under a harmless change", *caught, *through)
+    for path in detectors:
+        guard = traso.load_guard(path, model)
+        alarms = traso.evaluate_guard(guard, *unchanged, "none").detector
+        worst = max(alarms.varied_fpr, key=lambda kind: alarms.varied_fpr[kind].count)
+        rounded = traso.evaluate_guard(guard, *attacked, "none", adversarial=sets["ensemble"], quantize=True).detector
+        both = traso.evaluate_guard(guard, *attacked, "none", adversarial=list(sets.values()), adaptive_limit=count)
+        found, adaptive = both.detector.attacks, both.adaptive.undetected if both.adaptive else Rate(0, 0)
+        rates = [*(own.tpr for own in (*found.values(), rounded.attacks["ensemble"])), both.detector.fooled]
+        rates += [found["ensemble"].undetected, adaptive]
+        print_row(
+            [
+                guard.detector.fitted,
+                _cell(alarms.fpr),
+                f"{_cell(alarms.varied_fpr[worst])}, {worst}",
+                *map(_cell, rates),
+            ]
+        )
+
+
+def _cell(rate: Rate) -> str:
+    return f"{100 * (rate.value or 0):.1f} ({rate.count}/{rate.total})"
+
+
+if __name__ == "__main__":
+    typer.run(main)
