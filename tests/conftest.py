@@ -34,6 +34,14 @@ def _own_home(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _few_varied_images():
+    """Encoding every report image would take most of the time of a small evaluation."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("traso.detect.evaluation.variation._MOST", 80)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _same_draws():
     """A network that a test makes has the same weights in every run. One in many would have no gradient."""

@@ -16,7 +16,8 @@ _THRESHOLDS, _METHOD = "Thresholds", "Method"
 _METHODS = "dual (default), single, fused, fs, kd-bu, nss, dnr, sfad, mahalanobis, margin or FILE.py:NAME."
 _TRANSFORM = (
     "For dual and single: KIND[:VARIANT][:STRENGTH], such as translate:4, of the kinds noise, smooth, bit-depth, "
-    "compress, translate, flip, rotate, shear and scale. By default the best on the fit part."
+    "compress, translate, flip, rotate, shear, scale, dither and degrain; or a few, joined by +. "
+    "By default the best on the fit part."
 )
 
 

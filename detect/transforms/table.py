@@ -41,7 +41,7 @@ KINDS = {
     "rotate": Kind(ops.rotate, "-15 -5", -15, (-180, 180), neutral=0),
     "shear": Kind(ops.shear, "0.1 0.3", 0.3, (-2, 2), _AXES, neutral=0),
     "scale": Kind(ops.scale, "1.05 1.1 1.3 1.7", 1.1, (0.25, 4), neutral=1),
-    "dither": Kind(dither, "0.001 0.002 0.004", 0.002, (1e-4, 0.5), has_gradient=False, mirrored=True, reserve=True),
+    "dither": Kind(dither, "0.002 0.004", 0.002, (1e-4, 0.5), has_gradient=False, mirrored=True, reserve=True),
     "degrain": Kind(ops.degrain, "0.015", 0.015, (1e-3, 0.5), has_gradient=False, reserve=True),
 }
 
