@@ -12,19 +12,15 @@ from torch.nn import functional as F
 import traso
 from tests.models import Linear, Wrapped, task_for
 from traso.data.images import Images
+from traso.runtime import Runtime, RuntimeOptions
 from traso.runtime.team import Team
 from traso.search.strategy import Strategy
 from traso.seeds import generator, seeded
 from traso.threats import Linf
 from traso.training import examples
-from traso.training.addons import (
-    averaging_share,
-    logit_adjustment,
-    perturbed_weights,
-    update_average,
-    with_own_batchnorm,
-)
+from traso.training.addons import averaging_share, logit_adjustment, perturbed_weights, update_average
 from traso.training.augmentation import auto_augment, mirroring_keeps_classes, random_crop, random_shift
+from traso.training.batchnorm import adopt_statistics, with_own_batchnorm
 from traso.training.losses import OBJECTIVES, Batch
 from traso.training.methods import METHODS, make_recipe
 
@@ -70,6 +66,23 @@ def test_views_share_all_weights_but_batchnorms():
     model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2))
     with_own_batchnorm(model)(torch.rand(4, 1, 2, 2)).square().sum().backward()
     assert (model[0].weight.grad is not None, model[1].weight.grad, model[1].running_mean.any()) == (True, None, False)
+
+
+class OffsetNorm(nn.BatchNorm2d):
+    def forward(self, x):
+        return F.batch_norm(x, self.running_mean, self.running_var, 1 + self.weight, self.bias, self.training)
+
+
+@pytest.mark.parametrize(
+    ("norm", "frozen", "adopts"), [(nn.BatchNorm2d, 0, 1), (nn.BatchNorm2d, 1, 0), (OffsetNorm, 0, 0)]
+)
+def test_adopted_statistics_make_training_mode_compute_what_eval_mode_did(norm, frozen, adopts):
+    layers = [nn.Conv2d(1, 4, 2), norm(4).requires_grad_(not frozen), nn.Tanh(), nn.Flatten()]
+    model, images = nn.Sequential(*layers, nn.Linear(36, 3)).eval(), Images.of(torch.rand(200, 1, 4, 4))
+    before = model(images.read())
+    adopt_statistics(model, images, Runtime(model, images, RuntimeOptions("cpu", batch_size=64)))
+    assert torch.allclose(model(images.read()), before, atol=1e-5)
+    assert torch.allclose(model.train()(images.read()), before, atol=1e-5) == adopts
 
 
 def test_label_smoothing():

@@ -37,8 +37,11 @@ class Runtime:
         self.shape, self.team = images.shape, self.options.team
         if self.model.is_random:
             raise InputError(IS_RANDOM)
-        if (last := int(images.labels.max())) >= self.classes:
-            raise InputError(f"The labels reach {last}, but the model has {self.classes} classes, which count from 0.")
+        self.check_labels(images.labels)
+
+    def check_labels(self, labels: Tensor, what: str = "labels") -> None:
+        if (last := int(labels.max())) >= self.classes:
+            raise InputError(f"The {what} reach {last}, but the model has {self.classes} classes, which count from 0.")
 
     @property
     def torch_model(self) -> TorchModel:

@@ -25,8 +25,6 @@ def extra_images(extra_data: Data, data: Data, job: TrainingJob, label_model: nn
     if extra.are_labelled:
         if label_model is not None:
             raise InputError("The extra images have labels, so `label_model` would do nothing. Leave it out.")
-        if (last := int(extra.labels.max())) >= (classes := Runtime(job.model, job.images, job.options).classes):
-            raise InputError(f"The extra labels reach {last}, but the model has {classes} classes, which count from 0.")
         return extra
     if label_model is None:
         labels = job.images.labels.unique()

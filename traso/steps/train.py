@@ -16,6 +16,7 @@ from traso.data.images import Images
 from traso.errors import FailedError, InputError, check_choice
 from traso.models.classifier import Classifier, keep_seen_keys, seen_keys
 from traso.models.examination import Examination
+from traso.runtime import RuntimeOptions
 from traso.runtime.team import Team
 from traso.search.strategy import FoundStrategy, Search
 from traso.steps.context import Context, Data, paired_runtime
@@ -90,15 +91,13 @@ def train(
     run_epochs: RunEpochs = lambda training, recipe, model: deque(training, 0),
 ) -> Trained:
     """Train a copy of the model, and choose its checkpoint. It stops when the `clock` passes `max_time`."""
-    start, seed, options = model, context.seed, context.options
-    settings = {"batch_size": options and options.batch_size, **settings}
-    if isinstance(data, Dataset):
-        if fine_tune:
-            start = model_to_fine_tune(cast(Classifier, model), data, seed, new_head=new_head)
-        if settings.get("flips") is None and not data.flips:
-            settings["flips"] = False
-        if "train" not in data.splits:
-            log.info("The data has no split, so a fifth is held out, and later steps test this model on it.")
+    seed, options = context.seed, context.options
+    start = (
+        model_to_fine_tune(cast(Classifier, model), data, seed, new_head=new_head)
+        if fine_tune and isinstance(data, Dataset)
+        else model
+    )
+    settings = _with_defaults(settings, data, options)
     strategy = given_strategy(settings)
     budget = budgets.one(model, [strategy.budget] if isinstance(strategy, FoundStrategy) else [])
     fine_tuning = method != "rift" and has_learnt(model) if fine_tune is None else fine_tune
@@ -121,8 +120,9 @@ def train(
         validation = validation.sample(max(_FEWEST_TO_VALIDATE, context.limit // 3), seed=0)
     sample, before = images.sample(context.limit, seed), None
     if fine_tuning and recipe.epochs:
-        may_fit_head = new_head is not False and preset != "paper"
-        before = Start.of(start, sample, validation, budget, options, may_fit_head=may_fit_head)
+        before = Start.of(
+            start, sample, validation, budget, options, as_it_is=preset == "paper", may_fit_head=new_head is not False
+        )
         start = before.model
         if before.is_robust and settings.get("warm_up") is None and settings.get("clean_phase") is None:
             recipe = replace(recipe, warm_up=0.0, clean_phase=0.0)
@@ -136,12 +136,7 @@ def train(
         finished = not any(team.gather(clock() > max_time))
     except _OutOfTimeError:
         training, finished = _cut_off(training), False
-    if not training.checkpoints.at_full_size:
-        too_soon = "The run ended before its attack had reached its full size"
-        if fine_tuning:
-            fix = "Lower `lr`" if training.diverged else "Repeat the command to go on, or use `time` to size the run"
-            raise InputError(f"{too_soon}, so it gives no model. {fix}.")
-        log.warning("%s, so these weights are only a stage on the way.", too_soon)
+    _check_full_size(training, fine_tuning=fine_tuning)
 
     trained = conclude(training, checkpoint, context.progress, in_time=finished)
     seen = [images.keys, held_out_keys, seen_keys(model), *([] if training.extra is None else [training.extra.keys])]
@@ -154,14 +149,39 @@ def train(
         trained, checkpoint, training.history, training.checkpoints, searches, scores,
         recipe, Examination.of(trained, validation), training.features, finished, training.diverged,
     )  # fmt: skip
-    # A floor may ask a robust model to give up robustness, and one that is missed is reported as that.
-    traded = recipe.min_clean_accuracy and ((before and before.is_robust) or not result.keeps_floor)
-    judged = finished and recipe.loss.make and not traded
-    if before and judged and (shortfall := before.shortfall(scores, validation)):
-        raise NotHardenedError(shortfall, result)
-    if is_near_chance(scores, validation.labels):
-        log.warning("The trained model is no better than chance. Try a lower `lr` or `eps`, or more `epochs`.")
+    _check_outcome(result, before, validation)
     return result
+
+
+def _with_defaults(settings: Mapping[str, Any], data: Data, options: RuntimeOptions | None) -> dict[str, Any]:
+    """Add the settings that follow from the options and the data."""
+    settings = {"batch_size": options and options.batch_size, **settings}
+    if isinstance(data, Dataset):
+        if settings.get("flips") is None and not data.flips:
+            settings["flips"] = False
+        if "train" not in data.splits:
+            log.info("The data has no split, so a fifth is held out, and later steps test this model on it.")
+    return settings
+
+
+def _check_full_size(training: Training | Rift, *, fine_tuning: bool) -> None:
+    if training.checkpoints.at_full_size:
+        return
+    too_soon = "The run ended before its attack had reached its full size"
+    if fine_tuning:
+        fix = "Lower `lr`" if training.diverged else "Repeat the command to go on, or use `time` to size the run"
+        raise InputError(f"{too_soon}, so it gives no model. {fix}.")
+    log.warning("%s, so these weights are only a stage on the way.", too_soon)
+
+
+def _check_outcome(result: Trained, before: Start | None, validation: Images) -> None:
+    # A floor may ask a robust model to give up robustness, and one that is missed is reported as that.
+    traded = result.recipe.min_clean_accuracy and ((before and before.is_robust) or not result.keeps_floor)
+    judged = result.finished and result.recipe.loss.make and not traded
+    if before and judged and (shortfall := before.shortfall(result.metrics, validation)):
+        raise NotHardenedError(shortfall, result)
+    if is_near_chance(result.metrics, validation.labels):
+        log.warning("The trained model is no better than chance. Try a lower `lr` or `eps`, or more `epochs`.")
 
 
 def _until(max_time: float, clock: Clock, progress: Progress, team: Team) -> Progress:

@@ -1,4 +1,4 @@
-"""Weight averaging and mixing, weight perturbation, split BatchNorm and the balanced softmax."""
+"""Weight averaging and mixing, weight perturbation, and the balanced softmax."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,7 +6,6 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from traso.models.copying import copy_model
 from traso.models.weights import State
 from traso.runtime.team import Team
 from traso.torch_internals.foreach import foreach
@@ -58,16 +57,6 @@ def logit_adjustment(counts: Tensor) -> Tensor:
     A class without images gets none, so that the model still learns not to answer it.
     """
     return torch.where(counts > 0, counts / counts.max(), 1).log()
-
-
-def with_own_batchnorm[M: nn.Module](model: M) -> M:
-    """A copy that shares every weight with the model, but for those of BatchNorm, and has its own statistics."""
-    copy = copy_model(model)
-    for own, shared in zip(copy.modules(), model.modules(), strict=True):
-        if not isinstance(own, nn.BatchNorm1d | nn.BatchNorm2d | nn.SyncBatchNorm):
-            for name, weight in shared.named_parameters(recurse=False):
-                setattr(own, name, weight)
-    return copy
 
 
 def mixed_weights(start: State, end: State, share: float) -> State:

@@ -7,7 +7,9 @@ from torch import nn
 from traso.data.images import Images
 from traso.models.copying import copy_model
 from traso.runtime import Runtime, RuntimeOptions
+from traso.runtime.training import TrainingRuntime
 from traso.threats import Threat
+from traso.training.batchnorm import adopt_statistics
 from traso.training.heads import fit_head, last_layer
 from traso.training.validation import is_near_chance, validate
 
@@ -31,16 +33,21 @@ class Start:
         budget: Threat,
         options: RuntimeOptions | None,
         *,
+        as_it_is: bool,
         may_fit_head: bool,
     ) -> Start:
-        """Score the model. If it only guesses, as with a new last layer, that layer is first fitted in a copy."""
+        """Score a copy that has the images' statistics. If it only guesses, its last layer is first fitted."""
         runtime = Runtime(model, validation, options)
         scores = validate(runtime, validation, budget)
-        if not (may_fit_head and is_near_chance(scores, validation.labels, margin=0.15)):
-            return cls(model, scores, is_near_chance(scores, validation.labels))
-        fitted = copy_model(model)
-        fit_head(last_layer(fitted, runtime.torch_model.sample[:2]), runtime, images)
-        return cls.of(fitted, images, validation, budget, options, may_fit_head=False)
+        if not as_it_is:
+            own = TrainingRuntime(runtime).trainable()
+            adopt_statistics(own, images, runtime)
+            if may_fit_head and is_near_chance(scores, validation.labels, margin=0.15):
+                fit_head(last_layer(own, runtime.torch_model.sample[:2]), runtime, images)
+                TrainingRuntime(runtime).load(own)
+                scores = validate(runtime, validation, budget)
+            (model := copy_model(model)).load_state_dict(own.model.state_dict())
+        return cls(model, scores, is_near_chance(scores, validation.labels))
 
     def keeps(self, share: float) -> bool:
         """Whether so much of its accuracy holds under attack. That of a model which only guesses does not count."""

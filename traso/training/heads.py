@@ -25,7 +25,7 @@ def last_layer(model: nn.Module, sample: Tensor) -> nn.Module | None:
 
 
 @torch.no_grad()
-def last_inputs(runtime: Runtime, images: Tensor, *, exact: bool = True) -> Tensor:
+def last_inputs(runtime: Runtime, images: Tensor) -> Tensor:
     """Return the last layer's inputs, or the logits where that layer is of no known kind."""
     seen: list[Tensor] = []
 
@@ -34,7 +34,7 @@ def last_inputs(runtime: Runtime, images: Tensor, *, exact: bool = True) -> Tens
             seen[:] = inputs[:1]
 
     with nn.modules.module.register_module_forward_pre_hook(keep):
-        logits = runtime.module(exact=exact)(images)
+        logits = runtime.module(exact=True)(images)
     return (seen[0] if seen else logits).reshape(len(images), -1).float()
 
 

@@ -17,8 +17,9 @@ from traso.runtime import Runtime
 from traso.runtime.graphs import Replayed
 from traso.runtime.training import TrainingRuntime
 from traso.search.strategy import Strategy
-from traso.training.addons import AWP_FROM, averaging_share, perturbed_weights, update_average, with_own_batchnorm
+from traso.training.addons import AWP_FROM, averaging_share, perturbed_weights, update_average
 from traso.training.augmentation import AUGMENTATIONS
+from traso.training.batchnorm import with_own_batchnorm
 from traso.training.heads import last_layer
 from traso.training.losses import Batch
 from traso.training.optimizers import Optimizer
@@ -47,7 +48,7 @@ class Learner:
             [self.model, with_own_batchnorm(self.model)] if recipe.loss.views else [self.model]
         )
         self.random = torch.Generator(runtime.device if runtime.device.type == "cuda" else "cpu")
-        head = last_layer(self.model, runtime.torch_model.sample[:2])
+        head = last_layer(self.model, runtime.torch_model.sample[:2]) if recipe.optimizer == "muon" else None
         self._optimizer = Optimizer(self._models, head, recipe, self._training.matrix_dtype)
         alone = runtime.team.size == 1
         self._shared_loss = self._loss if alone else DistributedDataParallel(_WholeLoss(self._models, self._loss))
