@@ -35,6 +35,12 @@ MUTANTS = {
         ("batch.labels) - bias)", "batch.labels) + bias)"),
         ("batch.done >= burn_in, weights, 1", "batch.done < burn_in, weights, 1"),
     ),
+    "traso/training/batchnorm.py": (
+        _TRAINING,
+        ("layer.bias += slope", "layer.bias -= slope"),
+        ("squares / count - (total / count) ** 2", "squares / count"),
+        ("<= _TOLERANCE * before.norm()", ">= 0"),
+    ),
     "traso/training/examples.py": (
         _TRAINING,
         ("(log_p - logits.log_softmax(1))", "(logits.log_softmax(1) - log_p)"),

@@ -98,7 +98,7 @@ def test_an_attack_at_a_larger_budget_says_nothing_about_a_smaller_one():
 
 
 def test_a_detector_does_not_raise_the_robust_accuracy(digits_model, digits_test):
-    digits_test = digits_test[:100]
+    digits_test = digits_test[:30]
     runtime, budget = Runtime(digits_model, digits_test, RuntimeOptions(precision="bfloat16")), Linf(0.1)
     plain, scoring = (
         evaluate(

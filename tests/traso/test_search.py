@@ -172,7 +172,8 @@ def test_efficiency_has_the_value_of_its_formula():
         return loss.item(), torch.autograd.grad(loss, weight)[0].flatten()
 
     (clean, _), (own, gradient), (aim, target) = map(loss_and_gradient, (0, 0.03, 1.1 * budget.eps))
-    expected = math.log(F.cosine_similarity(gradient, target, 0) * (aim - clean) / (own - clean) / math.sqrt(3 + 2))
+    alignment = F.cosine_similarity(gradient, target, 0)
+    expected = math.log(alignment**0.4 * (aim - clean) / (own - clean) / math.sqrt(3 + 2))
     fitness = efficiency(linear.model, Images.of(linear.images, labels), budget)
     assert fitness(Strategy(0.03, 0.02, 3)) == pytest.approx(expected, rel=1e-3)
 

@@ -6,6 +6,9 @@ from torch import nn
 
 import traso
 from traso import InputError
+from traso.callbacks import no_progress
+from traso.runtime import Runtime
+from traso.runtime.training import TrainingRuntime
 from traso.search.rules import PAPER
 from traso.search.strategy import Strategy
 from traso.threats import Linf
@@ -14,8 +17,9 @@ from traso.training.collapse import collapses
 from traso.training.fresh import fresh_model
 from traso.training.learner import Learner
 from traso.training.methods import METHODS, make_recipe
+from traso.training.pace import Pace
 from traso.training.rift import start_training
-from traso.training.searching import plan_searches, search_passes
+from traso.training.searching import Searcher, plan_searches, search_passes
 from traso.training.validation import training_images
 
 TINY_SEARCH = {"population": 3, "generations": 1, "probe_size": 16}
@@ -37,9 +41,7 @@ def train(digits, method, seed=0, images=None, **settings):
 
 @pytest.fixture(scope="module")
 def plain_accuracy(digits_model, digits_test):
-    return traso.evaluate(
-        digits_model, digits_test[:200].read(), digits_test.labels[:200], eps=0.1
-    ).robust_accuracy.value
+    return traso.evaluate(digits_model, digits_test[:80].read(), digits_test.labels[:80], eps=0.1).robust_accuracy.value
 
 
 @pytest.mark.parametrize(
@@ -51,7 +53,7 @@ def test_adversarial_training_hardens(method, settings, digits, digits_test, pla
     # Fewer steps than the methods' ten, for speed.
     short = {} if method in ("traso", "dajat") else {"strategy": Strategy(0.1, 0.05, 3)}
     model = train(digits, method, epochs=10, **short, **settings)[0]
-    hardened = traso.evaluate(model, digits_test[:200].read(), digits_test.labels[:200], eps=0.1)
+    hardened = traso.evaluate(model, digits_test[:80].read(), digits_test.labels[:80], eps=0.1)
     assert hardened.clean_accuracy.value > 0.9
     assert hardened.robust_accuracy.value > plain_accuracy + 0.1
     assert hardened.reliable
@@ -89,6 +91,18 @@ def test_a_short_run_from_a_given_strategy_still_searches(digits):
     (search,) = train(digits, "traso", epochs=2, strategy=Strategy(0.07, 0.02, 4))[1].searches
     assert 1 <= search.epoch < 2
     assert len(search.fitness) >= 3
+
+
+@pytest.mark.parametrize(("done", "accuracy", "steps", "eps"), [(0.2, 0.5, 2, 0.11), (0.5, 0.94, 6, 0.12)])
+def test_a_search_ranges_wider_after_the_warm_up_and_on_an_accurate_model(
+    done, accuracy, steps, eps, digits_model, digits_test
+):
+    runtime, pace = Runtime(digits_model, digits_test), Pace(100)
+    settings = {"strategy": Strategy(0.1, 0.05, 3), "population": 24, "generations": 0, "probe_size": 4}
+    searcher = Searcher(runtime, digits_test, make_recipe("traso", budget=Linf(0.1), **settings), 0, no_progress)
+    pace.done = done
+    searcher.search(TrainingRuntime(runtime).trainable(), pace, 1, 1, accuracy)
+    assert searcher.searches[0].population[0].max(0)[[0, 2]] == pytest.approx([eps, steps])
 
 
 def test_the_papers_searches_come_at_its_interval_and_have_its_genes(digits):

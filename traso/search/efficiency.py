@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -23,13 +24,20 @@ from traso.torch_internals.foreach import foreach
 # In gradient passes an image: the rest of a training step, beside its attack.
 DESCENT = 2
 TARGET_STEPS = 10
-# The target attack is this much larger than the budget, since a model is less robust on new images than on its own.
-_MARGIN = 1.1
-# For each budget of noise. Its worth is in the collapse that it prevents, which no probe can show.
-_NOISE_BONUS = 0.01
-# The weight of a single step's alignment. A model learns to exploit what that step misses, so the error grows.
-_OF_ONE_STEP = 3
+# The target attack is larger than the budget, since a model is less robust on new images than on its own.
+# It grows further between these clean accuracies, since a model that hardly errs has room to spare.
+_MARGINS, _ACCURACIES = (1.1, 1.3), (0.9, 0.98)
+# The weights of misalignment, of too little strength, and of each budget of noise.
+# A model learns to exploit what a single step misses. Noise keeps it from a collapse, which no probe can show.
+_OF_ONE_STEP = (3, 1, -0.01)
+# What several steps miss mostly averages out over a batch, and noise only costs accuracy.
+_OF_SEVERAL = (0.4, 0.4, 0.3)
 _LEAST = 1e-3
+
+
+def margin_for(clean_accuracy: float) -> float:
+    """The size of the target attack, in budgets."""
+    return round(float(np.interp(clean_accuracy, _ACCURACIES, _MARGINS)), 2)
 
 
 def strategy_examples(task: Task, strategy: Strategy) -> Tensor:
@@ -60,6 +68,7 @@ class Efficiency:
         seed: int = 0,
         share: float = 1.0,
         cost_weight: float = 0.5,
+        margin: float = _MARGINS[0],
     ) -> None:
         """Prepare to score `model`, while all attacks are at this `share` of their full size."""
         self._cost_weight = cost_weight
@@ -69,7 +78,7 @@ class Efficiency:
         trainable = [weight for weight in model.parameters() if weight.requires_grad]
         self._weights = [weight for weight in trainable if weight.ndim > 1] or trainable
         images, labels = probe.read(runtime.device), probe.labels.to(runtime.device)
-        self._task = task = Task(runtime, images, labels, budget.times(share * _MARGIN), generator(seed, "target"))
+        self._task = task = Task(runtime, images, labels, budget.times(share * margin), generator(seed, "target"))
 
         def shrinking_step(state: AttackState, value: Tensor, gradient: Tensor, number: int) -> Tensor:
             return task.step(state.point, gradient, task.budget.eps * (1 - number / TARGET_STEPS) ** 2)
@@ -88,9 +97,10 @@ class Efficiency:
         loss, gradient = self._loss_and_gradient(strategy_examples(task, scaled))
         alignment = float(F.cosine_similarity(gradient, self._target, 0))
         strength = max(loss - self._clean_loss, _LEAST) / max(self._added_loss, _LEAST)
-        weight = _OF_ONE_STEP if strategy.steps == 1 else 1
-        fitness = weight * math.log(max(alignment, _LEAST)) - abs(math.log(strength))
-        fitness += _NOISE_BONUS * strategy.noise_size / self.budget.eps
+        of_alignment, of_weakness, of_noise = _OF_ONE_STEP if strategy.steps == 1 else _OF_SEVERAL
+        fitness = of_alignment * math.log(max(alignment, _LEAST))
+        fitness -= (of_weakness if strength < 1 else 1) * abs(math.log(strength))
+        fitness -= of_noise * strategy.noise_size / self.budget.eps
         fitness -= self._cost_weight * math.log(strategy.steps + DESCENT)
         return fitness if math.isfinite(fitness) else WORST
 

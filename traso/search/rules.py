@@ -48,7 +48,7 @@ class Rules:
 PAPER = Rules()
 # The paper's question, answered to within the noise.
 SINGLE = replace(PAPER, to_noise=True)
-TRAINING = Rules((1, 1.2), (1 / 4, 1.5), (1, 8), weights=(1, 0), noise_size=(0, 2), by_efficiency=True)
+TRAINING = Rules((1, 1.1), (1 / 4, 1.5), (1, 8), weights=(1, 0), noise_size=(0, 2), by_efficiency=True)
 
 
 def single_search_rules(preset: str | None) -> Rules:

@@ -73,6 +73,8 @@ class Training(TrainingJob):
         self.diverged = False
         self.features: dict[str, Tensor] = {}  # of adversarial validation images by epoch, and their "labels"
         self._runtime = runtime = Runtime(self.model, images, self.options)
+        if self.extra is not None:
+            runtime.check_labels(self.extra.labels, "extra labels")
         self._batches = Batches(images, recipe.batch_size, runtime, self.extra, recipe.extra_share, recipe.loss.views)
         shares = self._batches.class_shares(runtime.classes)
         adjusts = recipe.balance and (unequal or (self.extra is not None and are_unequal(self.extra.labels)))
@@ -164,7 +166,8 @@ class Training(TrainingJob):
         share, searcher = self._share(epoch), self._searcher
         if not (searcher.is_due(self.pace, epoch) and (share or self.recipe.search_every)):
             return
-        searcher.search(self._learner.model, self.pace, epoch, share or 1)
+        clean_accuracy = self.history[-1]["val/clean_accuracy"] if self.history else 0.0
+        searcher.search(self._learner.model, self.pace, epoch, share or 1, clean_accuracy)
         if searcher.has_settled and self.checkpoints.at_full_size and not self.checkpoints.stopped_early:
             log.info("Early stopping fired after %d epochs: the best fitness has stopped moving.", epoch)
             self.checkpoints.stopped_early = True

@@ -11,10 +11,10 @@ from torch import nn
 from traso.callbacks import Progress
 from traso.data.images import Images
 from traso.runtime import Runtime
-from traso.search.efficiency import DESCENT, TARGET_STEPS, Efficiency
+from traso.search.efficiency import DESCENT, TARGET_STEPS, Efficiency, margin_for
 from traso.search.fitness import Fitness
 from traso.search.optimize import optimize_strategy
-from traso.search.rules import SearchSize
+from traso.search.rules import Rules, SearchSize
 from traso.search.strategy import Search, Strategy
 from traso.seeds import derive_seed
 from traso.training.pace import Pace
@@ -32,8 +32,6 @@ _SIZES = [SearchSize(*size) for size in ((16, 6, 256), (12, 4, 128), (8, 3, 64),
 _COST_WEIGHTS = (0.6, 0.2)
 # The passes of a usual candidate for each image, and the images that are worth as much as a pass's fixed cost.
 _CANDIDATE_PASSES, _OVERHEAD = 4, 8
-# In budgets: the way that the steps add up to, after a collapse.
-_TRAVEL = 1.7
 # As multiples of the budget. The search goes on from these, since they serve well in one setting or another.
 _USUAL = (Strategy(1.1, 0.85, 2), Strategy(1.1, 1.1, 1, noise_size=2), Strategy(1.1, 0.5, 4))
 
@@ -86,18 +84,19 @@ class Searcher:
         place, last = (math.floor((done - start) / (1 - start) * count - 0.5) for done in (pace.done, self.last_done))
         return place > max(last, -1) or (not self.searches and pace.step + 1 == pace.steps and not recipe.time)
 
-    def search(self, model: nn.Module, pace: Pace, epoch: float, share: float) -> None:
+    def search(self, model: nn.Module, pace: Pace, epoch: float, share: float, clean_accuracy: float) -> None:
         """Search for the live `model`, whose attack is at this `share` of its full size."""
         recipe, budget, size = self._recipe, self._recipe.budget, SearchSize()
-        rules = replace(self._rules, steps=(self.fewest_steps, max(self.fewest_steps + 1, self._rules.steps[1])))
+        margin = margin_for(clean_accuracy)
+        rules = self._rules_at(pace, margin)
         size = self._plan(pace)[1] if rules.by_efficiency else size
         size = replace(size, **{key: getattr(recipe, key) for key in vars(size) if getattr(recipe, key) is not None})
         seed = derive_seed(self._seed, "probe", len(self.searches)) if rules.by_efficiency else self._seed
         how = (self._runtime, model, self._images.sample(size.probe_size, seed), budget, recipe.rate(pace.done), rules)
         if rules.by_efficiency:
             first, last = _COST_WEIGHTS if recipe.time else (weight / 2 for weight in _COST_WEIGHTS)
-            fitness = Efficiency(*how, seed, share, first + (last - first) * pace.done)
-            known = dict.fromkeys([self.strategy, *(usual.times(budget.eps) for usual in _USUAL)])
+            fitness = Efficiency(*how, seed, share, first + (last - first) * pace.done, margin)
+            known = dict.fromkeys([self.strategy, *(usual.times(budget.eps * margin / usual.eps) for usual in _USUAL)])
             search = optimize_strategy(fitness, size, [*known], epoch, self._progress)
             pace.passes += search_passes(size)
         else:
@@ -119,7 +118,7 @@ class Searcher:
         """Double the steps, up to those of the standard attack, for good."""
         own, most = self.strategy, Strategy.standard(self._recipe.budget).steps
         if own.steps < most:
-            self.strategy = replace(own, steps=(steps := min(2 * own.steps, most)), step_size=_TRAVEL * own.eps / steps)
+            self.strategy = replace(own, step_size=0).told(steps=min(2 * own.steps, most))
         self.fewest_steps = self.strategy.steps
 
     def state_dict(self) -> dict[str, Any]:
@@ -136,6 +135,15 @@ class Searcher:
         for saved in state["searches"]:
             arrays = {key: np.array(saved[key]) for key in ("population", "fitness")}
             self.searches.append(Search(**saved | arrays | {"best": Strategy(**saved["best"])}))
+
+    def _rules_at(self, pace: Pace, margin: float) -> Rules:
+        """The ranges of the genes, at this point of the run."""
+        rules, most = self._rules, self._rules.steps[1]
+        if rules.by_efficiency:
+            rules = replace(rules, eps=(rules.eps[0], max(rules.eps[1], margin)))
+            # A small probe overrates a long attack, most of all on a model that is not robust yet.
+            most = min(most, _USUAL[0].steps if pace.done < self._recipe.warm_up else 2 * self.strategy.steps)
+        return replace(rules, steps=(self.fewest_steps, max(self.fewest_steps + 1, most)))
 
     def _plan(self, pace: Pace) -> tuple[int, SearchSize]:
         return plan_searches(self._passes(pace))
