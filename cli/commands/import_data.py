@@ -1,5 +1,6 @@
 """`traso import-data`."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -9,9 +10,10 @@ from traso.cli.framework import options
 from traso.cli.framework.frame import Outcome, Step, step_command
 from traso.cli.framework.options import option
 from traso.cli.output.terminal import Table
+from traso.errors import InputError
 
-_SOURCE = "digits, cifar10, cifar100, mnist or fashion-mnist; a folder; or a .csv, .npz, .npy or IDX file."
-_COLUMN = "Of a CSV file: a heading, a number from 1, or none. By default found."
+_SOURCE = "digits, cifar10, cifar100, mnist or fashion-mnist; a folder; or a table or a file of many images."
+_COLUMN = "Of a CSV or Parquet file: a heading, a number from 1, or none. By default found."
 
 
 @step_command("import-data", writes="dataset")
@@ -19,13 +21,16 @@ def command(
     step: Step,
     source: Annotated[str, Argument(help=_SOURCE)],
     labels: Annotated[
-        Path | None, option("Of a .npy or IDX file. By default found by its name.", options.INPUTS, "FILE")
+        Path | None, option("Of a .npy or IDX file, or of ImageNet. By default found.", options.INPUTS, "FILE")
     ] = None,
     images: Annotated[
         Path | None, option("Where a CSV file's images are. By default found.", options.INPUTS, "DIR")
     ] = None,
     label_column: Annotated[str | None, option(_COLUMN, options.INPUTS, "NAME")] = None,
     split_column: Annotated[str | None, option(_COLUMN, options.INPUTS, "NAME")] = None,
+    shape: Annotated[
+        str | None, option("Of a CSV file's pixels, in their order. By default a square.", options.INPUTS, "H,W[,C]")
+    ] = None,
     exact_classes: Annotated[
         bool, option("Each folder, and each spelling, is a class.", options.INPUTS, name="--exact-classes")
     ] = False,
@@ -41,7 +46,7 @@ def command(
 
     step.name_run(Path(source).name)
     skip, levels = step.asked.skips_broken, options.pixel_range(pixel_range)
-    hints = Hints(labels, images, label_column, skip, split_column, levels, exact_classes)
+    hints = Hints(labels, images, label_column, skip, split_column, levels, exact_classes, _shape(shape))
     dataset = read_dataset(source, step.progress, hints)
     step.reserve(stored_size(dataset))
     with step.output("dataset") as writer:
@@ -55,3 +60,9 @@ def command(
         metrics["skipped"] = skipped
         rows.append(["skipped", skipped])
     return Outcome(metrics, [Table("Dataset", ["", ""], rows)])
+
+
+def _shape(text: str | None) -> tuple[int, ...] | None:
+    if text is not None and not re.fullmatch(r"[1-9]\d{0,3}([,x][1-9]\d{0,3}){1,2}", text):
+        raise InputError(f"Expected --shape as H,W or H,W,C or C,H,W, such as 28,28; got {text!r}.")
+    return None if text is None else tuple(map(int, re.split("[,x]", text)))

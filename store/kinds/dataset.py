@@ -44,7 +44,12 @@ def _layout(settings: Mapping[str, Any], arrays: Arrays) -> Layouts:
 
 def stored_size(dataset: Dataset) -> int:
     def size(split: Split) -> int:
-        return split.images.size() if isinstance(split.images, Files) else len(split) * split.images[_FIRST].nbytes
+        images = split.images
+        return (
+            sum(map(images.size, range(len(split))))
+            if isinstance(images, Files)
+            else len(split) * images[_FIRST].nbytes
+        )
 
     return sum(map(size, dataset.splits.values()))
 

@@ -85,7 +85,7 @@ def test_splits_are_read(read, heading, train, test):
         ("which", [*SPLITS[:5], ""]),
         ("which", [*SPLITS[:5], "tset"]),
         ("which", ["train"] * 4 + ["spare"] * 2),
-        ("Usage", ["Training"] * 4 + ["PublicTest", "PrivateTest"]),
+        ("Usage", ["Training"] * 4 + ["Leaderboard", "PrivateTest"]),
         ("split", [0, 0, 0, 0, 1, 1]),
         ("phase", [0, 0, 0, 0, 1, 1]),
         ("fold", range(6)),
@@ -176,16 +176,6 @@ def test_a_label_with_a_space_among_spaces(read):
 def test_the_first_row_is_no_header_for_lack_of_its_file(read):
     with pytest.raises(InputError, match="gone: there is no such file"):
         read("gone,cat\n" + table("", PETS, name="p{}"))
-
-
-@pytest.mark.parametrize("between", [",", " "])
-def test_a_table_of_pixels_is_called_that(read, tmp_path, between):
-    pixels, labels = np.arange(64).reshape(4, 16) * 4, np.arange(4)
-    rows = [f"{label},{between.join(map(str, row))}" for label, row in zip(labels, pixels, strict=True)]
-    with pytest.raises(InputError, match=r"pixels.*np\.savez"):
-        read("\n".join(["label,pixels", *rows]))
-    np.savez(tmp_path / "data.npz", x=pixels.reshape(-1, 4, 4), y=labels)
-    assert read_dataset(str(tmp_path / "data.npz")).splits["test"].images[labels].ravel().tolist() == [*pixels.flat]
 
 
 @pytest.mark.parametrize(

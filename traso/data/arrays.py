@@ -38,7 +38,7 @@ def from_arrays(
     if labels and (bare := [name for name in splits if name not in labels]):
         raise InputError(f"The {bare[0]} images have no labels, and the others do. Add theirs, or leave them out.")
     if labels:
-        labels, classes = _index_labels(labels, classes, hints.exact_classes)
+        labels, classes = index_labels(labels, classes, hints.exact_classes)
     made = {
         name: Split(images, labels.get(name, np.full(len(images), NO_LABEL)), keys[name])
         for name, images in pixels.items()
@@ -69,9 +69,10 @@ def _has_channels_last(images: Stack) -> bool:
     return first > last
 
 
-def _index_labels(
+def index_labels(
     labels: dict[str, Array], classes: Sequence[str], exact: bool
 ) -> tuple[dict[str, Array], Sequence[str]]:
+    """Turn each split's names or numbers into indices, and name the classes if they are not given."""
     if len({names.dtype.kind in "SU" for names in labels.values()}) > 1:
         raise InputError("One split has names for labels, and another has numbers. Give all the same kind.")
     values = np.unique(np.concatenate(list(labels.values())))

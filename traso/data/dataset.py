@@ -16,13 +16,14 @@ MAX_CLASSES = 100_000
 class Hints:
     """What a source does not say about itself."""
 
-    labels: Path | None = None  # of an array file
+    labels: Path | None = None  # of an array file, or of ImageNet's validation images
     images: Path | None = None  # the folder that a table's names start from
     label_column: str | None = None
     skip_broken: bool = False
     split_column: str | None = None
     pixel_range: PixelRange | None = None  # of arrays, and of files with more than 8 bits
     exact_classes: bool = False  # every folder and every spelling of a label is a class
+    shape: tuple[int, ...] | None = None  # of the images in a table of pixels, in the order of its values
 
 
 NO_HINTS = Hints()
@@ -40,8 +41,12 @@ class Files:
 
     read: Callable[[int], Any]  # a file's bytes, or an image that is open already
     names: Sequence[str]
-    size: Callable[[], int] = int  # in bytes, of all together
+    size: Callable[[int], int] = lambda row: 0  # of a file, in bytes
     pixel_range: PixelRange | None = None  # of those with more than 8 bits, where the user gave it
+
+    def only(self, rows: Sequence[int]) -> Files:
+        names = [self.names[row] for row in rows]
+        return Files(lambda row: self.read(rows[row]), names, lambda row: self.size(rows[row]), self.pixel_range)
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import logging
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,7 @@ from traso.data.dataset import NO_LABEL, Dataset, Files, Split, with_test_split
 from traso.data.decoding import decode_each, image_format, read_file, to_pixels
 from traso.data.labels import are_numbers
 from traso.data.names import some
-from traso.data.pixels import PixelRange, pixel_keys
+from traso.data.pixels import Array, PixelRange, pixel_keys
 from traso.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class Listing:
         return Files(
             lambda row: read_file(self.root / paths[row]),
             [as_text(path) for path in paths],
-            lambda: sum((self.root / path).stat().st_size for path in paths),
+            lambda row: (self.root / paths[row]).stat().st_size,
             self.pixel_range,
         )
 
@@ -57,29 +57,36 @@ class Listing:
 
 
 def read_listing(listing: Listing, progress: Progress = no_progress, *, skip: bool = False) -> Dataset:
-    """Decode every image once, for its key. With `skip`, a broken one is left out and remembered."""
     index = {name: position for position, name in enumerate(listing.classes)}
+    splits = {
+        split: (listing.files(split), np.array([index.get(name, NO_LABEL) for _, name in entries], dtype=np.int64))
+        for split, entries in listing.splits.items()
+    }
+    return read_files(splits, tuple(index), progress, skip=skip)
+
+
+def read_files(
+    labelled: Mapping[str, tuple[Files, Array]], classes: Sequence[str], progress: Progress, *, skip: bool
+) -> Dataset:
+    """Decode every image once, for its key. With `skip`, a broken one is left out and remembered."""
     splits, shapes = {}, set()
-    for split, entries in listing.splits.items():
-        files, errors = listing.files(split), dict[int, str]() if skip else None
-        keys = np.zeros(len(entries), dtype=np.int64)
-        for start in range(0, len(entries), _AT_ONCE):
-            rows = range(start, min(start + _AT_ONCE, len(entries)))
+    for split, (files, labels) in labelled.items():
+        errors, keys = dict[int, str]() if skip else None, np.zeros(len(labels), dtype=np.int64)
+        for start in range(0, len(labels), _AT_ONCE):
+            rows = range(start, min(start + _AT_ONCE, len(labels)))
             for row, (key, shape) in decode_each(files, rows, _key_and_shape, errors).items():
                 keys[row] = key
                 shapes.add(shape)
-            progress(f"reading {split} images", rows.stop, len(entries))
+            progress(f"reading {split} images", rows.stop, len(labels))
         skipped = {files.names[row]: error for row, error in sorted((errors or {}).items())}
-        if not (kept := [row for row in range(len(entries)) if row not in (errors or ())]):
+        if not (kept := [row for row in range(len(labels)) if row not in (errors or ())]):
             raise InputError(f"None of the {split} images can be read. {next(iter(skipped.values()))}")
         if skipped:
             log.warning("Skipped %d of the %s images. The first: %s", len(skipped), split, next(iter(skipped.values())))
-        labels = np.array([index.get(entries[row][1], NO_LABEL) for row in kept], dtype=np.int64)
-        readable = replace(listing, splits={split: [entries[row] for row in kept]}).files(split)
-        splits[split] = Split(readable, labels, keys[kept], skipped)
+        splits[split] = Split(files.only(kept), labels[kept], keys[kept], skipped)
     sizes = {shape[1:] for shape in shapes}
     size = sizes.pop() if len(sizes) == 1 else None
-    return Dataset(with_test_split(splits), tuple(index), max(shape[0] for shape in shapes), size)
+    return Dataset(with_test_split(splits), tuple(classes), max(shape[0] for shape in shapes), size)
 
 
 def as_text(name: str) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from traso.errors import InputError, blame_input
 
 _IMAGENET_CLASSES = 1000
+_MOST_RESPELT = 0.01
 # How classes that are no names of the model's stand for its outputs.
 CLASS_ORDERS = {
     "index": "a number is an output's index, and names are in the data's order",
@@ -40,6 +41,8 @@ def match_by_name(classes: Sequence[str], model_classes: Sequence[str], outputs:
     by_name = _outputs_named(classes, model_classes)
     if all(len(found) == 1 for found in by_name):
         return [found[0] for found in by_name]
+    if len(classes) == len(model_classes) and _are_the_same_list(classes, model_classes):
+        return list(range(len(classes)))
     if outputs == _IMAGENET_CLASSES and all(re.fullmatch(r"n\d{8}", name) for name in classes):
         return _imagenet_indices(classes)
     return None
@@ -110,6 +113,14 @@ def _outputs_named(classes: Sequence[str], model_classes: Sequence[str]) -> list
         for form in {_plain(known), _plain(known.partition(",")[0])}:
             loose[form].append(output)
     return [exact[name] or loose[_plain(name)] for name in classes]
+
+
+def _are_the_same_list(classes: Sequence[str], model_classes: Sequence[str]) -> bool:
+    """Whether nearly all names agree, and none has moved. Lists of ImageNet's classes spell a few differently."""
+    ours, theirs = ([_plain(name.partition(",")[0]) for name in names] for names in (classes, model_classes))
+    differing = [pair for pair in zip(ours, theirs, strict=True) if pair[0] != pair[1]]
+    has_moved = not {own for own, _ in differing}.isdisjoint(other for _, other in differing)
+    return len(differing) <= _MOST_RESPELT * len(classes) and not has_moved
 
 
 def _plain(name: str) -> str:

@@ -75,6 +75,22 @@ def unpacked(stream: IO[bytes], header: Header) -> ArrayOnDisk:
     return _array(file, 0, header)
 
 
+def stacked(pieces: Iterable[Array]) -> ArrayOnDisk:
+    """Join arrays along their first axis, in a file. There must be one at least."""
+    file, count, like = spooled([]), 0, None
+    for piece in pieces:
+        like = piece[:0] if like is None else like
+        if piece.shape[1:] != like.shape[1:]:
+            raise ValueError(f"row {count + 1} or one after it has another length than those before")
+        count += len(piece)
+        file.write(piece.tobytes())
+    # An empty file cannot be mapped.
+    file.write(b"\0")
+    file.flush()
+    assert like is not None
+    return ArrayOnDisk(file, 0, (count, *like.shape[1:]), like.dtype)
+
+
 def spooled(pieces: Iterable[bytes]) -> IO[bytes]:
     """A file without a name, which not even a kill leaves behind."""
     file = tempfile.TemporaryFile()  # noqa: SIM115

@@ -2,14 +2,17 @@
 
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from traso.data.dataset import Hints
 from traso.data.files import is_image_name
-from traso.data.names import class_key, is_blank, some, split_named, splits_mentioned, words
+from traso.data.names import class_key, is_blank, some, split_named, splits_mentioned, whole_number, words
+from traso.data.pixels import Array
 from traso.errors import InputError, check_choice
 
 log = logging.getLogger(__name__)
@@ -74,31 +77,48 @@ def choose_columns(
     path: Path, header: Sequence[str], rows: Sequence[Row], exists: Callable[[str], bool], hints: Hints
 ) -> Columns:
     """Find the files, the labels and the splits. A hint names a column by its heading or number, or is "none"."""
-    label_column, split_column = hints.label_column, hints.split_column
     every = [
         Column(place + 1, header[place] if header else None, [cells[place] for _, cells in rows])
         for place in range(len(rows[0][1]))
     ]
-    label, split = _named(every, label_column), _named(every, split_column)
-    rest = [column for column in every if column not in (label, split) and (any(column.values) or column.heading)]
+    named = (_named(every, hints.label_column), _named(every, hints.split_column))
+    rest = [column for column in every if column not in named and (any(column.values) or column.heading)]
     if not rest:
         raise InputError(f"{path} has no column left for the files. Name another as the labels or the splits.")
-    rest.remove(file := _file_column(rest, exists))
-    if label_column is None:
-        marks = [] if split_column else [column for column in rest if _is_surely_split(column)]
+    every.remove(file := _file_column(rest, exists))
+    label, splits = labels_and_splits(path, every, [number for number, _ in rows], hints)
+    return Columns(file, label, splits or (["test"] * len(rows) if hints.split_column else _splits_in_paths(file)))
+
+
+def labels_and_splits(
+    path: Path, columns: Sequence[Column], numbers: Sequence[int], hints: Hints
+) -> tuple[Column | None, list[str] | None]:
+    """Find them among the columns that hold no images. `numbers` are those of the rows."""
+    label, split = _named(columns, hints.label_column), _named(columns, hints.split_column)
+    rest = [column for column in columns if column not in (label, split) and (any(column.values) or column.heading)]
+    if hints.label_column is None:
+        marks = [] if hints.split_column else [column for column in rest if _is_surely_split(column)]
         label = _label_column(path, [column for column in rest if column not in marks])
     rest = [column for column in rest if column is not label]
-    marks = [split] if split else [] if split_column else _split_columns(rest)
-    unmarked = _splits_in_paths(file) if split_column is None and not marks else ["test"] * len(rows)
-    readings = [_splits(path, column, rows) for column in marks] or [unmarked]
-    if other := next((column for column, own in zip(marks, readings, strict=False) if own != readings[0]), None):
+    marks = [split] if split else [] if hints.split_column else _split_columns(rest)
+    readings = [_splits(path, column, numbers) for column in marks]
+    if other := next((column for column, own in zip(marks, readings, strict=True) if own != readings[0]), None):
         raise InputError(
             f"The columns {marks[0]} and {other} of {path} give different splits. "
             "Say which holds, with import-data --split-column."
         )
     if unused := [str(column) for column in rest if column not in marks and any(column.values)]:
         log.warning("The column(s) %s of %s are not used.", some(unused), path.name)
-    return Columns(file, label, readings[0])
+    return label, next(iter(readings), None)
+
+
+def as_labels(path: Path, cells: Mapping[str, Sequence[str]]) -> dict[str, Array]:
+    """Each split's labels: as numbers if all are, and else as names."""
+    tidy = {cell: whole_number(cell) for own in cells.values() for cell in own}
+    if "" in tidy:
+        raise InputError(f"A row of {path} has no label. Fill it in, or delete the row.")
+    kind = np.int64 if all(re.fullmatch(r"-?\d{1,15}", label) for label in tidy.values()) else np.str_
+    return {split: np.array([tidy[cell] for cell in own]).astype(kind) for split, own in cells.items()}
 
 
 def is_heading(cells: Sequence[str]) -> bool:
@@ -116,8 +136,8 @@ def _named(columns: Sequence[Column], name: str | None) -> Column | None:
         raise InputError(f"Columns {found[0].number} and {found[1].number} are both {name!r}. Give the number of one.")
     if found or name == NO_COLUMN:
         return next(iter(found), None)
-    if name.isdecimal() and 0 < int(name) <= len(columns):
-        return columns[int(name) - 1]
+    if numbered := [column for column in columns if name.isdecimal() and column.number == int(name)]:
+        return numbered[0]
     return _named(columns, check_choice(name, [str(column) for column in columns], "column"))
 
 
@@ -238,9 +258,9 @@ def _meanings(column: Column) -> dict[str, str | None]:
     return meanings
 
 
-def _splits(path: Path, column: Column, rows: Sequence[Row]) -> list[str]:
+def _splits(path: Path, column: Column, numbers: Sequence[int]) -> list[str]:
     meanings, flagged = _meanings(column), column.flagged_split
-    for (number, _), cell in zip(rows, column.cells, strict=True):
+    for number, cell in zip(numbers, column.cells, strict=True):
         if meanings[cell] is None:
             problem = "has no split" if is_blank(cell) else f"has the unknown split {cell!r}"
             heading = ", or head a column of 0 and 1 is_train or is_test" if is_number(cell) and not flagged else ""

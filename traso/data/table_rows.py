@@ -6,6 +6,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
@@ -22,7 +23,17 @@ _FEWEST_PIXELS = 16
 _LEADING_NAME = re.compile(rf'^[^"]*?{IMAGE_ENDING}(?=\s|$)', re.IGNORECASE)
 
 
-def read_rows(path: Path, exists: Exists) -> tuple[list[str], list[Row]]:
+@dataclass(frozen=True)
+class PixelTable:
+    """A table that turned out to hold pixels, and to name no files."""
+
+    content: bytes
+    delimiter: str
+    first_row: list[str]
+    second_row: list[str]  # or the only one
+
+
+def read_rows(path: Path, exists: Exists) -> tuple[list[str], list[Row]] | PixelTable:
     """The header, which is empty if there is none, and the rows below it, all of one width."""
 
     def names_file(cells: Sequence[str]) -> bool:
@@ -39,7 +50,8 @@ def read_rows(path: Path, exists: Exists) -> tuple[list[str], list[Row]]:
         if not top:
             raise InputError(f"{path} is empty.")
         first = next((place for place, (_, cells) in enumerate(top) if names_file(cells)), None)
-        _check_no_pixels(path, [cells for _, cells in top], exists)
+        if _holds_pixels(cells_on_top := [cells for _, cells in top], exists):
+            return PixelTable(text.encode(), delimiter, cells_on_top[0], cells_on_top[min(1, len(top) - 1)])
         header, start = _header(top, first)
         rows, notes = [], [number for number, cells in top[:start] if cells is not header]
         for number, cells in islice(_rows(text, delimiter, exists), start, None):
@@ -127,14 +139,12 @@ def _is_comment(cells: Sequence[str]) -> bool:
     return cells[0].startswith("#") and not (cells[0].strip("#") and is_blank(cells[0]) and cells[0][1].isalpha())
 
 
-def _check_no_pixels(path: Path, rows: Sequence[Sequence[str]], exists: Exists) -> None:
-    last, starts = rows[-1], {cells[0] for cells in rows}
+def _holds_pixels(rows: Sequence[Sequence[str]], exists: Exists) -> bool:
+    last, starts = (
+        max(reversed(rows[-2:]), key=lambda cells: sum(map(is_number, " ".join(cells).split()))),
+        {cells[0] for cells in rows},
+    )
     # A label or a pixel can pass for the name of 7.png, but unlike names they repeat.
     named = any(is_image_name(cell) or exists(cell) for cell in last if not is_number(cell))
     named = named or (exists(last[0]) and len(starts) == len(rows))
-    if not named and sum(is_number(value) for cell in last for value in cell.split()) >= _FEWEST_PIXELS:
-        raise InputError(
-            f"{path} holds rows of numbers, such as pixels, and traso reads only tables that name image files. "
-            "Save the images as arrays, np.savez('data.npz', x=pixels.reshape(-1, HEIGHT, WIDTH), y=labels), "
-            "and give data.npz."
-        )
+    return not named and sum(is_number(value) for cell in last for value in cell.split()) >= _FEWEST_PIXELS

@@ -10,7 +10,7 @@ from traso.data.dataset import Hints
 from traso.data.files import Listing, as_text, is_image_name, subfolders
 from traso.data.names import AS_WRITTEN, is_blank, missing_labels, one_spelling, some, whole_number
 from traso.data.table_columns import Column, choose_columns
-from traso.data.table_rows import read_rows
+from traso.data.table_rows import PixelTable, read_rows
 from traso.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ _LONGEST_PATH = 1024
 _MOST_FRACTIONS = 10
 
 
-def list_table(path: Path, hints: Hints) -> Listing:
+def list_table(path: Path, hints: Hints) -> Listing | PixelTable:
     """List the files that a table names, with their labels and splits."""
     images, exact = hints.images, hints.exact_classes
     if images and not images.is_dir():
@@ -34,7 +34,9 @@ def list_table(path: Path, hints: Hints) -> Listing:
     def exists(cell: str) -> bool:
         return 0 < len(cell) < _LONGEST_PATH and any(locate(root, cell) for root in likely)
 
-    header, rows = read_rows(path, exists)
+    if isinstance(table := read_rows(path, exists), PixelTable):
+        return table
+    header, rows = table
     columns, numbers = choose_columns(path, header, rows, exists, hints), [n for n, _ in rows]
     labels = _labels(path, columns.label, numbers, exact) if columns.label else [""] * len(rows)
     root = images or _find_root(path, places, columns.file.cells[:_ROWS_TRIED], locate)
