@@ -40,7 +40,7 @@ def calibrate(
 
     Args:
         model, images, labels, seed, options, progress: As for `evaluate`. Labels are optional.
-        method, **settings: The detector, and its settings, such as `transform` and `layers`.
+        method, **settings: The detector, and its settings, such as `transform`, `layers` and `variation`.
         fpr: The false-positive rate to guarantee.
         criterion: "fpr", or "score" for the paper's rule, which finds its own rate.
         adversarial: Results of `attack` on these images, for the detector to learn from.

@@ -14,6 +14,10 @@ if TYPE_CHECKING:
 
 _THRESHOLDS, _METHOD = "Thresholds", "Method"
 _METHODS = "dual (default), single, fused, fs, kd-bu, nss, dnr, sfad, mahalanobis, margin or FILE.py:NAME."
+_VARIATION = (
+    "For fused: by default noise, codecs, resizing, sharpening and exposure are harmless. "
+    "--no-variation catches more, for one fixed camera."
+)
 _TRANSFORM = (
     "For dual and single: KIND[:VARIANT][:STRENGTH], such as translate:4, of the kinds noise, smooth, bit-depth, "
     "compress, translate, flip, rotate, shear, scale, dither and degrain; or a few, joined by +. "
@@ -36,9 +40,14 @@ def command(
     layers: Annotated[
         list[str] | None, option("Layers to take features from. By default found.", _METHOD, "NAMES")
     ] = None,
-    max_passes: Annotated[int | None, option("For fused: forward passes an image. 10 by default.", _METHOD)] = None,
+    max_passes: Annotated[
+        int | None, option("For fused: the most forward passes an image. 4 by default.", _METHOD)
+    ] = None,
     fit_attacks: Annotated[
         list[str] | None, option("For fused: some of fgsm, pgd, cw and deepfool.", _METHOD, "NAMES")
+    ] = None,
+    variation: Annotated[
+        bool | None, option(_VARIATION, _METHOD, name="--variation/--no-variation", show_default=False)
     ] = None,
     eps: options.OneEps = None,
     norm: options.Norm = None,
@@ -60,9 +69,9 @@ def command(
     if check_choice(criterion, CRITERIA, "criterion") == "score" and fpr is not None:
         raise InputError("--criterion score finds its own false-positive rate. Leave --fpr out.")
     inputs, fpr, production = step.inputs, 0.05 if fpr is None else fpr, None
-    given = {"transform": transform, "layers": options.words(layers), "fit_attacks": options.words(fit_attacks)}
-    settings = {key: value for key, value in given.items() if value}
-    settings |= {} if max_passes is None else {"max_passes": max_passes}  # type: ignore[dict-item]
+    given: dict[str, object] = {"transform": transform, "layers": options.words(layers)}
+    given |= {"fit_attacks": options.words(fit_attacks), "max_passes": max_passes, "variation": variation}
+    settings = {key: value for key, value in given.items() if value not in (None, "", [])}
     if calibration_images:
         production = read_listing(list_unlabelled(calibration_images), step.progress, skip=step.asked.skips_broken)
     # A budget in traso.toml is meant for every step, and is no reason to make a given detector anew.
@@ -102,6 +111,8 @@ def _tables(detector: Detector, flagged: float) -> list[Table]:
         rows.append(["layers", ", ".join(detector.fitted.layers)])
     rows += [["calibration images", f"{len(thresholds.reference)}, of which {flagged:.2%} lie outside"]]
     rows += [["false-positive rate", f"at most {thresholds.fpr_bound:.2%}, with 95% confidence"]]
+    if thresholds.varied:
+        rows.append(["also after", ", ".join(thresholds.varied)])
     tables = [Table("Detector", ["", ""], rows)]
     if finalists := getattr(scorer, "finalists", []) if not detector.fitted.method.source else []:
         with blame_input("The detector's finalists are not valid"):

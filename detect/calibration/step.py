@@ -11,7 +11,7 @@ from torch import nn
 from traso.data.dataset import Dataset
 from traso.data.images import Images
 from traso.detect.calibration import calibrator, parts
-from traso.detect.calibration.calibrator import Calibration, checked_tail_count
+from traso.detect.calibration.calibrator import Calibration, checked_tail_count, varied_count
 from traso.detect.calibration.fitting import Fitting
 from traso.detect.detector import Detector
 from traso.detect.detectors.methods import OF_ONE_TRANSFORM, DetectionMethod
@@ -47,7 +47,7 @@ def calibrate(
     if data is None and method.name in OF_ONE_TRANSFORM and "transform" not in settings:
         log.warning("With no `data` to choose a transformation on, the paper's is used: %s.", _PAPER_TRANSFORM)
         settings = {**settings, "transform": _PAPER_TRANSFORM}
-    two_sided, outside = is_two_sided(method.new(settings)), production is not None
+    scorer, outside = method.new(settings), production is not None
     images = None if data is None else held_out_images(model, data)
     if production is None:
         cut = parts.of_test_split(_given(images), context)
@@ -57,13 +57,15 @@ def calibrate(
         cut = parts.of_production(_production_images(model, production, images.shape), images, context)
     held, images = cut.calibration, images.sample(context.limit, context.seed) if images else None
     if criterion == "fpr":
-        checked_tail_count(len(held), fpr, two_sided, outside)
-    if earlier := recall(settings, held):
+        checked_tail_count(len(held), fpr, is_two_sided(scorer), outside)
+    if earlier := recall({**settings, "varied images": varied_count(scorer, held, fpr)}, held):
         return earlier
     runtime = paired_runtime(model, data, images, context) if data and images else context.runtime(model, held)
     fitting = Fitting(runtime, lambda: _given(cut.fit), sets, budget, context.seed, context.progress)
     fitted = calibrator.fit(method, fitting, settings, criterion)
-    found = calibrator.calibrate(runtime, fitted, held, from_outside=outside, progress=context.progress)
+    found = calibrator.calibrate(
+        runtime, fitted, held, fpr, from_outside=outside, seed=context.seed, progress=context.progress
+    )
     return replace(found, kept_out=cut.kept_out)
 
 
@@ -74,7 +76,9 @@ def recalibrate(model: nn.Module, detector: Detector, production: Dataset, fpr: 
     held = cut.calibration
     checked_tail_count(len(held), fpr, is_two_sided(detector.fitted.scorer), all_given=True)
     runtime = context.runtime(model, held, detector.reading_of(model))
-    found = calibrator.calibrate(runtime, detector.fitted, held, from_outside=True, progress=context.progress)
+    found = calibrator.calibrate(
+        runtime, detector.fitted, held, fpr, from_outside=True, seed=context.seed, progress=context.progress
+    )
     # The near-copies of what it learnt from are among those that it kept out before.
     return replace(found, kept_out=torch.cat([cut.kept_out, detector.seen_keys]).unique())
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ class Thresholds:
     lower_count: int  # the rank of the lower threshold; 0 for none
     upper_count: int  # the rank of the upper one, from the top
     cuts: tuple[float, float] | None = None  # thresholds that were chosen elsewhere, in place of those ranks
+    # The scores of calibration images after each harmless change that the bound also holds under.
+    varied: Mapping[str, Tensor] = field(default_factory=dict)
 
     @classmethod
     def of(cls, scores: Tensor, lower_count: int, upper_count: int) -> Thresholds:
@@ -32,9 +34,16 @@ class Thresholds:
     @classmethod
     def at(cls, scores: Tensor, lower: float | None, upper: float) -> Thresholds:
         """Put thresholds at given scores, with the counts of the nearest order statistics inside, for the bound."""
-        below = 0 if lower is None else int((scores < lower).sum()) + 1
-        above = int((ordered(scores) > upper).sum()) + 1
-        return replace(cls.of(scores, below, above), cuts=(0.0 if lower is None else lower, upper))
+        return replace(cls.of(scores, *_counts(scores, lower, upper)), cuts=(0.0 if lower is None else lower, upper))
+
+    def widened(self, varied: Mapping[str, Thresholds]) -> Thresholds:
+        """Move the thresholds out to those of each harmless change, so that every one keeps its own bound."""
+        if not varied:
+            return self
+        every = [self, *varied.values()]
+        lower = min(each.lower for each in every) if self.lower_count else None
+        widest = self.at(self.reference, lower, max(each.upper for each in every))
+        return replace(widest, varied={kind: each.reference for kind, each in varied.items()})
 
     @property
     def lower(self) -> float:
@@ -48,8 +57,11 @@ class Thresholds:
 
     @property
     def fpr_bound(self) -> float:
-        count, n = self.lower_count + self.upper_count, len(self.reference)
-        return fpr_bound(count, n) if count <= n else 1.0
+        """The highest of the bounds for unchanged images and for each harmless change."""
+        tails = [(self.lower_count + self.upper_count, len(self.reference))]
+        lower = self.lower if self.lower_count else None
+        tails += [(sum(_counts(scores, lower, self.upper)), len(scores)) for scores in self.varied.values()]
+        return max(fpr_bound(count, n) if count <= n else 1.0 for count, n in tails)
 
     def side(self, scores: Tensor) -> Tensor:
         """−1 below the lower threshold, 0 for benign, and 1 above the upper one or not a number."""
@@ -84,6 +96,11 @@ class Thresholds:
         scores = ordered(scores)
         from_top = len(self.reference) - torch.searchsorted(self.reference, scores)
         return torch.searchsorted(self.reference, scores, right=True), from_top
+
+
+def _counts(scores: Tensor, lower: float | None, upper: float) -> tuple[int, int]:
+    """The ranks, from each end, of the nearest scores within the thresholds."""
+    return 0 if lower is None else int((scores < lower).sum()) + 1, int((ordered(scores) > upper).sum()) + 1
 
 
 def ordered(scores: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Small statistical models. scikit-learn fits them; they are kept as arrays and applied in torch, with gradients."""
+"""Small statistical models. scikit-learn fits most; they are kept as arrays and applied in torch, with gradients."""
 
 from collections.abc import Mapping
 
@@ -7,10 +7,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from traso.errors import InputError
+from traso.seeds import generator
 
 Arrays = dict[str, Tensor]
 # With fewer images a class than this, class means would only remember the images.
 _FEWEST_FOR_A_MEAN = 5
+_HIDDEN, _BATCH, _RATE, _DECAY = 32, 256, 0.02, 4e-3
+_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 20, 200, 700
 
 
 def fit_logistic(benign: Tensor, adversarial: Tensor) -> Arrays:
@@ -32,12 +35,16 @@ def apply_logistic(model: Mapping[str, Tensor], features: Tensor) -> Tensor:
 def labelled(benign: Tensor, adversarial: Tensor) -> tuple[Tensor, Tensor]:
     """The rows of both, less any that are not finite, and 1 for the adversarial ones."""
     benign, adversarial = (rows[rows.isfinite().all(1)] for rows in (benign, adversarial))
-    if min(len(benign), len(adversarial)) < 3:
+    check_enough(len(benign), len(adversarial))
+    return torch.cat([benign, adversarial]), (torch.arange(len(benign) + len(adversarial)) >= len(benign)).long()
+
+
+def check_enough(benign: int, adversarial: int) -> None:
+    if min(benign, adversarial) < 3:
         raise InputError(
-            f"Cannot learn from {len(benign)} clean images and {len(adversarial)} successful examples. "
+            f"Cannot learn from {benign} clean images and {adversarial} successful examples. "
             "Give more test images, or use `method` dual."
         )
-    return torch.cat([benign, adversarial]), (torch.arange(len(benign) + len(adversarial)) >= len(benign)).long()
 
 
 def fit_gaussians(features: Tensor, labels: Tensor | None = None) -> Arrays:
@@ -69,6 +76,32 @@ def interpolate(values: Tensor, knots: Tensor, heights: Tensor) -> Tensor:
     right = torch.searchsorted(knots.contiguous(), values.detach().contiguous()).clamp(1, len(knots) - 1)
     share = (values - knots[right - 1]) / (knots[right] - knots[right - 1]).clamp_min(1e-300)
     return heights[right - 1].lerp(heights[right], share)
+
+
+@torch.enable_grad()
+def fit_networks(features: Tensor, targets: Tensor, seen: Tensor, seed: int) -> Arrays:
+    """Fit a network of one hidden layer for each column of `seen`, on its rows. Both classes weigh the same."""
+    random, count, width = generator(seed, "networks"), seen.shape[1], features.shape[1]
+    layers = {
+        "inner": torch.randn(count, width, _HIDDEN, generator=random) / (2 * width**0.5),
+        "inner_bias": torch.zeros(count, _HIDDEN),
+        "outer": torch.randn(count, _HIDDEN, generator=random) / _HIDDEN**0.5,
+        "outer_bias": torch.zeros(count),
+    }
+    optimizer = torch.optim.Adam([array.requires_grad_() for array in layers.values()], weight_decay=_DECAY)
+    steps = min(max(_EPOCHS * len(features) // _BATCH, _FEWEST_STEPS), _MOST_STEPS)
+    chances = 1 / targets.long().bincount()[targets.long()]
+    batches = torch.multinomial(chances, steps * _BATCH, replacement=True, generator=random).view(steps, _BATCH)
+    features, wanted = features.float(), targets[:, None].float().expand_as(seen)
+    for step, rows in enumerate(batches):
+        optimizer.param_groups[0]["lr"] = _RATE * (1 - step / steps)
+        optimizer.zero_grad()
+        losses = F.binary_cross_entropy_with_logits(
+            apply_network(layers, features[rows]), wanted[rows], reduction="none"
+        )
+        (losses * seen[rows]).mean(0).sum().backward()
+        optimizer.step()
+    return {key: array.detach().double() for key, array in layers.items()}
 
 
 def apply_network(layers: Mapping[str, Tensor], features: Tensor) -> Tensor:

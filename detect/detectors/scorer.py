@@ -16,8 +16,8 @@ from traso.errors import InputError
 class Scorer(Protocol):
     """A detection method. It keeps what it learns in attributes: tensors, plain values, or dicts of them.
 
-    Two are optional. `layers` names the layers whose outputs the view must hold. With `two_sided`, low scores are as
-    suspect as high ones.
+    Three are optional. `layers` names the layers whose outputs the view must hold. With `two_sided`, low scores are as
+    suspect as high ones. With `variation`, its thresholds also keep their bound under each harmless change.
     """
 
     def fit(self, fitting: Fitting) -> None: ...
@@ -28,6 +28,10 @@ class Scorer(Protocol):
 
 def is_two_sided(scorer: Scorer) -> bool:
     return bool(getattr(scorer, "two_sided", False))
+
+
+def allows_variation(scorer: Scorer) -> bool:
+    return getattr(scorer, "variation", False) is True
 
 
 def split_state(state: Mapping[str, Any], prefix: str = "") -> tuple[dict[str, Any], dict[str, Tensor]]:

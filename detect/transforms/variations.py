@@ -45,7 +45,8 @@ def _saved(codec: str, image: Array, quality: float, random: np.random.Generator
         return np.concatenate([_saved(codec, half, quality, random) for half in np.array_split(image, 2, axis)], axis)
     file, picture = io.BytesIO(), to_image(image)
     picture.save(file, codec, quality=round(quality))
-    return np.atleast_3d(Image.open(file, formats=[codec]).convert(picture.mode)).transpose(2, 0, 1)
+    decoded = np.asarray(Image.open(file, formats=[codec]).convert(picture.mode))
+    return np.atleast_3d(decoded).transpose(2, 0, 1)
 
 
 def _resized(image: Array, factor: float, random: np.random.Generator) -> Array:

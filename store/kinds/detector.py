@@ -10,6 +10,7 @@ from torch import Tensor
 from traso.detect.calibration.calibrator import Calibration
 from traso.detect.calibration.thresholds import Thresholds
 from traso.detect.detector import Detector, Fitted
+from traso.detect.detectors.fused_stored import StoredFused
 from traso.detect.detectors.methods import OF_ONE_TRANSFORM, DetectionMethod
 from traso.detect.detectors.scorer import restore, split_state
 from traso.errors import InputError, blame_input
@@ -40,6 +41,7 @@ def _layout(settings: Mapping[str, Any], arrays: Arrays) -> Layouts:
     yield from {"calibration/distance": "float64 n", "calibration/source_index": "int n"}.items()
     yield from {"calibration/keys": "?int n", "fit/keys": "?int _", "fit/sets": "?text _"}.items()
     yield "calibration/kept_out", "?int _"
+    yield from ((name, "float64 varied") for name in arrays if name.startswith("varied/"))
     yield from ((f"fit/distance/{n}", "float64 _") for n in range(len(arrays.get("fit/sets", ()))))
     most = len(arrays["calibration/distance"]) + bool(settings.get("cuts"))
     require(max(settings["lower_count"], settings["upper_count"]) <= most, "lower_count or upper_count")
@@ -53,6 +55,7 @@ def write_detector(writer: Writer, calibration: Calibration, thresholds: Thresho
         writer.put("calibration/keys", calibration.seen_keys)
     if len(calibration.kept_out):
         writer.put("calibration/kept_out", calibration.kept_out)
+    writer.put_all("varied/", calibration.varied)
     if fitted.fit_scores:
         writer.put_texts("fit/sets", list(fitted.fit_scores))
         writer.put_all("fit/distance/", {str(n): scores for n, scores in enumerate(fitted.fit_scores.values())})
@@ -82,11 +85,13 @@ def read_calibration(artifact: Artifact, recall: trust.Recall = trust.recall) ->
         name, needed = settings["method"], needed_file(artifact)
         method = DetectionMethod(name, needed and next(recall(*needed)))
         plain = settings.get("state", {}) | ({"transform": settings["transform"]} if name in OF_ONE_TRANSFORM else {})
-        scorer, attacks = restore(method.new(), plain, artifact.group("state/")), settings.get("fitted_on", ())
+        arrays = artifact.group("state/")
+        blank = StoredFused() if name == "fused" and "zero" in arrays else method.new()
+        scorer, attacks = restore(blank, plain, arrays), settings.get("fitted_on", ())
         fitted = Fitted(method, scorer, artifact.keys("fit/keys"), attacks, read_fit_scores(artifact))
         shape, seen = tuple(settings["shape"]), artifact.keys("calibration/keys")
         found = Calibration(fitted, held["source_index"], held["distance"], shape, seen, examination_in(artifact))
-        return replace(found, kept_out=artifact.keys("calibration/kept_out"))
+        return replace(found, kept_out=artifact.keys("calibration/kept_out"), varied=artifact.group("varied/"))
 
 
 def read_fit_scores(artifact: Artifact) -> dict[str, Tensor]:
@@ -100,7 +105,7 @@ def read_detector(artifact: Artifact, recall: trust.Recall = trust.recall) -> De
 def read_thresholds(artifact: Artifact) -> Thresholds:
     settings, scores = artifact.settings, artifact.tensor("calibration/distance")
     thresholds, cuts = Thresholds.of(scores, settings["lower_count"], settings["upper_count"]), settings.get("cuts")
-    thresholds = replace(thresholds, cuts=cuts and tuple(cuts))
+    thresholds = replace(thresholds, cuts=cuts and tuple(cuts), varied=artifact.group("varied/"))
     if not thresholds.lower < thresholds.upper:
         raise InputError(f"{artifact.path} is no whole detector: its thresholds are out of order.")
     return thresholds

@@ -13,7 +13,9 @@ from PIL import Image
 
 from traso.data.splits import in_part
 from traso.detect.detectors.methods import METHODS
+from traso.detect.transforms.variations import VARIATIONS
 from traso.store.hdf5.artifact import Artifact
+from traso.store.kinds.detector import read_thresholds
 
 BRIGHTNESS = """
 import torch
@@ -68,6 +70,8 @@ def test_a_stored_detector_gives_the_scores_that_it_was_calibrated_on(cli, model
         again = verdicts["distance"][()][detector["calibration/source_index"][()]]
         assert np.allclose(again, detector["calibration/distance"][()], rtol=1e-2, atol=1e-3)
     assert calibrated.metrics["fpr_bound"] <= 0.05
+    stored = read_thresholds(Artifact.open(Path(calibrated.output))) if method == "fused" else None
+    assert not stored or (set(stored.varied), stored.fpr_bound) == (set(VARIATIONS), calibrated.metrics["fpr_bound"])
 
 
 def test_thresholds_come_from_the_calibration_part_and_fitting_from_the_fit_part(cli, model, digits):
@@ -184,6 +188,7 @@ def test_a_sweep_gives_curves_whose_areas_are_its_figures(cli, chain):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
+        (["calibrate", "--no-variation"], "--variation"),
         (["calibrate", "--method", "fusd"], "Did you mean 'fused'"),
         (["calibrate", "--method", "fs", "--transform", "flip"], "fs takes no"),
         (["calibrate", "--method", "fused", "--max-passes", "0"], "--max-passes"),

@@ -31,6 +31,7 @@ from traso.detect.detectors.methods import METHODS
 from traso.detect.detectors.view import View, measure
 from traso.detect.evaluation.adaptive import adaptive
 from traso.detect.evaluation.curves import AUROC
+from traso.detect.transforms.variations import VARIATIONS, vary
 from traso.models.builtin import ARCHITECTURES
 from traso.runtime import Runtime, RuntimeOptions
 from traso.seeds import generator, seeded
@@ -99,12 +100,28 @@ def test_an_image_whose_logits_are_nan_is_never_benign(method, detector_of, runt
     assert detector.thresholds.flags(detector.scores(runtime, pixels, logits))[1]
 
 
-@pytest.mark.parametrize("passes", [1, 4])
-def test_fused_keeps_to_its_limit_on_passes(passes, runtime, digits_test, report):
-    fitted = calibrated(runtime, digits_test, "fused", max_passes=passes, fit_attacks=["fgsm"]).fitted
+def test_fused_stops_after_two_passes_for_most_clean_images(detector_of, runtime, report):
+    fitted, pixels = detector_of("fused").fitted, report.read()
     runtime.model.passes.clear()
-    fitted.scores(runtime, report.read())
-    assert runtime.model.passes == {"forward": passes * len(report)}
+    scores = fitted.scores(runtime, pixels)
+    assert 2.3 < runtime.model.passes["forward"] / len(report) < 2.9
+    assert len(scores.unique()) == len(report)
+    runtime.model.passes.clear()
+    fitted.scores(runtime, pixels[scores > detector_of("fused").thresholds.upper])
+    assert runtime.model.passes["forward"] == 4 * (scores > detector_of("fused").thresholds.upper).sum() > 0
+
+
+@pytest.mark.parametrize("kind", VARIATIONS)
+def test_fused_keeps_its_rate_under_each_harmless_change(kind, detector_of, runtime, report):
+    detector = detector_of("fused")
+    assert detector.thresholds.flags(detector.scores(runtime, vary(report, kind, 1))).double().mean() < 0.06
+
+
+def test_fused_for_a_fixed_camera_keeps_to_one_pass_and_changes_no_image(runtime, digits_test, report):
+    calibration = calibrated(runtime, digits_test, "fused", max_passes=1, fit_attacks=["fgsm"], variation=False)
+    runtime.model.passes.clear()
+    calibration.fitted.scores(runtime, report.read())
+    assert (runtime.model.passes, calibration.varied) == ({"forward": len(report)}, {})
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ from decimal import Decimal, localcontext
 
 import pytest
 import torch
+from scipy import stats
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
@@ -11,10 +12,13 @@ from tests.detecting import calibrated
 from traso import InputError
 from traso.data.images import Images
 from traso.data.splits import detector_part, in_part
+from traso.detect.calibration.calibrator import Calibration
 from traso.detect.calibration.guarantee import images_needed, tail_count
 from traso.detect.calibration.thresholds import Thresholds, cuts_by_score
 from traso.detect.detection import detect
+from traso.detect.detector import Fitted
 from traso.detect.detectors.distance import kl_divergence
+from traso.detect.detectors.methods import DetectionMethod
 from traso.detect.evaluation.curves import AUROC
 from traso.detect.evaluation.performance import performance
 from traso.detect.transforms.table import Transform
@@ -59,6 +63,22 @@ def test_only_what_lies_strictly_outside_is_flagged():
     probes = torch.tensor([0, 1.9, 2, 98, 98.1, torch.nan]).double()
     assert dual.side(probes).tolist() == [-1, -1, 0, 0, 1, 1]
     assert single.side(probes).tolist() == [0, 0, 0, 1, 1, 1]
+
+
+def test_the_thresholds_are_the_widest_that_any_harmless_change_needs():
+    scores, nothing = torch.arange(1.0, 301.0).double(), torch.zeros(0, dtype=torch.long)
+    varied = {"noise": scores[:200] + 150, "jpeg": scores - 50}
+
+    def thresholds(method, fpr):
+        fitted = Fitted(DetectionMethod(method), DetectionMethod(method).new())
+        return Calibration(fitted, scores.long(), scores, (1, 8, 8), nothing, varied=varied).detector(fpr).thresholds
+
+    # At 5%, the tails hold 9 of 300 scores, and 5 of 200.
+    one, two = thresholds("fs", 0.05), thresholds("margin", 0.05)
+    assert (one.lower, one.upper, two.lower, two.upper) == (-torch.inf, 346, -46, 348)
+    assert one.fpr_bound == pytest.approx(stats.beta.ppf(0.95, 5, 196))
+    with pytest.raises(InputError, match="200 images under each harmless change"):
+        thresholds("fs", 0.01)
 
 
 def test_nothing_is_chosen_on_the_calibration_or_report_images(digits_model, digits_test):

@@ -26,6 +26,17 @@ def test_the_detector_gives_the_verdicts_that_it_gave(cli):
         assert np.allclose(new["distance"], old["distance"], rtol=1e-2)
 
 
+def test_an_earlier_fused_detector_gives_the_scores_that_it_gave(cli):
+    (detector,) = (RELEASED["model"].parent / "0.2.0").glob("detector-*.h5")
+    detected = cli("detect", "--model", RELEASED["model"], "--detector", detector, "--data", RELEASED["dataset"])
+    with h5py.File(detected.output, locking=False) as new, h5py.File(detector, locking=False) as old:
+        rows, scores = old["calibration/source_index"][()], old["calibration/distance"][()]
+        assert np.allclose(new["distance"][()][rows], scores, atol=1e-3)
+        assert new["flagged"][()][rows][scores != np.sort(scores)[-7]].sum() == 6
+    again = cli("calibrate", "--model", RELEASED["model"], "--detector", detector, "--fpr", 0.3)
+    assert 0.2 < again.metrics["fpr_bound"] <= 0.3
+
+
 def test_the_evaluation_has_the_figures_that_it_had(cli):
     metrics = cli("evaluate", *INPUTS, "--data", RELEASED["dataset"], "--attack", "fgsm").metrics
     old = {key: value for key, value in Artifact.open(RELEASED["evaluation"]).results.items() if key != "findings"}

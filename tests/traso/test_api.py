@@ -95,7 +95,7 @@ def test_a_found_strategy_keeps_its_budget_or_is_scaled_to_another(digits_model,
 @pytest.mark.parametrize("method", ["dual", "fused", "mahalanobis"])
 def test_a_guard_s_verdicts_are_those_of_detect(cli, chain, digits_test, tmp_path, method):
     paths = save_digits(digits_test[:300], tmp_path / "uploads", side=9)
-    options = ("--max-passes", 2, "--fit-attacks", "fgsm") if method == "fused" else ()
+    options = ("--max-passes", 2, "--fit-attacks", "fgsm", "--no-variation") if method == "fused" else ()
     detector = cli("calibrate", "--method", method, *options, "--fpr", 0.2, after=chain["attack"]).output
     cli("detect", "--detector", detector, "--images", "uploads", "--csv", "verdicts.csv")
     with Path("verdicts.csv").open(encoding="utf-8") as file:

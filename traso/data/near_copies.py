@@ -32,7 +32,7 @@ _LEAF, _TREES = 256, 6
 def near_copy_groups(images: Images, progress: Progress = no_progress) -> Tensor:
     """Number the images so that copies and near-copies share a number. Their order changes no group."""
     _, first, places = np.unique(images.keys.numpy(), return_index=True, return_inverse=True)
-    thumbnails = _thumbnails(images, progress)[first]
+    thumbnails = _thumbnails(images, progress)[torch.from_numpy(first)]
     return _isolated_clusters(_spanning_links(thumbnails), len(first))[places]
 
 
