@@ -5,6 +5,7 @@ python -m benchmarks.hardened_detection MODEL.h5 DETECTOR.h5 [DETECTOR.h5 ...] -
 All detectors meet the same examples of the same report images.
 """
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -32,26 +33,19 @@ def main(
     report = detector_part(images_for(classifier, read_dataset(data)), "report")
     attacked, unchanged = ((part.read(), part.labels) for part in (report.sample(n, 0) for n in (count, clean)))
     sets = {name: traso.attack(classifier, *attacked, name, eps=eps) for name in _ATTACKS}
-    caught = [f"Caught, {name}" for name in (*_ATTACKS, "ensemble in 8 bits")]
-    through = [f"Wrong and unflagged, {name}" for name in ("no detector", "ensemble", "adaptive")]
+    caught = [f"Caught, {name}" for name in (*_ATTACKS, "ensemble in 8 bits", "ensemble after JPEG")]
+    through = [f"Wrong and unflagged, {name}" for name in ("no detector", "ensemble", "worst of three", "adaptive")]
     print_header("Detector", "FPR", "Worst under a harmless change", *caught, *through)
     for path in detectors:
-        guard = traso.load_guard(path, model)
-        alarms = traso.evaluate_guard(guard, *unchanged, "none").detector
-        worst = max(alarms.varied_fpr, key=lambda kind: alarms.varied_fpr[kind].count)
-        rounded = traso.evaluate_guard(guard, *attacked, "none", adversarial=sets["ensemble"], quantize=True).detector
-        both = traso.evaluate_guard(guard, *attacked, "none", adversarial=list(sets.values()), adaptive_limit=count)
-        found, adaptive = both.detector.attacks, both.adaptive.undetected if both.adaptive else Rate(0, 0)
-        rates = [*(own.tpr for own in (*found.values(), rounded.attacks["ensemble"])), both.detector.fooled]
-        rates += [found["ensemble"].undetected, adaptive]
-        print_row(
-            [
-                guard.detector.fitted,
-                _cell(alarms.fpr),
-                f"{_cell(alarms.varied_fpr[worst])}, {worst}",
-                *map(_cell, rates),
-            ]
-        )
+        evaluate = partial(traso.evaluate_guard, guard := traso.load_guard(path, model), attacks="none")
+        alarms = evaluate(*unchanged).detector
+        kind, worst = max(alarms.varied_fpr.items(), key=lambda entry: entry[1].count)
+        rounded = evaluate(*attacked, adversarial=sets["ensemble"], quantize=True).detector.attacks["ensemble"]
+        both = evaluate(*attacked, adversarial=list(sets.values()), adaptive_limit=count)
+        found, ensemble = both.detector, both.detector.attacks["ensemble"]
+        rates = [*(own.tpr for own in found.attacks.values()), rounded.tpr, ensemble.varied["jpeg"].tpr, found.fooled]
+        rates += [ensemble.undetected, found.undetected, both.adaptive.undetected if both.adaptive else Rate(0, 0)]
+        print_row([guard.detector.fitted, _cell(alarms.fpr), f"{_cell(worst)}, {kind}", *map(_cell, rates)])
 
 
 def _cell(rate: Rate) -> str:
