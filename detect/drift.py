@@ -5,10 +5,10 @@ uniform distribution would take the calibration's own sampling error, or its tie
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -62,23 +62,16 @@ class Drift:
         return found | {"drift_share": self.share, "drift_p_value": self.p_value}
 
 
-@dataclass(frozen=True)
-class Seen:
-    """What a guard keeps of images in order to measure their drift later: scores, and 8-bit thumbnails."""
+class Seen(NamedTuple):
+    """What a guard keeps of an image, in order to measure drift later."""
 
-    calibration: Tensor
-    scores: Array
-    thumbnails: Array
+    score: float
+    thumbnail: Array
 
-    def __getitem__(self, rows: Array | slice) -> Seen:
-        return Seen(self.calibration, self.scores[rows].copy(), self.thumbnails[rows].copy())
 
-    def then(self, later: Seen) -> Seen:
-        scores, thumbnails = np.append(self.scores, later.scores), np.append(self.thumbnails, later.thumbnails, 0)
-        return Seen(later.calibration, scores, thumbnails)
-
-    def drift(self) -> Drift:
-        return drift_of(self.calibration, torch.from_numpy(self.scores), lambda: Images.of(self.thumbnails))
+def seen_drift(calibration: Tensor, seen: Sequence[Seen]) -> Drift:
+    scores = torch.tensor([own.score for own in seen], dtype=torch.float64)
+    return drift_of(calibration, scores, lambda: Images.of(np.stack([own.thumbnail for own in seen])))
 
 
 def keeping_thumbnails(images: Images) -> tuple[Images, dict[int, Array]]:

@@ -1,8 +1,11 @@
 """A model with its detector in front, to deploy."""
 
 import threading
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -20,7 +23,7 @@ from traso.data.loaders import Source, as_images
 from traso.data.pixels import Array, PixelRange, Pixels, as_array
 from traso.detect.detection import detect, side_names
 from traso.detect.detector import Detector
-from traso.detect.drift import FEWEST, Drift, Seen, keeping_thumbnails
+from traso.detect.drift import FEWEST, Drift, Seen, keeping_thumbnails, seen_drift
 from traso.errors import InputError, check_choice
 from traso.models.classifier import Classifier
 from traso.models.copying import copy_model
@@ -32,6 +35,8 @@ from traso.runtime.isolation import torch_defaults
 File = str | Path | bytes | Image
 # A pass sets torch's precision and hangs hooks on the model, so a server's threads take turns.
 _ONE_AT_A_TIME = threading.RLock()
+# A lock of its own, so that a look at drift waits for no pass.
+_ONE_AT_THE_WINDOW = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -44,13 +49,13 @@ class Answers:
     distance: Tensor
     verdict: list[str]
     error: list[str]  # "" for an image that could be read
-    _seen: Seen = field(repr=False, compare=False)
+    _drift: Callable[[], Drift] = field(repr=False, compare=False)
 
     @property
     @torch_defaults()
     def drift(self) -> Drift:
         """How these images differ from the calibration images."""
-        return self._seen.drift()
+        return self._drift()
 
 
 class Guard(nn.Module):
@@ -67,8 +72,7 @@ class Guard(nn.Module):
     """
 
     window = 1000
-    # It is replaced and never changed, so a thread can read it while another is in a pass.
-    _recent: Seen | None = None
+    _recent: deque[Seen] | None = None
 
     @torch_defaults()
     def __init__(
@@ -103,36 +107,38 @@ class Guard(nn.Module):
         with _ONE_AT_A_TIME:
             found = detect(self._runtime(), self.detector, source)
         rows, names = range(len(found.side)), side_names(self.detector.fitted.method.name)
-        unread = torch.tensor([row in errors for row in rows])
-        small = np.stack([thumbnails[row] for row in source.index.tolist()])
-        self._remember(seen := Seen(self.detector.thresholds.reference, found.distance.numpy(), small)[~unread.numpy()])
-        found = found.with_unread(unread) if errors else found
+        pairs = zip(found.distance.tolist(), source.index.tolist(), strict=True)
+        seen = [Seen(score, thumbnails[row]) for score, row in pairs if row not in errors]
+        with self._latest() as latest:
+            latest.extend(seen)
+        found = found.with_unread(torch.tensor([row in errors for row in rows])) if errors else found
         verdicts, reasons = [names[side] for side in found.side.tolist()], [errors.get(row, "") for row in rows]
-        return Answers(found.prediction, found.flagged, found.p_value, found.distance, verdicts, reasons, seen)
+        drift = partial(seen_drift, self.detector.thresholds.reference, seen)
+        return Answers(found.prediction, found.flagged, found.p_value, found.distance, verdicts, reasons, drift)
 
     @torch_defaults()
     def drift(self) -> Drift:
         """Compare the latest `window` images with the calibration images."""
-        latest, recent = self._latest, self._recent
-        return recent[latest].drift() if recent else Drift("none", None, 0.0, 0)
+        with self._latest() as latest:
+            seen = list(latest)
+        return seen_drift(self.detector.thresholds.reference, seen)
 
     def reset_drift(self) -> None:
         """Forget the images so far."""
-        with _ONE_AT_A_TIME:
-            self._recent = None
+        with self._latest() as latest:
+            latest.clear()
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_runtimes": {}, "_recent": None}
 
-    def _remember(self, seen: Seen) -> None:
-        with _ONE_AT_A_TIME:
-            self._recent = (self._recent.then(seen) if self._recent else seen)[self._latest]
-
-    @property
-    def _latest(self) -> slice:
+    @contextmanager
+    def _latest(self) -> Iterator[deque[Seen]]:
         if not isinstance(self.window, Integral) or self.window < FEWEST:
             raise InputError(f"A guard's window must be a count of {FEWEST} images or more; got {self.window!r}.")
-        return slice(-self.window, None)
+        with _ONE_AT_THE_WINDOW:
+            if self._recent is None or self._recent.maxlen != self.window:
+                self._recent = deque(self._recent or (), int(self.window))
+            yield self._recent
 
     def _of_files(self, files: Sequence[Any], errors: dict[int, str]) -> Images:
         if not files or not all(isinstance(file, File) for file in files):

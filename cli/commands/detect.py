@@ -127,6 +127,8 @@ def _drift(detector: Detector, label: str, subject: _Subject, found: Verdicts) -
     drift = batch_drift(detector, subject.images, found)
     if drift and not subject.is_attacked:
         meaning = _DRIFT_MEANS[drift.kind].format(share=drift.share)
+        if drift.kind == "bulk" and (covered := detector.thresholds.varied):
+            meaning += f" The guarantee does hold if the change is a mild one of these: {', '.join(covered)}."
         log.warning("Drift: the scores of the set '%s' are not those of the calibration images. %s", label, meaning)
     return drift
 
