@@ -7,13 +7,15 @@ the same changes. FOLDER keeps the examples and each method's verdicts, so a run
 """
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from itertools import count as counter
 from pathlib import Path
 from statistics import mean
 from typing import Annotated, Any
+from unittest.mock import patch
 
 import torch
 import typer
@@ -25,7 +27,9 @@ from traso.data.sources import read_dataset
 from traso.data.splits import detector_part
 from traso.detect.calibration import calibrator, parts
 from traso.detect.calibration.fitting import Examples, Fitting
+from traso.detect.detectors import view
 from traso.detect.detectors.fused_training import training_examples, training_images
+from traso.detect.detectors.layers import run_with_features
 from traso.detect.detectors.methods import METHODS, DetectionMethod
 from traso.detect.transforms.table import Transform
 from traso.detect.transforms.variations import VARIATIONS, vary
@@ -48,13 +52,27 @@ KEPT_OUT: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class _Remembering(Runtime):
-    """Several methods ask for the same logits."""
+class _Passes:
+    """Remembers the model's outputs for each image, since most rivals ask for the same ones."""
 
-    def logits(self, images: Tensor, *, exact: bool = True) -> Tensor:
-        known = vars(self).setdefault("known", {})
-        key = (exact, hashlib.sha256(images.contiguous().numpy()).digest())
-        return (known[key] if key in known else known.setdefault(key, super().logits(images, exact=exact))).clone()
+    def __init__(self, runtime: Runtime, layers: list[str]) -> None:
+        self._runtime, self._layers, self._known = runtime, layers, dict[bytes, list[Tensor]]()
+
+    @contextmanager
+    def remembered(self) -> Iterator[None]:
+        def logits(own: view.View, images: Tensor) -> Tensor:
+            return self.with_features(self._runtime, images, [])[0].double()
+
+        with patch.object(view, "run_with_features", self.with_features), patch.object(view.View, "model", logits):
+            yield
+
+    def with_features(self, runtime: Runtime, images: Tensor, layers: Sequence[str]) -> tuple[Tensor, list[Tensor]]:
+        keys = [hashlib.sha256(image.contiguous().numpy()).digest() for image in images]
+        if new := [row for row, key in enumerate(keys) if key not in self._known]:
+            logits, cells = run_with_features(runtime, images[new], self._layers)
+            self._known |= {keys[row]: outputs for row, *outputs in zip(new, logits, *cells, strict=True)}
+        logits, *cells = map(torch.stack, zip(*(self._known[key] for key in keys), strict=True))
+        return logits, [cells[self._layers.index(name)] for name in layers]
 
 
 class _Stored(Fitting):
@@ -136,12 +154,12 @@ def main(
     folder.mkdir(parents=True, exist_ok=True)
     classifier = read_model(Artifact.open(model))
     images = held_out_images(classifier, read_dataset(data))
-    runtime, cut = _Remembering(classifier, images), parts.of_test_split(images, Context(limit=limit))
+    runtime, cut = Runtime(classifier, images), parts.of_test_split(images, Context(limit=limit))
     fitting = _Stored(runtime, lambda: cut.fit or images[:0])
     report = _Stored(runtime, partial(detector_part, images[~torch.isin(images.keys, cut.kept_out)], "report"))
     fitting.folder = report.folder = folder
     attacked, clean = _attacked(report, eps.split(","), count, apgd_steps), report.images[:clean_images]
-    taught = cache(partial(_Taught, fitting))
+    taught, passes = cache(partial(_Taught, fitting)), _Passes(runtime, fitting.layers())
 
     def verdicts(name: str) -> dict[str, Tensor]:
         fitted = calibrator.fit(DetectionMethod.named(name), fitting if name == "fused" else taught())
@@ -157,7 +175,8 @@ def main(
     print_header("Per cent caught", *(f"{key} ({len(own)})" for key, own in attacked.items()), "Mean", "FPR")
     alarms = {}
     for name in only or METHODS:
-        found = _kept(folder / f"{name}-{limit}-{count}-{clean_images}.pt", partial(verdicts, name))
+        with nullcontext() if name == "fused" else passes.remembered():
+            found = _kept(folder / f"{name}-{limit}-{count}-{clean_images}.pt", partial(verdicts, name))
         rates = {key: 100 * float(flags.double().mean()) for key, flags in found.items()}
         caught = [rates.pop(key) for key in attacked]
         print_row([name, *(f"{rate:.1f}" for rate in (*caught, mean(caught), rates["clean"]))])

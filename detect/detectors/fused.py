@@ -14,8 +14,9 @@ from traso.detect.detectors.spectra import cosine_spectrum, fit_filters, matched
 from traso.detect.detectors.view import View
 from traso.errors import InputError, check_choice
 
-# The groups of signals that each expert sees. Their mistakes differ, which matters most where images are few.
-_FIRST, _FULL = ["early+cosine+matched"], ["early+matched", "late+cosine", "late"]
+# The panels of each stage. Experts that see different signals make different mistakes, which matters most where
+# images are few. The pixels also have a say of their own, since a coarse example can behave like a clean image.
+_FIRST, _FULL = {"early+cosine+matched": 0.08}, {"early+matched late+cosine late": 0.08, "cosine+matched": 0.025}
 _FILTER_VALUES = 1 << 21
 # The shares of clean images below which the first stage stands alone, and above which it has no say.
 _EXIT_SHARES = (0.7, 0.8)

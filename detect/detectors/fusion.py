@@ -1,4 +1,4 @@
-"""Joining groups of signals into one score: the highest of a learnt part and of each group's strangeness."""
+"""Joining groups of signals into one score: the highest of the learnt parts and of each group's strangeness."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,49 +16,51 @@ from traso.detect.detectors.learning import (
 )
 
 Signals = Mapping[str, Tensor]  # by group, with a row for each image
-Fusion = dict[str, Any]  # of tensors, and dicts of them, so that it can be stored
+Fusion = dict[str, Any]  # of tensors, names and dicts of them, so that it can be stored
 _FOLDS = 5
 _LEAST_SPREAD = 1e-3  # of a signal. Less could be float32's rounding, which differs between batches
-# The shares of clean images at which the learnt part, and each clean-only part, reach a score of 1.
-_LEARNT_ALARMS, _CLEAN_ONLY_ALARMS = 0.08, 0.002
+# The share of clean images at which each clean-only part reaches a score of 1.
+_CLEAN_ONLY_ALARMS = 0.002
 
 
 def fit_fusion(
-    signals: Signals, experts: Sequence[str], targets: Tensor, sources: Tensor, seed: int
+    signals: Signals, panels: Mapping[str, float], targets: Tensor, sources: Tensor, seed: int
 ) -> tuple[Fusion, Tensor]:
     """Fit the parts and their scales. Also return each row's score by parts that did not see its image.
 
     Args:
         signals: Groups that no expert names are left out.
-        experts: For each set of networks, its groups, such as "first+matched". The learnt part is their mean.
+        panels: The learnt parts, each with the share of clean images at which it reaches 1. A panel is the mean of
+            its experts, and an expert sees some groups: "early+matched late" has two.
         targets: Which rows are adversarial.
         sources: Which rows are of the same image.
         seed: Of the networks.
     """
+    experts = [expert for panel in panels for expert in panel.split()]
     signals = {name: signals[name] for expert in experts for name in expert.split("+")}
     every = torch.cat(list(signals.values()), 1)
     finite, folds = every.isfinite().all(1), sources % _FOLDS
     clean, seen = finite & ~targets, folds[finite, None] != torch.arange(_FOLDS)
     check_enough(int(clean.sum()), int(targets[finite].sum()))
     fusion: Fusion = {"scales": {name: _fit_scale(group[clean], group[finite]) for name, group in signals.items()}}
-    scaled = _scaled(fusion, signals)
+    fusion["panels"], scaled = list(panels), _scaled(fusion, signals)
     fusion["experts"] = {name: fit_networks(_of(name, scaled)[finite], targets[finite], seen, seed) for name in experts}
     fusion["usual"] = _fit_usual(scaled, clean)
-    unseen = every.new_empty(len(every), 1 + len(scaled))
+    unseen = every.new_empty(len(every), len(panels) + len(scaled))
     for fold in range(_FOLDS):
         rows, own = folds == fold, slice(fold, fold + 1)
         networks = {name: {key: array[own] for key, array in each.items()} for name, each in fusion["experts"].items()}
         held = {name: group[rows] for name, group in scaled.items()}
-        unseen[rows] = _parts(held, networks, _fit_usual(scaled, clean & ~rows))
+        unseen[rows] = _parts(held, list(panels), networks, _fit_usual(scaled, clean & ~rows))
     # Only scores of images that a part has not seen say where its tail begins.
-    tails = zip(unseen[clean].T, [_LEARNT_ALARMS] + [_CLEAN_ONLY_ALARMS] * len(scaled), strict=True)
+    tails = zip(unseen[clean].T, [*panels.values()] + [_CLEAN_ONLY_ALARMS] * len(scaled), strict=True)
     fusion["zero"] = unseen[clean].median(0).values
     fusion["one"] = torch.stack([part.quantile(1 - share) for part, share in tails])
     return fusion, _highest(fusion, unseen)
 
 
 def apply_fusion(fusion: Fusion, signals: Signals) -> Tensor:
-    return _highest(fusion, _parts(_scaled(fusion, signals), fusion["experts"], fusion["usual"]))
+    return _highest(fusion, _parts(_scaled(fusion, signals), fusion["panels"], fusion["experts"], fusion["usual"]))
 
 
 def _fit_scale(clean: Tensor, every: Tensor) -> Arrays:
@@ -80,10 +82,13 @@ def _fit_usual(scaled: Signals, clean: Tensor) -> dict[str, Arrays]:
     return {name: fit_gaussians(group[clean]) for name, group in scaled.items()}
 
 
-def _parts(scaled: Signals, experts: Mapping[str, Arrays], usual: Mapping[str, Arrays]) -> Tensor:
-    learnt = torch.cat([apply_network(experts[name], _of(name, scaled)) for name in sorted(experts)], 1)
+def _parts(
+    scaled: Signals, panels: Sequence[str], experts: Mapping[str, Arrays], usual: Mapping[str, Arrays]
+) -> Tensor:
+    votes = {name: apply_network(networks, _of(name, scaled)).mean(1) for name, networks in experts.items()}
+    learnt = [torch.stack([votes[name] for name in panel.split()], 1).mean(1, keepdim=True) for panel in panels]
     strangeness = [(squared_distances(usual[name], group) + 1e-9).log() for name, group in scaled.items()]
-    return torch.cat([learnt.mean(1, keepdim=True), *strangeness], 1)
+    return torch.cat([*learnt, *strangeness], 1)
 
 
 def _highest(fusion: Fusion, parts: Tensor) -> Tensor:

@@ -2,9 +2,9 @@ from decimal import Decimal, localcontext
 
 import pytest
 import torch
-from scipy import stats
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 import traso
