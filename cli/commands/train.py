@@ -69,7 +69,7 @@ def command(
     warm_up: Annotated[float | None, number_option("The share of the run over which the attack grows.", _PARTS)] = None,
     clean_phase: Annotated[float | None, number_option("The share of the run that has no attack.", _PARTS)] = None,
     undo_collapse: Annotated[bool | None, option("Go back, with a stronger attack. On by default.", _PARTS)] = None,
-    balance: Annotated[bool | None, option("Rare classes count as much as common ones. On by default.", _PARTS)] = None,
+    balance: Annotated[bool | None, option("Rare classes count for more. On by default.", _PARTS)] = None,
     epochs: Annotated[int | None, option("30 by default.", _RECIPE)] = None,
     time: Annotated[str | None, option("Size the run to end after so long, such as 10m.", _RECIPE, "TIME")] = None,
     optimizer: Annotated[str | None, option("muon, adamw or sgd. By default the method's.", _RECIPE)] = None,

@@ -165,7 +165,7 @@ def test_the_common_preset_gives_every_method_one_optimiser():
 
 def test_handicaps_are_the_logarithms_of_the_classes_shares():
     labels = torch.tensor([0] * 8 + [1] * 2 + [3])
-    assert logit_adjustment(labels.bincount()).tolist() == pytest.approx([0, log(1 / 4), 0, log(1 / 8)])
+    assert logit_adjustment(labels.bincount()).tolist() == pytest.approx([0, log(2.5 / 4), 0, log(2.5 / 8)])
 
 
 @pytest.mark.parametrize(

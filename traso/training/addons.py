@@ -13,6 +13,8 @@ from traso.torch_internals.foreach import foreach
 # Fractions of the run. Without a warm-up, the average lags at chance and AWP can collapse.
 _AVERAGING_FROM, AWP_FROM = 0.025, 0.05
 _LONGEST_HORIZON = 2000
+# Classes are evened out to within this. The rest would cost more plain accuracy than it adds to the balanced.
+_TOLERATED_RATIO = 2.5
 
 
 def averaging_share(step: int, steps: int) -> float:
@@ -52,11 +54,11 @@ def perturbed_weights(model: nn.Module, loss: Callable[[], Tensor], gamma: float
 
 
 def logit_adjustment(counts: Tensor) -> Tensor:
-    """The offsets of the logits in training that make a rare class count as much as a common one (Ren et al., 2020).
+    """The offsets of the logits in training that make a rare class count for more (Ren et al., 2020).
 
     A class without images gets none, so that the model still learns not to answer it.
     """
-    return torch.where(counts > 0, counts / counts.max(), 1).log()
+    return torch.where(counts > 0, _TOLERATED_RATIO * counts / counts.max(), 1).clamp_max(1).log()
 
 
 def mixed_weights(start: State, end: State, share: float) -> State:

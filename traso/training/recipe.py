@@ -71,7 +71,7 @@ class Recipe:
     undo_collapse: bool = True
     min_clean_accuracy: float | None = None
     extra_share: float = 0.5  # of each batch, if there is extra data
-    balance: bool = True  # whether rare classes count as much as common ones
+    balance: bool = True  # whether rare classes count for more
     rift_epochs: int = 0  # of fine-tuning one layer on clean images, after `epochs`
     augment: bool = True
     augmentation: str | None = None  # None: by the images' size
