@@ -34,7 +34,7 @@ def _authors(loss: str, epochs: int, schedule: str, **own: Any) -> TrainingMetho
 _DEFAULT = {"optimizer": "muon", "weight_averaging": True, "label_smoothing": 0.1, "warm_up": 0.3}
 # Its rate and schedule are those for `optimizer` sgd.
 _DEFAULT |= {"augmentation_strength": None, "lr": 0.2, "schedule": "one-cycle"}
-_FINE_TUNING: dict[str, Any] = {"optimizer": "muon", "batch_size": 64, "clean_phase": 0.1, "warm_up": 0.6}
+_FINE_TUNING: dict[str, Any] = {"optimizer": "muon", "batch_size": 64, "clean_phase": 0.1, "warm_up": 0.4}
 # A trained model soon learns its new images by heart, so even a short run needs some.
 _FINE_TUNING["augmentation_strength"] = 0.5
 _DAJAT = {"lr": 0.2, "warm_up": 1.0, "awp": 0.005, "weight_averaging": True}

@@ -13,7 +13,7 @@ from traso.training.recipe import Recipe
 _OF_HEAD = 0.15
 _SECOND_MOMENTUM = 0.99
 _MUON = {"lr": 0.07, "weight_decay": 0.015}
-_MUON_FINE_TUNING = {"lr": 0.02, "weight_decay": 0.0, "adamw_share": 0.075}
+_MUON_FINE_TUNING = {"lr": 0.015, "weight_decay": 0.0, "adamw_share": 0.075}
 # BatchNorm undoes much of what a long step does to the scale of a layer's output. Without it, steps must be shorter.
 _WITHOUT_BATCHNORM = 0.4
 # AdamW's rate, as a share of the root mean square of the median weight matrix; and that size, if there is none.
