@@ -21,9 +21,12 @@ def command(
     steps: options.Steps = None,
     step_size: options.StepSize = None,
     restarts: options.Restarts = None,
-    target: Annotated[str | None, option("A class to reach, by name or index, or random.", options.ATTACKS)] = None,
+    target: Annotated[
+        str | None, option("A class to reach, by name or index; random; or column.", options.ATTACKS)
+    ] = None,
     param: options.Param = None,
     quantize: options.Quantize = False,
+    first: options.First = None,
 ) -> Outcome | None:
     """Make and store adversarial examples of the test images.
 
@@ -36,7 +39,7 @@ def command(
 
     inputs, budgets = step.inputs, Budgets(options.numbers(eps), norm, quantize)
     settings = options.attack_settings(param, steps=steps, step_size=step_size, restarts=restarts)
-    request = AttackRequest(options.words(method) or None, budgets, settings, suite, target)
+    request = AttackRequest(options.words(method) or None, budgets, settings, suite, target, first=first)
     header = ["attack", "budget", "success", "median distance"]
     detector = inputs.detector() if request.names_adaptive else None
     if detector:

@@ -28,6 +28,7 @@ def command(
     restarts: options.Restarts = None,
     param: options.Param = None,
     quantize: options.Quantize = False,
+    first: options.First = None,
     indices: Annotated[
         Path | None, option("Score these rows of the test split, from 0.", options.INPUTS, "FILE")
     ] = None,
@@ -60,7 +61,9 @@ def command(
     model, dataset = inputs.model, inputs.dataset
     names, budgets = options.words(attack) or None, Budgets(options.numbers(eps), norm, quantize)
     rows = _read_rows(indices) if indices else None
-    request = EvaluationRequest(names, budgets, settings, suite, sets=inputs.sets(), gates=gates, rows=rows)
+    request = EvaluationRequest(
+        names, budgets, settings, suite, first=first, sets=inputs.sets(), gates=gates, rows=rows
+    )
     if detector:
         both = evaluate_guarded(model, detector, dataset, request, step, adaptive_limit)
         result, guarded, adaptive, metrics = both.model, both.detector, both.adaptive, both.metrics()

@@ -28,6 +28,9 @@ def command(
     ] = None,
     label_column: Annotated[str | None, option(_COLUMN, options.INPUTS, "NAME")] = None,
     split_column: Annotated[str | None, option(_COLUMN, options.INPUTS, "NAME")] = None,
+    target_column: Annotated[
+        str | None, option("Of a CSV file: each image's class for attack --target column.", options.INPUTS, "NAME")
+    ] = None,
     shape: Annotated[
         str | None, option("Of a CSV file's pixels, in their order. By default a square.", options.INPUTS, "H,W[,C]")
     ] = None,
@@ -46,7 +49,7 @@ def command(
 
     step.name_run(Path(source).name)
     skip, levels = step.asked.skips_broken, options.pixel_range(pixel_range)
-    hints = Hints(labels, images, label_column, skip, split_column, levels, exact_classes, _shape(shape))
+    hints = Hints(labels, images, label_column, skip, split_column, levels, exact_classes, _shape(shape), target_column)
     dataset = read_dataset(source, step.progress, hints)
     step.reserve(stored_size(dataset))
     with step.output("dataset") as writer:

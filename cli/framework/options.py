@@ -109,6 +109,7 @@ Trust = Annotated[Path | None, option("The Python file that builds someone else'
 OnError = Annotated[str, option("What to do about an image that cannot be read.", INPUTS, "stop|skip")]
 PixelRange = Annotated[str | None, option("Of images that are not 8-bit, such as 0,4095.", INPUTS, "BLACK,WHITE")]
 Limit = Annotated[int | None, option("Use a seeded sample of so many images.", INPUTS, min=1)]
+First = Annotated[int | None, option("Use the first so many test images, as leaderboards do.", INPUTS, min=1)]
 
 Seed = Annotated[int, option("Decides every random choice.", RUNTIME)]
 Device = Annotated[str, option("cpu, cuda, cuda:N, mps, or the best there is.", RUNTIME)]

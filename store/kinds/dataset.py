@@ -30,6 +30,9 @@ def _layout(settings: Mapping[str, Any], arrays: Arrays) -> Layouts:
         require(split in ("train", "validation", "test"), split)
         yield from each(f"int {split}", f"{split}/labels", f"{split}/keys")
         require_within(arrays, f"{split}/labels", 0 if settings["classes"] else NO_LABEL, len(settings["classes"]))
+        if f"{split}/targets" in arrays:
+            yield f"{split}/targets", f"int {split}"
+            require_within(arrays, f"{split}/targets", 0, len(settings["classes"]))
         if f"{split}/images" in arrays:
             height, width = settings["size"] or (0, 0)
             yield f"{split}/images", f"pixel {split} {settings['channels']} {height} {width}"
@@ -57,6 +60,8 @@ def stored_size(dataset: Dataset) -> int:
 def write_dataset(writer: Writer, dataset: Dataset, progress: Progress = no_progress) -> None:
     for name, split in dataset.splits.items():
         writer.put_all(f"{name}/", {"labels": split.labels, "keys": split.keys})
+        if split.targets is not None:
+            writer.put(f"{name}/targets", split.targets)
         if split.skipped:
             writer.put_texts(f"{name}/skipped/names", list(split.skipped))
             writer.put_texts(f"{name}/skipped/errors", list(split.skipped.values()))
@@ -104,7 +109,8 @@ def _read_split(artifact: Artifact, name: str) -> Split:
     names, levels = artifact.texts(f"{name}/names"), artifact.settings.get("pixel_range")
     files = Files(lambda row: content[offsets[row] : offsets[row + 1]].tobytes(), names, pixel_range=levels)
     skipped = zip(artifact.texts(f"{name}/skipped/names"), artifact.texts(f"{name}/skipped/errors"), strict=True)
-    return Split(files, labels, keys, dict(skipped))
+    targets = arrays[f"{name}/targets"][()] if f"{name}/targets" in arrays else None
+    return Split(files, labels, keys, dict(skipped), targets)
 
 
 KIND = Kind(_layout, _Settings, outdated_by=(), adopted=True, summary=("from", "n/train", "n/test", "size"))

@@ -126,6 +126,28 @@ def test_indices_score_exactly_those_images(cli, model, tmp_path, text):
     assert cli("evaluate", *model, "--indices", "rows").refused("row 898")
 
 
+@pytest.mark.parametrize(("command", "option"), [("evaluate", "--attack"), ("attack", "--method")])
+def test_first_takes_the_first_images(cli, model, command, option):
+    with h5py.File(cli(command, *model, option, "fgsm", "--first", 7).output, locking=False) as file:
+        assert file["source_index"][:].tolist() == [*range(7)]
+
+
+def test_each_image_gets_the_target_of_its_row(cli, chain, digits_test, tmp_path):
+    # Some targets are classes of which there is no image.
+    some = digits_test[digits_test.labels < 5][:12]
+    targets, lines = (some.labels + 3).tolist(), ["file,label,target", "gone.png,0,1"]
+    for row, (pixels, label) in enumerate(zip(some.read(), some.labels.tolist(), strict=True)):
+        Image.fromarray((255 * pixels[0]).byte().numpy()).save(tmp_path / f"{row}.png")
+        lines.append(f"{row}.png,{label},{targets[row]}")
+    (tmp_path / "t.csv").write_text("\n".join(lines))
+    data = cli("import-data", "t.csv", "--target-column", "target", "--on-error", "skip")
+    attack = ["attack", "--model", chain["train"].output, "--target", "column", "--eps", 1, "--limit", 8]
+    with h5py.File(cli(*attack, after=data).output, locking=False) as file:
+        assert file["targets"][:].tolist() == [targets[row] for row in file["source_index"]]
+        assert (file["predictions"][:] == file["targets"][:]).mean() > 0.7
+    assert cli(*attack, "--data", "digits").refused("--target-column")
+
+
 def test_suites(cli, model):
     metrics = cli("evaluate", *model, "--suite", "paper-detection", "--limit", 20).metrics
     assert {"accuracy/bim/linf-0.2", "accuracy/cw/confidence-1.5", "accuracy/deepfool/linf-0.1"} <= set(metrics)

@@ -50,7 +50,7 @@ class Attack:
     method: AttackMethod
     budget: Threat
     settings: Mapping[str, Any] = field(default_factory=dict)
-    target: int | str | None = None  # a class, or "random"
+    target: int | str | None = None  # a class, "random", or "column" for the data's own
 
     def describe(self) -> dict[str, Any]:
         """All that decides its examples, apart from the budget and the seed."""

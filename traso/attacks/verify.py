@@ -100,6 +100,10 @@ class Block:
         if target == "random":
             shift = torch.randint(1, classes, self.labels.shape, generator=random)
             return (self.labels + shift.to(self.labels.device)) % classes
+        if target == "column":
+            if self.source.targets is None:
+                raise InputError("The data has no target for each image. Import its table with --target-column.")
+            return self.source.targets[self.source.index].to(self.labels.device)
         if not isinstance(target, int) or not 0 <= target < classes:
             raise InputError(f"The target must be 'random' or a class from 0 to {classes - 1}; got {target!r}.")
         return torch.full_like(self.labels, target)

@@ -24,6 +24,7 @@ class Hints:
     pixel_range: PixelRange | None = None  # of arrays, and of files with more than 8 bits
     exact_classes: bool = False  # every folder and every spelling of a label is a class
     shape: tuple[int, ...] | None = None  # of the images in a table of pixels, in the order of its values
+    target_column: str | None = None  # of a table of files: the class that an attack is to reach
 
 
 NO_HINTS = Hints()
@@ -55,6 +56,7 @@ class Split:
     labels: Array
     keys: Array
     skipped: dict[str, str] = field(default_factory=dict)  # files that could not be read, and why
+    targets: Array | None = None  # a class for each image, for targeted attacks
 
     def __len__(self) -> int:
         return len(self.labels)

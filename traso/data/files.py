@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +40,7 @@ class Listing:
     root: Path
     splits: dict[str, list[tuple[str, str]]]  # each file's path from the root, and its class or ""
     pixel_range: PixelRange | None = None
+    targets: Mapping[str, str] = field(default_factory=dict)  # a class for each path, or none at all
 
     def files(self, split: str = "test") -> Files:
         paths = [path for path, _ in self.splits[split]]
@@ -52,7 +53,7 @@ class Listing:
 
     @property
     def classes(self) -> list[str]:
-        names = {name for entries in self.splits.values() for _, name in entries} - {""}
+        names = {name for entries in self.splits.values() for _, name in entries}.union(self.targets.values()) - {""}
         return sorted(names, key=lambda name: (int(name), name)) if are_numbers(names) else sorted(names)
 
 
@@ -62,11 +63,21 @@ def read_listing(listing: Listing, progress: Progress = no_progress, *, skip: bo
         split: (listing.files(split), np.array([index.get(name, NO_LABEL) for _, name in entries], dtype=np.int64))
         for split, entries in listing.splits.items()
     }
-    return read_files(splits, tuple(index), progress, skip=skip)
+    targets = {
+        split: np.array([index[listing.targets[path]] for path, _ in entries])
+        for split, entries in listing.splits.items()
+        if listing.targets
+    }
+    return read_files(splits, tuple(index), progress, targets, skip=skip)
 
 
 def read_files(
-    labelled: Mapping[str, tuple[Files, Array]], classes: Sequence[str], progress: Progress, *, skip: bool
+    labelled: Mapping[str, tuple[Files, Array]],
+    classes: Sequence[str],
+    progress: Progress,
+    targets: Mapping[str, Array],
+    *,
+    skip: bool,
 ) -> Dataset:
     """Decode every image once, for its key. With `skip`, a broken one is left out and remembered."""
     splits, shapes = {}, set()
@@ -83,7 +94,9 @@ def read_files(
             raise InputError(f"None of the {split} images can be read. {next(iter(skipped.values()))}")
         if skipped:
             log.warning("Skipped %d of the %s images. The first: %s", len(skipped), split, next(iter(skipped.values())))
-        splits[split] = Split(files.only(kept), labels[kept], keys[kept], skipped)
+        splits[split] = Split(
+            files.only(kept), labels[kept], keys[kept], skipped, targets[split][kept] if targets else None
+        )
     sizes = {shape[1:] for shape in shapes}
     size = sizes.pop() if len(sizes) == 1 else None
     return Dataset(with_test_split(splits), tuple(classes), max(shape[0] for shape in shapes), size)

@@ -22,6 +22,7 @@ class Images:
     index: Tensor  # each image's row in the source
     labels: Tensor  # NO_LABEL where there is none, and the model's own answer is to stand in
     keys: Tensor  # each source image's hash, which decides its part of a split
+    targets: Tensor | None = None  # a class for each row of the source, if the data gives some
 
     @classmethod
     def of(cls, images: Tensor | Stack, labels: Tensor | Array | None = None) -> Images:

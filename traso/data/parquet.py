@@ -50,7 +50,7 @@ def read_parquet(root: Path, paths: Sequence[Path], hints: Hints, progress: Prog
         raise InputError(f"{root} has no rows.")
     indices, classes = _indexed(root, labels, _classes(shards), hints)
     splits = {split: (_images(shards, split, hints), own) for split, own in indices.items()}
-    return read_files(splits, classes, progress, skip=hints.skip_broken)
+    return read_files(splits, classes, progress, {}, skip=hints.skip_broken)
 
 
 def _classes(shards: Sequence[_Shard]) -> tuple[str, ...]:

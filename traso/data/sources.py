@@ -27,10 +27,10 @@ from traso.errors import InputError, blame_input
 TORCHVISION_SETS = {"cifar10": "CIFAR10", "cifar100": "CIFAR100", "mnist": "MNIST", "fashion-mnist": "FashionMNIST"}
 NAMED_SETS = ("digits", *TORCHVISION_SETS)
 _KINDS = f"a folder; a .csv, .parquet, .npz, .npy, .mat, .bin or IDX file; or {', '.join(NAMED_SETS)}"
-_OF_COLUMNS = ("label_column", "split_column")
+_OF_COLUMNS, _OF_NAMES = ("label_column", "split_column"), ("images", "target_column")
 # What each hint is for.
-_HINTS = {"labels": "a .npy or IDX file, or ImageNet's validation images", "images": "a CSV file that names images"}
-_HINTS |= {"shape": "a CSV file of pixels", **dict.fromkeys(_OF_COLUMNS, "a CSV or Parquet file")}
+_HINTS = {"labels": "a .npy or IDX file, or ImageNet's validation images", "shape": "a CSV file of pixels"}
+_HINTS |= dict.fromkeys(_OF_NAMES, "a CSV file that names images") | dict.fromkeys(_OF_COLUMNS, "a CSV or Parquet file")
 # Parquet files may come with so many pictures for their README.
 _ILLUSTRATIONS = 10
 
@@ -55,7 +55,7 @@ def read_dataset(source: str, progress: Progress = no_progress, hints: Hints = N
         listing = list_folder(path, exact=hints.exact_classes)
     elif path.suffix.lower() in (".csv", ".tsv", ".txt"):
         listing = list_table(path, hints)
-        _check_hints(hints, "shape" if isinstance(listing, PixelTable) else "images", *_OF_COLUMNS)
+        _check_hints(hints, *(["shape"] if isinstance(listing, PixelTable) else _OF_NAMES), *_OF_COLUMNS)
     else:
         raise InputError(f"The data {source!r} is of no kind that traso reads. Give {_KINDS}.")
     if isinstance(listing, PixelTable):

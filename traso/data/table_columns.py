@@ -71,6 +71,7 @@ class Columns:
     file: Column
     label: Column | None
     splits: list[str]  # of each row
+    target: Column | None
 
 
 def choose_columns(
@@ -81,13 +82,17 @@ def choose_columns(
         Column(place + 1, header[place] if header else None, [cells[place] for _, cells in rows])
         for place in range(len(rows[0][1]))
     ]
+    target = _named(every, hints.target_column)
+    every = [column for column in every if column is not target]
     named = (_named(every, hints.label_column), _named(every, hints.split_column))
     rest = [column for column in every if column not in named and (any(column.values) or column.heading)]
     if not rest:
         raise InputError(f"{path} has no column left for the files. Name another as the labels or the splits.")
     every.remove(file := _file_column(rest, exists))
     label, splits = labels_and_splits(path, every, [number for number, _ in rows], hints)
-    return Columns(file, label, splits or (["test"] * len(rows) if hints.split_column else _splits_in_paths(file)))
+    return Columns(
+        file, label, splits or (["test"] * len(rows) if hints.split_column else _splits_in_paths(file)), target
+    )
 
 
 def labels_and_splits(

@@ -3,13 +3,14 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
 
 from traso.data.dataset import Hints
 from traso.data.files import Listing, as_text, is_image_name, subfolders
 from traso.data.names import AS_WRITTEN, is_blank, missing_labels, one_spelling, some, whole_number
-from traso.data.table_columns import Column, choose_columns
+from traso.data.table_columns import Column, Columns, choose_columns
 from traso.data.table_rows import PixelTable, read_rows
 from traso.errors import InputError
 
@@ -38,21 +39,39 @@ def list_table(path: Path, hints: Hints) -> Listing | PixelTable:
         return table
     header, rows = table
     columns, numbers = choose_columns(path, header, rows, exists, hints), [n for n, _ in rows]
-    labels = _labels(path, columns.label, numbers, exact) if columns.label else [""] * len(rows)
+    labels, targets = _labels_and_targets(path, columns, numbers, exact)
     root = images or _find_root(path, places, columns.file.cells[:_ROWS_TRIED], locate)
     splits, label_of, repeated = dict[str, dict[str, str]](), dict[str, str](), []
+    target_of = dict[str, str]()
     for number, cell, label, split in zip(numbers, columns.file.cells, labels, columns.splits, strict=True):
         if not (name := locate(root, cell)) and is_blank(cell):
             raise InputError(f"Row {number} of {path} has no file. Fill it in, or delete the row.")
         name = name or cell
         if (earlier := label_of.setdefault(name, label)) != label:
             raise InputError(f"Row {number} of {path} gives {name} two labels, {earlier!r} and {label!r}. Keep one.")
+        if targets and target_of.setdefault(name, targets[number]) != targets[number]:
+            raise InputError(f"Row {number} of {path} gives {name} a second target. Keep one.")
         if name in splits.setdefault(split, {}):
             repeated.append(str(number))
         splits[split][name] = label
     if repeated:
         log.warning("Row(s) %s of %s repeat an earlier one, and count once.", some(repeated), path.name)
-    return Listing(root, {split: list(entries.items()) for split, entries in splits.items()})
+    return Listing(root, {split: list(entries.items()) for split, entries in splits.items()}, targets=target_of)
+
+
+def _labels_and_targets(
+    path: Path, columns: Columns, numbers: list[int], exact: bool
+) -> tuple[list[str], dict[int, str]]:
+    """Each row's label, and any targets by the row's number. Both are spelt in one way."""
+    label, target = columns.label, columns.target
+    if not target:
+        return _labels(path, label, numbers, exact) if label else [""] * len(numbers), {}
+    if not label:
+        raise InputError(f"{path} has targets and no labels. Name those, with import-data --label-column.")
+    if label.is_numeric != target.is_numeric:
+        raise InputError(f"Of the columns {label} and {target} of {path}, one has numbers and one names. Use one kind.")
+    both = _labels(path, replace(label, cells=[*label.cells, *target.cells]), 2 * numbers, exact)
+    return both[: len(numbers)], dict(zip(numbers, both[len(numbers) :], strict=True))
 
 
 def _labels(path: Path, column: Column, numbers: Sequence[int], exact: bool) -> list[str]:

@@ -73,8 +73,11 @@ def images_for(model: Classifier, dataset: Dataset, split: str = "test") -> Imag
     outputs = count_outputs(model, images, len(dataset.classes))
     if card.classes and len(card.classes) != outputs:
         raise InputError(f"The model has {outputs} outputs but {len(card.classes)} class names. Check --classes.")
-    classes, places = classes_to_match(card, dataset, images.labels)
-    return replace(images, labels=torch.tensor(match_classes(classes, card.classes, outputs, card.class_order))[places])
+    targets = dataset.splits[split].targets
+    wanted = images.labels if targets is None else torch.cat([images.labels, torch.from_numpy(targets)])
+    classes, places = classes_to_match(card, dataset, wanted)
+    matched = torch.tensor(match_classes(classes, card.classes, outputs, card.class_order))[places]
+    return replace(images, labels=matched[: len(images)], targets=None if targets is None else matched[len(images) :])
 
 
 def classes_to_match(card: ModelCard, dataset: Dataset, labels: Tensor) -> tuple[Sequence[str], Tensor]:
@@ -82,7 +85,7 @@ def classes_to_match(card: ModelCard, dataset: Dataset, labels: Tensor) -> tuple
     if tuple(card.classes) == dataset.classes or not (are_names(card.classes) or are_numbers(dataset.classes)):
         return dataset.classes, labels
     everywhere = [torch.from_numpy(split.labels) for split in dataset.splits.values()]
-    present = (labels if are_names(card.classes) else torch.cat(everywhere)).unique()
+    present = (labels if are_names(card.classes) else torch.cat([labels, *everywhere])).unique()
     return [dataset.classes[label] for label in present], torch.searchsorted(present, labels)
 
 

@@ -72,7 +72,7 @@ def attack(
     attacks, _ = request.plan(model, "pgd")
     if not attacks:
         raise InputError("Name an attack as the `method`, such as pgd.")
-    images = held_out_images(model, data).sample(context.limit, context.seed)
+    images = request.chosen(held_out_images(model, data)).sample(context.limit, context.seed)
     context.name_run(", ".join(dict.fromkeys(one.name for one in attacks)))
     if not images.are_labelled:
         log.info("The images have no labels, so the attacks aim to change the model's own answers.")
@@ -80,7 +80,7 @@ def attack(
     size = len(attacks) * len(images) * 4 * math.prod(images.shape)
     context.reserve(size, meanwhile=size)
     runtime, found = paired_runtime(model, data, images, context, reading), Counter[str]()
-    journal = context.journal(runtime, fingerprint(attacks), context.limit)
+    journal = context.journal(runtime, fingerprint(attacks), images.index.tolist())
     for label, one in zip(column_names([(a.name, a.budget) for a in attacks]), attacks, strict=True):
         blocks = generate(
             runtime, images, one, seed=context.seed, findings=found, progress=context.progress, journal=journal

@@ -45,7 +45,7 @@ def plan_evaluation(
     model: nn.Module, data: Data, request: EvaluationRequest, context: Context
 ) -> tuple[Images, list[Attack], list[Threat]]:
     """Choose the images, the attacks and the budgets."""
-    images = held_out_images(model, data)
+    images = request.chosen(held_out_images(model, data))
     if not images.are_labelled:
         raise InputError(
             "Accuracy needs labels, and these images have none. Give class folders or a CSV file; in Python, labels "

@@ -1,5 +1,6 @@
 """The attacks and budgets that a step was asked for."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,9 +10,12 @@ from torch import nn
 from traso.attacks.method import AttackMethod
 from traso.attacks.methods import Attack, plan_attacks
 from traso.attacks.suites import SUITES
+from traso.data.images import Images
 from traso.errors import InputError, check_choice, look_up
 from traso.models.classifier import Classifier
 from traso.threats import Threat, choose_budgets, in_order
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,25 @@ class AttackRequest:
     budgets: Budgets = field(default_factory=Budgets)
     settings: Mapping[str, Any] = field(default_factory=dict)  # of the attacks named; a suite has its own
     suite: str | None = None
-    target: int | str | None = None  # a class's index or name, or "random"
+    target: int | str | None = None  # a class's index or name, "random" or "column"
     more: Mapping[str, AttackMethod] = field(default_factory=dict)  # besides those of the table
+    first: int | None = None  # rows of the test split
+
+    def chosen(self, images: Images) -> Images:
+        """Return those of the test images that are among the `first`."""
+        if self.first is None:
+            return images
+        if not len(chosen := images[images.index < self.first]):
+            raise InputError(f"The first {self.first} test images are all training images too. Raise `first`.")
+        found, classes = (len(own.labels.unique()) for own in (chosen, images))
+        if 4 * found <= min(2 * classes, len(chosen)):
+            log.warning(
+                "The first %d images have %d of the %d classes. `limit` takes a fair sample.",
+                len(chosen),
+                found,
+                classes,
+            )
+        return chosen
 
     @property
     def names_adaptive(self) -> bool:
@@ -66,7 +87,7 @@ class AttackRequest:
 
     def _target(self, model: nn.Module) -> int | str | None:
         target, names = self.target, model.card.classes if isinstance(model, Classifier) else ()
-        if not isinstance(target, str) or target == "random":
+        if not isinstance(target, str) or target == "random" or (target == "column" and target not in names):
             return target
         if target in names or not (target.isdecimal() and len(target) < 10):
             return names.index(check_choice(target, names, "target class"))
