@@ -26,5 +26,6 @@ def tail_count(n: int, fpr: float) -> int:
 
 
 def images_needed(tails: int, fpr: float) -> int:
-    """The fewest calibration images that allow one in each tail."""
-    return tails + bisect_left(range(tails, int(10 / fpr) + 10), True, key=lambda n: fpr_bound(tails, n) <= fpr)
+    """The fewest calibration images that allow so many scores in the tails."""
+    counts = range(tails, int((2 * tails + 6) / fpr) + 10)
+    return tails + bisect_left(counts, True, key=lambda n: fpr_bound(tails, n) <= fpr)

@@ -74,7 +74,7 @@ class Thresholds:
         """Which scores are near a threshold: within a tenth of the span of the 2% of clean scores around it."""
         close, reach = torch.zeros_like(scores, dtype=torch.bool), max(1, len(self.reference) // 100)
         for threshold in (self.lower, self.upper) if self.lower_count else (self.upper,):
-            rank = int(torch.searchsorted(self.reference, threshold))
+            rank = min(int(torch.searchsorted(self.reference, threshold)), len(self.reference) - 1)
             around = self.reference[max(0, rank - reach) : rank + reach + 1]
             close |= (scores - threshold).abs() <= (around[-1] - around[0]) / 20
         return close
