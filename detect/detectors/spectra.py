@@ -9,7 +9,8 @@ from scipy.linalg import eigh
 from torch import Tensor
 from torch.nn import functional as F
 
-_BLOCK, _SCALES, _SMALL = 4, 2, 64**2
+_BLOCK, _SCALES = 4, 2
+_SMALL, _LARGE = 64**2, 192**2  # pixels. A larger image has blocks to spare
 _ROUNDING = 0.1  # the power, in squared levels, that rounding to 8 bits leaves in any file
 _MATCHED_BANDS, _SHRINKAGE = 9, 0.05
 
@@ -55,8 +56,9 @@ def _covariance(images: Tensor, side: int, floor: float) -> Tensor:
 def _cosine_powers(planes: Tensor) -> Tensor:
     count, channels, height, width = planes.shape
     basis = torch.kron(_cosines(_BLOCK), _cosines(_BLOCK)).to(planes).view(-1, 1, _BLOCK, _BLOCK)
-    # A stride of 3 meets a codec's grid in every phase, so a crop changes little. Small images need more blocks.
-    powers = F.conv2d(planes.flatten(0, 1)[:, None], basis, stride=2 if height * width <= _SMALL else 3).square()
+    # An odd stride meets a codec's grid in every phase, so a crop changes little. Small images need more blocks.
+    stride = 2 if height * width <= _SMALL else 3 if height * width <= _LARGE else 5
+    powers = F.conv2d(planes.flatten(0, 1)[:, None], basis, stride=stride).square()
     # A band has both orientations. The first is the block's mean.
     places = torch.arange(_BLOCK**2).view(_BLOCK, _BLOCK)
     means = _means(torch.minimum(places, places.T).flatten())[1:].to(powers)
@@ -83,7 +85,8 @@ def _means(bands: Tensor) -> Tensor:
 
 def _even_stride(images: Tensor) -> int:
     """One that keeps in step with a model's own."""
-    return 2 if images.shape[2] * images.shape[3] <= _SMALL else 4
+    pixels = images.shape[2] * images.shape[3]
+    return 2 if pixels <= _SMALL else 4 if pixels <= _LARGE else 8
 
 
 def _padded(planes: Tensor) -> Tensor:

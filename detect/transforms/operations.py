@@ -19,6 +19,8 @@ def smooth(images: Tensor, variant: str, strength: float) -> Tensor:
     if variant in ("maximum", "minimum"):
         sign = 1 if variant == "maximum" else -1
         return sign * F.max_pool2d(sign * padded, side, 1)
+    if variant == "median" and side == 2:
+        return _upper_median_of_four(padded)
     windows = padded.unfold(2, side, 1).unfold(3, side, 1).flatten(4)
     if variant == "median":
         return windows.kthvalue(side * side // 2 + 1, 4).values
@@ -41,6 +43,12 @@ def degrain(images: Tensor, variant: str, strength: float) -> Tensor:
     if images.shape[1] == len(_LUMA):
         grain = grain - (grain * grain.new_tensor(_LUMA).view(-1, 1, 1)).sum(1, keepdim=True)
     return (images - strength * (grain / _FAINT).clamp(-1, 1)).clamp(0, 1)
+
+
+def _upper_median_of_four(padded: Tensor) -> Tensor:
+    """By comparisons, since `kthvalue` can take longer than a small model's pass."""
+    high, low = (pick(padded[..., 1:], padded[..., :-1]) for pick in (torch.maximum, torch.minimum))
+    return high[:, :, 1:].minimum(high[:, :, :-1]).maximum(low[:, :, 1:].maximum(low[:, :, :-1]))
 
 
 def bit_depth(images: Tensor, variant: str, strength: float) -> Tensor:
