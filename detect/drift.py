@@ -4,6 +4,7 @@ The batch is compared with the calibration scores as a second sample, by ranks. 
 uniform distribution would take the calibration's own sampling error, or its ties, for drift once the batch is large.
 """
 
+import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from traso.detect.calibration.thresholds import ordered
 from traso.detect.detection import UNREAD, Verdicts
 from traso.detect.detector import Detector
 
+log = logging.getLogger(__name__)
 # The chance that a batch from the calibration images' source is said to have drifted.
 LEVEL = 0.01
 FEWEST = 20
@@ -98,6 +100,8 @@ def drift_of(calibration: Tensor, scores: Tensor, images: Callable[[], Images]) 
     if not (drift := measure_drift(calibration, scores)):
         return drift
     firsts = np.unique(near_copy_groups(images()).numpy(), return_index=True)[1]
+    if len(firsts) < FEWEST:
+        log.warning("These %d images are near-copies of %d, as from a stuck camera.", len(scores), len(firsts))
     return measure_drift(calibration, scores[torch.from_numpy(firsts)])
 
 

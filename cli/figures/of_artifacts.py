@@ -7,7 +7,7 @@ from traso.data.labels import are_names
 from traso.detect.detectors.methods import OF_ONE_TRANSFORM
 from traso.detect.evaluation.performance import in_report
 from traso.store.hdf5 import Artifact
-from traso.store.kinds.detector import read_fit_scores, read_thresholds
+from traso.store.kinds.detector import read_fit_scores, read_seen_keys, read_thresholds
 from traso.store.kinds.evaluation import read_evaluation
 from traso.store.kinds.model import read_history
 from traso.store.kinds.strategy import read_searches
@@ -74,7 +74,7 @@ def _of_evaluation(evaluation: Artifact, store: Store) -> dict[str, Figure]:
     result = read_evaluation(evaluation)
     figures = {"classes": robustness.draw_by_class(result, classes_of(evaluation, store))}
     if (detector := store.ancestor(evaluation, "detector")) and result.scores is not None:
-        report = in_report(result.keys, detector.keys("calibration/keys"))
+        report = in_report(result.keys, read_seen_keys(detector))
         attacks = {
             name: column.scores[report & result.broken_by(column)]
             for name, column in result.columns.items()

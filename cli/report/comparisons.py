@@ -4,8 +4,6 @@ import json
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-import torch
-
 from traso.cli.output.naming import told_apart
 from traso.cli.report import tables
 from traso.cli.report.collection import Collection
@@ -15,7 +13,7 @@ from traso.detect.evaluation.performance import AttackPerformance, Performance, 
 from traso.rates import Rate
 from traso.store.hdf5 import Artifact
 from traso.store.kinds.budgets import decode_budget
-from traso.store.kinds.detector import read_thresholds
+from traso.store.kinds.detector import read_seen_keys, read_thresholds
 from traso.threats import in_order
 from traso.training.validation import are_unequal
 
@@ -117,7 +115,7 @@ def _guarded(measured: Sequence[Measurement], found: Collection) -> Iterator[_Gu
     for detector in found.of_kind("detector"):
         own = [each for each in measured if each.artifact.inputs.get("detector") == [detector.digest]]
         own = [each for each in own if each.whole.scores is not None]
-        seen = torch.cat([detector.keys("calibration/keys"), detector.keys("calibration/kept_out")])
+        seen = read_seen_keys(detector)
         if not own or not (report := in_report(own[0].whole.keys, seen)).any():
             continue
         columns = [(headings[attack], column) for each in own for attack, column in each.columns]

@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from traso.attacks.suites import paper_detection
-from traso.data.splits import detector_part
+from traso.data.images import Images
 from traso.detect.calibration.fitting import Fitting
+from traso.detect.calibration.parts import of_test_split
 from traso.detect.calibration.thresholds import Thresholds, ordered
 from traso.detect.detectors.view import View, measure
 from traso.detect.evaluation.curves import AUROC, roc_curve
+from traso.detect.evaluation.performance import in_report
 from traso.detect.transforms.table import KINDS, Transform
 from traso.errors import InputError, look_up
 from traso.evaluation.run import AdversarialSet
@@ -83,11 +86,12 @@ def sweep(
 ) -> dict[Transform, Distances]:
     """Score each transformation against the sets, or else against the paper's attacks on so many `examples` each."""
     seed, progress = context.seed, context.progress
-    clean = held_out_images(model, data).sample(context.limit, seed)
+    cut = of_test_split(every := held_out_images(model, data), context)
+    clean = every.sample(context.limit, seed)
     context.name_run(f"{len(transforms)} transformations")
     runtime = paired_runtime(model, data, clean, context)
-    fit = Fitting(runtime, partial(detector_part, clean, "fit"), seed=seed)
-    report = Fitting(runtime, partial(detector_part, clean, "report"), sets, seed=seed, progress=progress)
+    fit = Fitting(runtime, lambda: cast(Images, cut.fit), seed=seed)
+    report = Fitting(runtime, lambda: clean[in_report(clean.keys, cut.kept_out)], sets, seed=seed, progress=progress)
     families = report.given if sets else report.by_family(paper_detection([STANDARD]), examples)
     if not families:
         raise InputError("No attack succeeded on the report part, so there is nothing to detect.")

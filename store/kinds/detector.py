@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any
 
+import torch
 from pydantic import Field
 from torch import Tensor
 
@@ -92,6 +93,11 @@ def read_calibration(artifact: Artifact, recall: trust.Recall = trust.recall) ->
         shape, seen = tuple(settings["shape"]), artifact.keys("calibration/keys")
         found = Calibration(fitted, held["source_index"], held["distance"], shape, seen, examination_in(artifact))
         return replace(found, kept_out=artifact.keys("calibration/kept_out"), varied=artifact.group("varied/"))
+
+
+def read_seen_keys(artifact: Artifact) -> Tensor:
+    """Return the keys of the images that no figure of this detector may be reported on."""
+    return torch.cat([artifact.keys("calibration/keys"), artifact.keys("calibration/kept_out")])
 
 
 def read_fit_scores(artifact: Artifact) -> dict[str, Tensor]:

@@ -163,6 +163,7 @@ def pixel_frame(images=GREY, name="pixel{}", last=False):
         lambda frame, path: frame.to_csv(path, sep=";", encoding="utf-16", lineterminator="\r\n"),
         lambda frame, path: frame.to_csv(path, index=False, header=False),
         lambda frame, path: pd.DataFrame(frame.to_numpy()).to_csv(path, index=False),
+        lambda frame, path: frame.rename(columns=lambda n: n if n == "label" else int(n[5:]) + 1).to_csv(path),
         lambda frame, path: np.savetxt(path, frame.to_numpy()),
         lambda frame, path: (frame / np.where(frame.columns == "label", 1, 255)).to_csv(path, sep=";", decimal=","),
     ],
@@ -172,9 +173,17 @@ def test_a_table_of_pixels_as_people_save_it(tmp_path, write, last):
     assert content(tmp_path / "a.csv") == expected(GREY)
 
 
+def test_the_labels_of_a_table_that_is_sorted_by_class_are_found(tmp_path, monkeypatch):
+    monkeypatch.setattr("traso.data.pixel_tables._VALUES_AT_ONCE", 1000)
+    pixel_frame().sort_values("label", kind="stable").to_csv(tmp_path / "a.csv", index=False, header=False)
+    assert content(tmp_path / "a.csv") == expected(GREY, rows=LABELS.argsort(kind="stable"))
+
+
 def test_pixels_in_one_cell_with_a_column_of_splits(tmp_path):
     cells = [" ".join(map(str, image.flat)) for image in GREY]
-    frame = pd.DataFrame({"emotion": LABELS, "pixels": cells, "Usage": ["Training", "PublicTest"] * 12})
+    frame = pd.DataFrame(
+        {"emotion": LABELS, "pixels": cells, "Usage": ["Training", "PrivateTest", "PublicTest", "PrivateTest"] * 6}
+    )
     frame.to_csv(tmp_path / "a.csv", index=False)
     assert content(tmp_path / "a.csv") == expected(GREY, rows=slice(1, None, 2))
 
@@ -220,6 +229,9 @@ def test_tiny_imagenet(tmp_path):
     table.write_text("".join(lines[:-1]))
     with pytest.raises(InputError, match="val_23"):
         content(tmp_path)
+    (tmp_path / "val/images").rename(tmp_path / "val" / IDS[0])
+    save_parquet(tmp_path / "val/metadata.parquet")
+    assert content(tmp_path / "val")[1] == [IDS[0]] * 24
 
 
 @pytest.mark.parametrize("layout", ["kaggle", "devkit", "list", "names"])

@@ -30,9 +30,9 @@ def list_imagenet(path: Path, labels: Path | None) -> Listing | None:
         if path.name not in (_TINY_LABELS, _KAGGLE_LABELS):
             return None
         path, labels = path.parent, path
-    if (path / _TINY_LABELS).is_file():
+    if _is_tiny_validation(path):
         return Listing(path, {"test": _tiny_validation(path, "images")})
-    if (path / "val" / _TINY_LABELS).is_file():
+    if _is_tiny_validation(path / "val"):
         training = [("/".join(("train", *parts)), parts[0]) for parts in _images(path / "train") if len(parts) > 1]
         splits = {"train": training, "test": _tiny_validation(path / "val", "val/images")}
         return Listing(path, {name: entries for name, entries in splits.items() if entries})
@@ -44,11 +44,15 @@ def _images(folder: Path) -> list[tuple[str, ...]]:
     return walk(folder)[0] if folder.is_dir() else []
 
 
+def _is_tiny_validation(folder: Path) -> bool:
+    """False too where a script has moved the images into class folders."""
+    return (folder / _TINY_LABELS).is_file() and bool(_images(folder / "images"))
+
+
 def _tiny_validation(folder: Path, prefix: str) -> list[tuple[str, str]]:
     path = folder / _TINY_LABELS
     labels = {words[0]: words[1] for line in read_text(path).splitlines() if len(words := line.split()) > 1}
-    if not (images := _images(folder / "images")):
-        raise InputError(f"{folder} has no folder of images. If they are in class folders, remove {_TINY_LABELS}.")
+    images = _images(folder / "images")
     return [("/".join((prefix, *parts)), _wordnet_id(labels.get(parts[-1]), parts[-1], path)) for parts in images]
 
 

@@ -14,7 +14,7 @@ SPLIT_NAMES = (
     | dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "validation")
     | dict.fromkeys(("test", "testing", "holdout"), "test")
 )
-_FILLER = "(?:final|public|private|seg|data|set|split|images?|imgs?)*"
+_FILLER = "(?:final|seg|data|set|split|images?|imgs?)*"
 _SPLIT = re.compile(f"{_FILLER}({'|'.join(SPLIT_NAMES)}){_FILLER}")
 _NO_VALUE = re.compile(r"[\W_]*|#?n[/.]?a\.?|<na>|nan|null|\\n|tbd|todo|unlabell?ed|\(blank\)|#[\w/]+[!?]")
 # Each of these is a class in some data sets, and marks a gap among class indices.

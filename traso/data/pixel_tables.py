@@ -24,6 +24,7 @@ _VALUES_AT_ONCE, _VALUES_TRIED = 1 << 21, 1 << 20
 # A reading is clearly right where its images are at most this rough, as a share of another's.
 _CLEARLY = 0.85
 _SHORTEST_SIDE = 4
+_LEAST_LIKENESS = 0.3
 _GIVE_SHAPE = "Give import-data --shape, in the order of the values: H,W for grey, else H,W,3 or 3,H,W."
 
 
@@ -31,9 +32,8 @@ def read_pixel_table(path: Path, table: PixelTable, hints: Hints, progress: Prog
     """Read pixels that have a column each, or share a cell. The other columns are read as in a table of files."""
     with blame_input(f"Cannot read {path} as a table of pixels"):
         header = table.first_row if _is_header(table.first_row, table.second_row) else None
-        top = next(_pieces(table, header, []))
-        places = _pixel_columns(path, header, table.second_row, top, hints)
-        others = {place: list[str]() for place in range(top.shape[1]) if place not in places}
+        places = _pixel_columns(path, table, header, hints)
+        others = {place: list[str]() for place in range(len(table.first_row)) if place not in places}
 
         def rows() -> Iterator[Array]:
             for piece in _pieces(table, header, list(others)):
@@ -66,9 +66,10 @@ def read_pixel_table(path: Path, table: PixelTable, hints: Hints, progress: Prog
 
 
 def _is_header(first: Sequence[str], second: Sequence[str]) -> bool:
-    # pandas numbers the columns that have no names.
+    # pandas and R number the columns that have no names.
     numbers = [cell for cell in first if is_number(cell)]
-    is_numbered = len(numbers) > _SHORTEST_SIDE**2 - 1 and numbers == [*map(str, range(len(numbers)))]
+    counting = ([*map(str, range(start, start + len(numbers)))] for start in (0, 1))
+    is_numbered = len(numbers) >= _SHORTEST_SIDE**2 and numbers in counting
     return is_numbered or _count_values(first) < _count_values(second) / 2
 
 
@@ -86,13 +87,11 @@ def _pieces(table: PixelTable, header: Sequence[str] | None, as_text: Sequence[i
         yield from pieces
 
 
-def _pixel_columns(
-    path: Path, header: Sequence[str] | None, row: Sequence[str], top: pd.DataFrame, hints: Hints
-) -> list[int]:
+def _pixel_columns(path: Path, table: PixelTable, header: Sequence[str] | None, hints: Hints) -> list[int]:
     """The places of the columns that hold the pixels."""
-    if shared := [place for place, cell in enumerate(row) if _count_values([cell]) >= _SHORTEST_SIDE**2]:
+    if shared := [place for place, cell in enumerate(table.second_row) if _count_values([cell]) >= _SHORTEST_SIDE**2]:
         return shared[:1]
-    places = list(range(top.shape[1]))
+    places = list(range(len(table.first_row)))
     if header:
         # Such as pixel0, pixel1 and so on, or 1x1, 1x2.
         patterns = [re.sub(r"\d+", "0", heading) for heading in header]
@@ -104,10 +103,12 @@ def _pixel_columns(
     names = [header[place] if header else str(place + 1) for place in places]
     if hints.label_column is not None:
         return [place for place, name in zip(places, names, strict=True) if name != hints.label_column]
-    return _without_label(path, places, names, top, hints)
+    # All rows, since a table that is sorted by class starts with one label.
+    ends = pd.concat(piece[[*places[:2], *places[-2:]]] for piece in _pieces(table, header, []))
+    return _without_label(path, places, names, ends, hints)
 
 
-def _without_label(path: Path, places: list[int], names: list[str], top: pd.DataFrame, hints: Hints) -> list[int]:
+def _without_label(path: Path, places: list[int], names: list[str], ends: pd.DataFrame, hints: Hints) -> list[int]:
     """Tell from their number whether columns without names have a label, and from their values at which end."""
     whole, but_one = (
         n == math.prod(hints.shape) if hints.shape else bool(_squares(n)) for n in (len(places), len(places) - 1)
@@ -116,8 +117,8 @@ def _without_label(path: Path, places: list[int], names: list[str], top: pd.Data
         return places
     if not (whole or but_one):
         raise InputError(f"The rows of {path} have {len(places)} cells, which make no square image. {_GIVE_SHAPE}")
-    first, last = _label_likeness(top[places[0]], top[places[1]]), _label_likeness(top[places[-1]], top[places[-2]])
-    if whole or max(first, last) <= 2 * min(first, last):
+    first, last = (_label_likeness(ends[own], ends[beside]) for own, beside in (places[:2], places[:-3:-1]))
+    if whole or max(first, last) <= max(2 * min(first, last), _LEAST_LIKENESS):
         raise InputError(
             f"Cannot tell which column of {path} holds the labels. Give import-data --label-column with its name, "
             f"such as {names[0]} or {names[-1]}, or {NO_COLUMN}."

@@ -79,15 +79,17 @@ def _read_packed(path: Path, hints: Hints, progress: Progress) -> Dataset | None
         pictures = sum(is_image_name(parts[-1]) for parts in images)
         files = [path.joinpath(*parts) for parts in sorted(images + others) if not parts[-1].startswith(".")]
     beside = [] if pictures else [file for file in files if path in (file, file.parent)]
-    parquet = [file for file in files if file.suffix.lower() == ".parquet"]
+    if any(map(is_array_file, beside)):
+        _check_hints(hints, *["labels"] * path.is_file())
+        return read_array_files(path, hints, progress)
+    parquet = [
+        file for file in files if file.suffix.lower() == ".parquet" and (file == path or file.stem != "metadata")
+    ]
     if parquet and pictures <= _ILLUSTRATIONS:
         from traso.data.parquet import read_parquet
 
         _check_hints(hints, *_OF_COLUMNS)
         return read_parquet(path, parquet, hints, progress)
-    if any(map(is_array_file, beside)):
-        _check_hints(hints, *["labels"] * path.is_file())
-        return read_array_files(path, hints, progress)
     if path.is_file() and path.suffix.lower() == ".npz":
         _check_hints(hints)
         return read_npz(path, hints, progress)

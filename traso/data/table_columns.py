@@ -28,6 +28,8 @@ _NO_LABELS |= {"note", "notes", "comment", "comments", "remark", "remarks"}
 _OF_SPLITS = {"split", "splits", "subset", "partition", "set", "fold", "kfold", "usage"}
 _PERHAPS_OF_SPLITS = {"phase", "stage", "mode", "part", "group", "dataset", "flag"}
 _SHORT_SPLITS = {"tr", "trn", "te", "ts", "tst", "va", "vl", "learn", "check"}
+# As FER-2013 names them, and as papers use them.
+_FER_SPLITS = {"PublicTest": "validation", "PrivateTest": "test"}
 _OF_FLAGS = {"is", "in", "for", "use", "used", "flag"}
 _TRUTH = dict.fromkeys(("true", "1", "yes", "y", "t"), True) | dict.fromkeys(("false", "0", "no", "n", "f"), False)
 _ROWS_TRIED, _FEW_ROWS, _MOST_SPLITS = 20, 10, 8
@@ -256,7 +258,7 @@ def _split_columns(columns: Sequence[Column]) -> list[Column]:
 
 def _meanings(column: Column) -> dict[str, str | None]:
     """The split that each of its values stands for."""
-    meanings = {value: split_named(value) for value in column.values}
+    meanings = {value: split_named(value) or _FER_SPLITS.get(value) for value in column.values}
     if flagged := column.flagged_split:
         sides = {True: flagged, False: "test" if flagged == "train" else "train"}
         meanings |= {value: sides[_TRUTH[key]] for value in column.values if (key := class_key(value)) in _TRUTH}
