@@ -25,7 +25,8 @@ def check(session: nox.Session) -> None:
     for name in session.posargs or ("lint", "types", "tests"):
         for command in CHECKS[name]:
             # The tests' models are tiny, so processes gain more than threads.
-            session.run(*command, env={"OMP_NUM_THREADS": "1"})
+            # Many tests start a process, and without stored bytecode each would compile traso again.
+            session.run(*command, env={"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": None})
 
 
 @nox.session(python=[PYTHON], default=False, reuse_venv=False)
