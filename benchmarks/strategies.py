@@ -31,7 +31,7 @@ FIXED = {
     "five steps": Strategy(1, 0.4, 5),
     "ten steps": Strategy(1, 0.25, 10),
 }
-# The fitness was tuned on the first three.
+# The fitness was tuned on the first three, and on MNIST.
 SETTINGS = [
     ("Fashion-MNIST", "small-cnn", Linf(0.1)),
     ("Fashion-MNIST", "small-cnn", Linf(0.25)),
