@@ -6,12 +6,15 @@ import torch
 from torch import Tensor
 
 from traso.detect.calibration.fitting import Examples, Fitting
-from traso.detect.detectors.fused_signals import BLUR_COLOUR, TRANSFORMS, behaviour, moved_logits
+from traso.detect.detectors.budget_examples import budget_examples
+from traso.detect.detectors.fused_signals import BLUR_COLOUR, DITHER, TRANSFORMS, behaviour, moved_logits
 from traso.detect.detectors.fused_training import PLANS, training_examples, training_images
 from traso.detect.detectors.fusion import Signals, apply_fusion, fit_fusion
 from traso.detect.detectors.learning import check_enough
+from traso.detect.detectors.selection import moves_logits
 from traso.detect.detectors.spectra import cosine_spectrum, fit_filters, matched_spectrum
 from traso.detect.detectors.view import View
+from traso.detect.transforms.table import Transform
 from traso.errors import InputError, check_choice
 
 # The panels of each stage. Experts that see different signals make different mistakes, which matters most where
@@ -38,9 +41,9 @@ class Fused:
         self.max_passes, self.variation = max_passes, variation
 
     def fit(self, fitting: Fitting) -> None:
-        has_colour = not torch.allclose(fitting.images[:64], fitting.images[:64, :1])
-        self.transforms = [spec for spec in TRANSFORMS if has_colour or spec != BLUR_COLOUR][: self.max_passes - 1]
-        examples = Examples.join(list(training_examples(fitting, self.families).values()))
+        within_budget = {} if self.families else budget_examples(fitting) or {}
+        self.transforms = self._suitable_transforms(fitting, is_hardened=bool(within_budget))
+        examples = Examples.join([*training_examples(fitting, self.families).values(), *within_budget.values()])
         check_enough(len(fitting.images), len(examples))
         some = examples[:: -(-examples.images.numel() // _FILTER_VALUES)]
         clean = fitting.images[some.sources]
@@ -65,6 +68,14 @@ class Fused:
         # With no jump at the exit, the rounding of another batch size cannot change a verdict there.
         weight = ((first[rows] - self.exit[0]) / (self.exit[1] - self.exit[0]).clamp_min(1e-9)).clamp_max(1)
         return first.index_put((rows,), first[rows].lerp(full, weight))
+
+    def _suitable_transforms(self, fitting: Fitting, *, is_hardened: bool) -> list[str]:
+        """A hardened model's answer hardly moves under the usual ones. Dither, in two passes, shows its examples."""
+        has_colour = not torch.allclose(fitting.images[:64], fitting.images[:64, :1])
+        usual = [spec for spec in TRANSFORMS if has_colour or spec != BLUR_COLOUR]
+        if is_hardened and self.max_passes >= 3 and moves_logits(fitting, Transform.parse(DITHER)):
+            return [DITHER, *usual[: self.max_passes - 3]]
+        return usual[: self.max_passes - 1]
 
     def _first_signals(self, view: View, moved: Sequence[Tensor]) -> dict[str, Tensor]:
         spectra = {"cosine": cosine_spectrum(view.images), "matched": matched_spectrum(view.images, self.filters)}

@@ -9,9 +9,9 @@ from torch.nn import functional as F
 from traso.attacks.losses import margin, pick
 from traso.detect.detectors.distance import kl_divergence
 from traso.detect.detectors.view import View
-from traso.detect.transforms.table import Transform
+from traso.detect.transforms.table import Transform, logits_under
 
-BLUR_COLOUR = "blur-colour"
+BLUR_COLOUR, DITHER = "blur-colour", "dither:0.002"
 # The most useful first, so that a limit on passes drops the others.
 TRANSFORMS = (
     BLUR_COLOUR, "smooth:median:2", "flip:horizontal", "translate:down:1", "rotate:-5", "translate:right:1",
@@ -31,7 +31,8 @@ def blur_colour(images: Tensor) -> Tensor:
 
 def moved_logits(view: View, images: Tensor, transforms: Sequence[str]) -> list[Tensor]:
     """The logits of some of a view's images after each transformation."""
-    return [view.model(blur_colour(images) if s == BLUR_COLOUR else Transform.parse(s)(images)) for s in transforms]
+    parsed = (blur_colour if spec == BLUR_COLOUR else Transform.parse(spec) for spec in transforms)
+    return [logits_under(transform, view.model, images) for transform in parsed]
 
 
 def behaviour(logits: Tensor, moved: Sequence[Tensor]) -> Tensor:

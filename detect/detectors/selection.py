@@ -74,7 +74,7 @@ def choose(fitting: Fitting, shares: Sequence[float]) -> list[Choice]:
     choices = _ranked(tried(transforms, 1, "choosing a transformation"))[:_FINALISTS]
     if choices[0].tpr >= _GOOD_ENOUGH:
         return choices
-    reserve = [transform for transform in candidates(reserve=True) if _moves_logits(fitting, transform)]
+    reserve = [transform for transform in candidates(reserve=True) if moves_logits(fitting, transform)]
     choices = _ranked([*choices, *tried(reserve, 1, "trying more transformations")])
     return _ranked([*_joined(choices, shares), *choices])[:_FINALISTS]
 
@@ -101,7 +101,7 @@ def _joined(singles: Sequence[Choice], shares: Sequence[float]) -> list[Choice]:
     return found[1:]
 
 
-def _moves_logits(fitting: Fitting, transform: Transform) -> bool:
+def moves_logits(fitting: Fitting, transform: Transform) -> bool:
     """Whether it does so by more than rounding. Dither does not where the model is linear."""
     logits = fitting.runtime.logits(images := fitting.images[:_CHECKED])
     shifts = (logits_under(transform, fitting.runtime.logits, images) - logits).nan_to_num().abs().amax(1)

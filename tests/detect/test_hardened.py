@@ -13,6 +13,8 @@ from traso.data.splits import detector_part
 from traso.detect.calibration.fitting import Fitting
 from traso.detect.detectors import selection
 from traso.detect.detectors.budget_examples import budget_examples
+from traso.detect.detectors.fused import Fused
+from traso.detect.detectors.fused_signals import DITHER
 from traso.detect.evaluation import adaptive
 from traso.detect.transforms.noise import uniform_from
 from traso.detect.transforms.table import Transform
@@ -32,6 +34,17 @@ def test_examples_are_within_the_budget_only_where_the_model_holds(runtime, digi
     assert list(families) == ["own pgd-20", "own fgsm", "own ensemble"]
     assert all((own.images - mild.images[own.sources]).abs().max() <= 0.1 + SLACK for own in families.values())
     assert budget_examples(harsh) is None
+
+
+@pytest.mark.parametrize(
+    ("is_hardened", "passes", "expected"),
+    [(1, 4, [DITHER, "smooth:median:2"]), (1, 2, ["smooth:median:2"]), (0, 2, ["smooth:median:2"])],
+)
+def test_fused_spends_two_of_its_passes_on_dither_for_a_hardened_model(
+    is_hardened, passes, expected, runtime, digits_test
+):
+    fitting = Fitting(runtime, partial(detector_part, digits_test, "fit"))
+    assert Fused(passes)._suitable_transforms(fitting, is_hardened=is_hardened) == expected
 
 
 def test_a_transformation_is_joined_only_if_it_adds_to_the_first():
