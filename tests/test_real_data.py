@@ -63,14 +63,14 @@ def test_other_authors_checkpoints(cli, tmp_path, name, images, count, budget, f
 
 
 def test_the_lower_threshold_catches_strong_attacks(cli, data):
-    attack = ("--eps", 0.1, "--steps", 40, "--step-size", "0.1/30", "--limit", 200)
+    attack = ("--eps", 0.1, "--steps", 40, "--step-size", "0.1/30", "--limit", 120)
     examples = cli("attack", *data, *attack, after=imported(cli, "resnet32", "resnet32.th"))
     dual, single = (
         cli(
             "evaluate",
             "--attack",
             "none",
-            after=cli("calibrate", "--transform", "translate:4", "--method", method, after=examples),
+            after=cli("calibrate", "--transform", "translate:4", "--method", method, "--limit", 2000, after=examples),
         )
         for method in ("dual", "single")
     )

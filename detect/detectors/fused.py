@@ -20,6 +20,8 @@ from traso.errors import InputError, check_choice
 # The panels of each stage. Experts that see different signals make different mistakes, which matters most where
 # images are few. The pixels also have a say of their own, since a coarse example can behave like a clean image.
 _FIRST, _FULL = {"early+cosine+matched": 0.08}, {"early+matched late+cosine late": 0.08, "cosine+matched": 0.025}
+# Dither moves the logits so little that their rounding, which differs between batches, must be kept out.
+_LEAST_SQUARED_SHIFT = 1e-6
 _FILTER_VALUES = 1 << 21
 # The shares of clean images below which the first stage stands alone, and above which it has no say.
 _EXIT_SHARES = (0.7, 0.8)
@@ -64,7 +66,7 @@ class Fused:
             return first
         moved = [*(logits[rows] for logits in moved), *moved_logits(view, view.images[rows], self.transforms[1:])]
         signals = {name: group[rows] for name, group in signals.items()}
-        full = apply_fusion(self.full, signals | {"late": behaviour(view.logits[rows], moved)})
+        full = apply_fusion(self.full, signals | {"late": self._behaviour(view.logits[rows], moved)})
         # With no jump at the exit, the rounding of another batch size cannot change a verdict there.
         weight = ((first[rows] - self.exit[0]) / (self.exit[1] - self.exit[0]).clamp_min(1e-9)).clamp_max(1)
         return first.index_put((rows,), first[rows].lerp(full, weight))
@@ -77,13 +79,16 @@ class Fused:
             return [DITHER, *usual[: self.max_passes - 3]]
         return usual[: self.max_passes - 1]
 
+    def _behaviour(self, logits: Tensor, moved: Sequence[Tensor]) -> Tensor:
+        return behaviour(logits, moved, _LEAST_SQUARED_SHIFT * (DITHER in self.transforms))
+
     def _first_signals(self, view: View, moved: Sequence[Tensor]) -> dict[str, Tensor]:
         spectra = {"cosine": cosine_spectrum(view.images), "matched": matched_spectrum(view.images, self.filters)}
-        return spectra | {"early": behaviour(view.logits, moved[:1])}
+        return spectra | {"early": self._behaviour(view.logits, moved[:1])}
 
     def _every_signal(self, view: View) -> Tensor:
         moved = moved_logits(view, view.images, self.transforms)
-        signals = self._first_signals(view, moved) | {"late": behaviour(view.logits, moved)}
+        signals = self._first_signals(view, moved) | {"late": self._behaviour(view.logits, moved)}
         self._widths = {name: group.shape[1] for name, group in signals.items()}
         return torch.cat(list(signals.values()), 1)
 

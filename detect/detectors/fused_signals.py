@@ -35,8 +35,11 @@ def moved_logits(view: View, images: Tensor, transforms: Sequence[str]) -> list[
     return [logits_under(transform, view.model, images) for transform in parsed]
 
 
-def behaviour(logits: Tensor, moved: Sequence[Tensor]) -> Tensor:
-    """Measure how confident the model is, and what each transformation does to that."""
+def behaviour(logits: Tensor, moved: Sequence[Tensor], least: float = 0) -> Tensor:
+    """Measure how confident the model is, and what each transformation does to that.
+
+    A squared shift under `least` hardly moves the KL distance, whose logarithm rounding would otherwise decide.
+    """
     predictions, logits, moved = logits.argmax(1), _finite(logits), [_finite(other) for other in moved]
 
     def lead(values: Tensor) -> Tensor:
@@ -44,9 +47,10 @@ def behaviour(logits: Tensor, moved: Sequence[Tensor]) -> Tensor:
 
     own, (top, runner_up) = lead(logits), logits.topk(2).indices.T
     signals = [own, (own + 1e-3).log(), *(pick(logits, rank) - logits.mean(1) for rank in (top, runner_up))]
+    floor = least * pick(logits.softmax(1), runner_up) + 1e-30
     for other in moved:
         shift = (other - logits).square().mean(1)
-        signals += [(kl_divergence(logits, other) + 1e-30).log(), lead(other) - own, (shift + 1e-6).log()]
+        signals += [(kl_divergence(logits, other) + floor).log(), lead(other) - own, (shift + 1e-6).log()]
     if moved:
         mean = torch.stack(moved).mean(0)
         signals += [lead(mean), pick(mean - logits, runner_up), pick(mean - logits, top)]

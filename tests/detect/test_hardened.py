@@ -69,8 +69,8 @@ def test_the_score_of_a_few_is_the_geometric_mean_of_theirs(runtime, digits_test
 def test_dither_is_no_candidate_where_only_rounding_would_move_the_logits(runtime, digits_test):
     linear, dither = Linear(), Transform.parse("dither")
     images = Images.of(linear.images, linear.labels)
-    assert not selection._moves_logits(Fitting(Runtime(linear.model, images), lambda: images), dither)
-    assert selection._moves_logits(Fitting(runtime, lambda: digits_test), dither)
+    assert not selection.moves_logits(Fitting(Runtime(linear.model, images), lambda: images), dither)
+    assert selection.moves_logits(Fitting(runtime, lambda: digits_test), dither)
 
 
 def test_variants_alone_get_past_a_score_that_follows_from_a_hash(digits_model, digits_test, monkeypatch):
