@@ -76,7 +76,8 @@ def _read_packed(path: Path, hints: Hints, progress: Progress) -> Dataset | None
     files, pictures = [path], 0
     if path.is_dir():
         images, others = walk(path)
-        pictures = sum(is_image_name(parts[-1]) for parts in images)
+        if (pictures := sum(is_image_name(parts[-1]) for parts in images)) > _ILLUSTRATIONS:
+            return None
         files = [path.joinpath(*parts) for parts in sorted(images + others) if not parts[-1].startswith(".")]
     beside = [] if pictures else [file for file in files if path in (file, file.parent)]
     if any(map(is_array_file, beside)):
@@ -85,7 +86,7 @@ def _read_packed(path: Path, hints: Hints, progress: Progress) -> Dataset | None
     parquet = [
         file for file in files if file.suffix.lower() == ".parquet" and (file == path or file.stem != "metadata")
     ]
-    if parquet and pictures <= _ILLUSTRATIONS:
+    if parquet:
         from traso.data.parquet import read_parquet
 
         _check_hints(hints, *_OF_COLUMNS)
