@@ -40,7 +40,8 @@ class _Shard:
 def read_parquet(root: Path, paths: Sequence[Path], hints: Hints, progress: Progress) -> Dataset:
     """Read a file, or those of the folder `root`, whose names give their splits."""
     shards = [_shard(path, split, hints) for path, split in _splits_of(root, paths).items()]
-    if other := next((shard for shard in shards if shard.labels and shard.classes != _classes(shards)), None):
+    named = max(shard.classes for shard in shards)
+    if other := next((shard for shard in shards if shard.labels and shard.classes != named), None):
         raise InputError(f"{other.path} has other classes than the files beside it. Give one data set's files.")
     labels: dict[str, list[str]] = {}
     for shard in shards:
@@ -48,13 +49,9 @@ def read_parquet(root: Path, paths: Sequence[Path], hints: Hints, progress: Prog
             labels.setdefault(split, []).append(shard.labels[row] if shard.labels else "")
     if not labels:
         raise InputError(f"{root} has no rows.")
-    indices, classes = _indexed(root, labels, _classes(shards), hints)
+    indices, classes = _indexed(root, labels, named, hints)
     splits = {split: (_images(shards, split, hints), own) for split, own in indices.items()}
     return read_files(splits, classes, progress, {}, skip=hints.skip_broken)
-
-
-def _classes(shards: Sequence[_Shard]) -> tuple[str, ...]:
-    return max(shard.classes for shard in shards)
 
 
 def _splits_of(root: Path, paths: Sequence[Path]) -> dict[Path, str | None]:
@@ -142,19 +139,13 @@ def _images(shards: Sequence[_Shard], split: str, hints: Hints) -> Files:
     names, ends = list[str](), [0]
 
     def contents() -> Iterator[Array]:
-        for shard in shards:
-            for row, (own, cell) in enumerate(
-                zip(shard.splits, _cells(shard) if split in shard.splits else (), strict=False)
-            ):
-                if own == split:
-                    content, name = (cell["bytes"], cell.get("path")) if isinstance(cell, dict) else (cell, None)
-                    if name and content is None:
-                        raise InputError(
-                            f"{shard.path} only names {name}, and lacks its bytes. Give the folder of the images."
-                        )
-                    names.append(as_text(f"{shard.path.name}:{row}" + (f" {name}" if name else "")))
-                    ends.append(ends[-1] + len(content or b""))
-                    yield np.frombuffer(content or b"", np.uint8)
+        for shard, row, cell in _cells_of(shards, split):
+            content, name = (cell["bytes"], cell.get("path")) if isinstance(cell, dict) else (cell, None)
+            if name and content is None:
+                raise InputError(f"{shard.path} only names {name}, and lacks its bytes. Give the folder of the images.")
+            names.append(as_text(f"{shard.path.name}:{row}" + (f" {name}" if name else "")))
+            ends.append(ends[-1] + len(content or b""))
+            yield np.frombuffer(content or b"", np.uint8)
 
     joined = stacked(contents())
     return Files(
@@ -163,6 +154,14 @@ def _images(shards: Sequence[_Shard], split: str, hints: Hints) -> Files:
         lambda row: ends[row + 1] - ends[row],
         hints.pixel_range,
     )
+
+
+def _cells_of(shards: Sequence[_Shard], split: str) -> Iterator[tuple[_Shard, int, Any]]:
+    """Yield each image cell of a split, with its file and row. A file that has none is not opened."""
+    for shard in (shard for shard in shards if split in shard.splits):
+        for row, (own, cell) in enumerate(zip(shard.splits, _cells(shard), strict=False)):
+            if own == split:
+                yield shard, row, cell
 
 
 def _cells(shard: _Shard) -> Iterator[Any]:

@@ -32,11 +32,10 @@ def adopt_statistics(model: nn.Module, images: Images, runtime: Runtime) -> None
 
     Training normalises by each batch, which would otherwise change every feature of the model at its first step.
     """
-    trial, moments = copy_model(model).eval(), defaultdict[nn.Module, list[Tensor]](list)
-    layers = [layer for layer in trial.modules() if _can_adopt(layer)]
-    if not layers:
+    if not any(map(_can_adopt, model.modules())):
         return
-    for layer in layers:
+    trial, moments = copy_model(model).eval(), defaultdict[nn.Module, list[Tensor]](list)
+    for layer in filter(_can_adopt, trial.modules()):
         layer.register_forward_pre_hook(lambda own, inputs: moments[own].extend(map(_moments, inputs)))
     for block in images.sample(_IMAGES, seed=0).blocks(runtime.batch_size):
         before = trial(pixels := block.read(runtime.device))
