@@ -5,10 +5,12 @@ from pathlib import Path
 from traso.detect.guard import Guard
 from traso.disk import home_path
 from traso.errors import InputError
+from traso.evaluation.result import Evaluation
 from traso.models.classifier import Classifier
 from traso.runtime.isolation import isolated
 from traso.store.hdf5 import Artifact
 from traso.store.kinds.detector import check_guards, read_detector
+from traso.store.kinds.evaluation import read_evaluation
 from traso.store.kinds.model import read_model
 from traso.store.workspace.catalog import Store, note_use
 
@@ -29,6 +31,11 @@ def load_guard(detector: str | Path, model: str | Path | None = None, *, on_erro
     check_guards(artifact, guarded)
     note_use(guarded)
     return Guard(read_model(guarded), read_detector(artifact), on_error=on_error)
+
+
+def load_evaluation(path: str | Path) -> Evaluation:
+    """Load an evaluation artifact, with every verdict. It can be the `baseline` of `evaluate`."""
+    return read_evaluation(_open(path, "evaluation"))
 
 
 def _open(path: str | Path, kind: str) -> Artifact:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from traso.detect.guard import Guard
     from traso.runtime import RuntimeOptions
     from traso.steps.train import NotHardenedError
-    from traso.store.api import load_guard, load_model
+    from traso.store.api import load_evaluation, load_guard, load_model
     from traso.threats import L2, Ball, Linf, Threat
     from traso.training.losses import Batch
 
@@ -34,14 +34,14 @@ _EXPORTS = {
     "detect.guard": ("Guard",),
     "runtime": ("RuntimeOptions",),
     "steps.train": ("NotHardenedError",),
-    "store.api": ("load_guard", "load_model"),
+    "store.api": ("load_evaluation", "load_guard", "load_model"),
     "threats": ("L2", "Ball", "Linf", "Threat"),
     "training.losses": ("Batch",),
 }
 __all__ = [
     "L2", "Ball", "Batch", "Fitting", "Guard", "InputError", "Linf", "NotHardenedError", "RuntimeOptions", "Scorer",
-    "Task", "Threat", "View", "attack", "calibrate", "classifier", "evaluate", "evaluate_guard", "load_guard",
-    "load_model", "optimize_strategy", "sweep", "train",
+    "Task", "Threat", "View", "attack", "calibrate", "classifier", "evaluate", "evaluate_guard", "load_evaluation",
+    "load_guard", "load_model", "optimize_strategy", "sweep", "train",
 ]  # fmt: skip
 
 

@@ -25,6 +25,7 @@ from traso.steps import evaluate as evaluating
 from traso.steps import optimize_strategy as searching
 from traso.steps import train as training
 from traso.steps.attack import AdversarialExamples
+from traso.steps.baseline import Baseline, EvaluatedBaseline, ModelBaseline
 from traso.steps.context import Context
 from traso.steps.request import AttackRequest, Budgets
 from traso.threats import Threat
@@ -119,6 +120,7 @@ def evaluate(
     norm: Norm = None,
     suite: str | None = None,
     adversarial: Results = (),
+    baseline: nn.Module | Evaluation | None = None,
     quantize: bool = False,
     seed: int = 0,
     options: RuntimeOptions | None = None,
@@ -135,15 +137,18 @@ def evaluate(
         norm: A norm's name, or a `Threat`.
         suite: "paper-training" or "paper-detection".
         adversarial: Results of `attack` on these images.
+        baseline: A model, which meets the same attacks; or an evaluation, whose images, budgets and attacks are
+            then the defaults. The result's `comparison` has the differences, image by image.
         quantize: Keep examples to what an 8-bit file can carry.
         seed: Decides every random choice.
         options: The device, precision, batch size and compilation.
         progress: Called with a job's name, the work done and the total.
     """
     data, budgets = as_images(images, labels), as_budgets(eps, norm, quantize)
-    sets = as_sets(adversarial, model, data)
-    request = evaluating.EvaluationRequest(listed(attacks), budgets, settings, suite, sets=sets)
-    return evaluating.evaluate(model, data, request, Context(seed, options, progress))
+    context = Context(seed, options, progress)
+    sets, other = as_sets(adversarial, model, data), as_baseline(baseline, context)
+    request = evaluating.EvaluationRequest(listed(attacks), budgets, settings, suite, sets=sets, baseline=other)
+    return evaluating.evaluate(model, data, request, context)
 
 
 @isolated()
@@ -235,6 +240,14 @@ def listed(items: Any) -> list[Any] | None:
 def as_budgets(eps: Sizes, norm: Norm, quantize: bool = False) -> Budgets:
     given = [] if eps is None else np.ravel(np.array(eps, dtype=object)).tolist()
     return Budgets([parse_number(size) if isinstance(size, str) else float(size) for size in given], norm, quantize)
+
+
+def as_baseline(given: nn.Module | Evaluation | None, context: Context) -> Baseline | None:
+    if isinstance(given, Evaluation):
+        return EvaluatedBaseline(given)
+    if not (given is None or callable(given)):
+        raise InputError("`baseline` takes a model or an evaluation. For a file, use load_model or load_evaluation.")
+    return None if given is None else ModelBaseline(given, context)
 
 
 def as_sets(results: Results, model: nn.Module, clean: Images) -> list[AdversarialSet]:

@@ -27,7 +27,7 @@ from traso.rates import Rate
 from traso.runtime import Runtime
 from traso.steps.attack import SetStream, attack
 from traso.steps.context import Context, Data, paired_runtime
-from traso.steps.evaluate import EvaluationRequest, log_findings, plan_evaluation
+from traso.steps.evaluate import EvaluationRequest, log_findings, plan_evaluation, prepare_comparison
 from traso.steps.request import AttackRequest, fingerprint
 from traso.threats import Threat
 
@@ -106,6 +106,7 @@ def evaluate_guarded(
             f"A detector's figures come from the report part, and none of these {len(images)} images is in it. "
             f"Give about {split_size_for(_FEWEST, 'report')} or more that it was not calibrated on."
         )
+    compared = prepare_comparison(data, request, images, attacks, budgets)
     journal = context.journal(runtime, fingerprint(attacks), repr(budgets), images.index.tolist(), adaptive_limit)
     how: dict[str, Any] = {"seed": context.seed, "progress": context.progress, "journal": journal}
     how |= {"scorer": partial(detector.scores, runtime)}
@@ -115,7 +116,7 @@ def evaluate_guarded(
     log_findings(result)
     if adaptive and not adaptive.reliable:
         log.warning("The adaptive attack is unreliable: the ensemble, from which it starts, left doubt.")
-    return GuardedEvaluation(result, performance(result, detector.thresholds, report), adaptive)
+    return GuardedEvaluation(compared(result), performance(result, detector.thresholds, report), adaptive)
 
 
 def evaluate_adaptive(

@@ -1,16 +1,23 @@
 """The `evaluation` artifact: every verdict behind the figures, and no images."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any
+
+from pydantic import Field
 
 from traso.attacks.findings import FINDINGS, Finding
 from traso.data.dataset import MAX_CLASSES
 from traso.detect.evaluation.guarded import Adaptive
+from traso.evaluation.comparison import BaselineComparison, Paired
 from traso.evaluation.result import Column, Evaluation, Varied
-from traso.store.hdf5 import Arrays, Artifact, Kind, Layouts, Writer, each, require_within, under
+from traso.store.hdf5 import Arrays, Artifact, Kind, Layouts, Writer, each, require, require_within, under
 from traso.store.hdf5.schema import NonEmpty, Results, Schema
 from traso.store.kinds.adversarial import StoredAttack
 from traso.store.kinds.budgets import StoredBudget, decode_budget, encode_budget
+
+# The groups that list the images that were lost against a baseline.
+_LOST = ("newly_wrong", "newly_breakable")
 
 
 class _Column(Schema):
@@ -18,10 +25,18 @@ class _Column(Schema):
     budget: StoredBudget
 
 
+class _Baseline(Schema):
+    name: str
+    doubts: list[str]
+    notes: list[str]
+    max_drop: Annotated[float, Field(ge=0, le=1)] | None
+
+
 class _Settings(Schema):
     columns: list[_Column]
     attacks: list[StoredAttack]
     budgets: Annotated[list[StoredBudget], NonEmpty]
+    comparison: _Baseline | None = None
 
 
 class _Results(Results):
@@ -44,6 +59,12 @@ def _layout(settings: Mapping[str, Any], arrays: Arrays) -> Layouts:
             yield from ((f"{group}varied/{kind}/{name}", layout) for name, layout in layouts.items())
     if under(arrays, "adaptive"):
         yield from {"adaptive/source_index": "int sample", "adaptive/undetected": "bool sample"}.items()
+    if settings.get("comparison"):
+        yield from {"baseline/correct": "bool n", "baseline/robust": "?bool n"}.items()
+        require("baseline/robust" not in arrays or settings["columns"], "baseline/robust")
+        for name in _LOST:
+            yield f"{name}/names", f"?text {name}"
+            yield f"{name}/source_index", f"{'' if f'{name}/names' in arrays else '?'}int {name}"
 
 
 def write_evaluation(
@@ -62,6 +83,8 @@ def write_evaluation(
         writer.put_all(f"columns/{number}/", arrays | Varied.to_arrays(column.varied))
     if adaptive:
         writer.put_all("adaptive/", {"source_index": adaptive.source_index, "undetected": adaptive.evaded})
+    if result.comparison:
+        _write_comparison(writer, result.comparison)
     writer.settings["columns"] = [{"label": k, "budget": encode_budget(c.budget)} for k, c in result.columns.items()]
     writer.settings["attacks"] = result.attacks
     writer.settings["budgets"] = [encode_budget(budget) for budget in result.budgets]
@@ -83,7 +106,38 @@ def read_evaluation(artifact: Artifact) -> Evaluation:
     }
     budgets = [decode_budget(budget) for budget in artifact.settings["budgets"]]
     varied = Varied.from_arrays({path: artifact.tensor(path) for path in under(artifact.arrays, "varied")})
-    return Evaluation(*clean, scores, columns, budgets, findings, (), varied)  # type: ignore[arg-type, call-arg]
+    attacks = artifact.settings["attacks"]
+    result = Evaluation(*clean, scores, columns, budgets, findings, attacks, varied)  # type: ignore[arg-type, call-arg]
+    return replace(result, comparison=_read_comparison(artifact, result))
+
+
+def _write_comparison(writer: Writer, comparison: BaselineComparison) -> None:
+    writer.put("baseline/correct", comparison.figures["clean"].old)
+    if "robust" in comparison.figures:
+        writer.put("baseline/robust", comparison.figures["robust"].old)
+    for name, rows in zip(_LOST, (comparison.newly_wrong, comparison.newly_breakable), strict=True):
+        if len(rows):
+            writer.put(f"{name}/source_index", rows)
+        if len(rows) and comparison.file_names:
+            writer.put_texts(f"{name}/names", [comparison.file_names[row] for row in rows.tolist()])
+    facts = {"name": comparison.baseline, "max_drop": comparison.max_drop}
+    writer.settings["comparison"] = facts | {"doubts": comparison.doubts, "notes": comparison.notes}
+
+
+def _read_comparison(artifact: Artifact, result: Evaluation) -> BaselineComparison | None:
+    if not (facts := artifact.settings.get("comparison")):
+        return None
+    old, names = artifact.group("baseline/"), dict[int, str]()
+    figures = {"clean": Paired(old["correct"], result.correct)}
+    if "robust" in old:
+        figures["robust"] = Paired(old["robust"], result.robust(result.budget))
+    for name in _LOST:
+        if texts := artifact.texts(f"{name}/names"):
+            names |= zip(artifact.tensor(f"{name}/source_index").tolist(), texts, strict=True)
+    rows, labels = result.source_index, result.labels
+    return BaselineComparison(
+        facts["name"], rows, labels, figures, facts["doubts"], facts["notes"], names, facts["max_drop"]
+    )
 
 
 KIND = Kind(

@@ -1,6 +1,6 @@
 """Limits that a step's figures must keep to."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from traso.errors import InputError
@@ -14,6 +14,7 @@ class Gates:
     min_robust_accuracy: float | None = None
     max_undetected_rate: float | None = None
     max_flagged_rate: float | None = None
+    max_drop: float | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -26,6 +27,7 @@ class Gates:
 
     def unmet_by_evaluation(self, result: Evaluation, metrics: Mapping[str, float | None]) -> Iterator[str]:
         """Yield the reason for each gate that is not met. A figure that cannot be believed meets none."""
+        yield from _reasons_of_drop(result, met=False)
         for kind, least in (("clean", self.min_clean_accuracy), ("robust", self.min_robust_accuracy)):
             if least is None:
                 continue
@@ -48,8 +50,19 @@ class Gates:
         elif not metrics["reliable"]:
             yield "the attacks, and so the undetected rate, are unreliable."
 
+    def undecided_by_evaluation(self, result: Evaluation) -> Iterator[str]:
+        """Yield the reason for each gate that has too few images to be met or missed."""
+        for reason in _reasons_of_drop(result, met=None):
+            yield f"{reason} Compare on more images, or raise `max_drop`."
+
     def unmet_by_verdicts(self, flagged: Mapping[str, Rate]) -> Iterator[str]:
         """Yield the reason for each set of images of which too many are flagged."""
         for label, rate in flagged.items():
             if self.max_flagged_rate is not None and (rate.value or 0) > self.max_flagged_rate:
                 yield f"of {label}, {rate} are flagged, above {self.max_flagged_rate:.2%}."
+
+
+def _reasons_of_drop(result: Evaluation, *, met: bool | None) -> Sequence[str]:
+    """Return the reasons of the gate against the baseline, if there is one and it went that way."""
+    gate = result.comparison.gate if result.comparison else None
+    return gate.reasons if gate is not None and gate.met is met else ()

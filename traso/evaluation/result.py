@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from traso.attacks.findings import Finding
+from traso.evaluation.comparison import BaselineComparison
 from traso.rates import Rate, balanced_rate, rates_by_class
 from traso.threats import SLACK, Threat
 
@@ -56,6 +57,7 @@ class Evaluation:
     findings: dict[str, Finding]
     attacks: Sequence[dict[str, Any]] = ()  # the name and settings of each that ran
     varied: Mapping[str, Varied] = field(default_factory=dict)  # of the clean images
+    comparison: BaselineComparison | None = None
 
     def __repr__(self) -> str:
         if not self.columns:
@@ -128,7 +130,7 @@ class Evaluation:
             found |= self._figures("robust_accuracy", self.robust(self.budget)) | {"eps": self.budget.eps}
         if self.columns and len(self.budgets) > 1:
             found |= {f"robust_accuracy/{budget.key}": Rate.of(self.robust(budget)).value for budget in self.budgets}
-        return found | {"reliable": self.reliable}
+        return found | {"reliable": self.reliable} | (self.comparison.metrics() if self.comparison else {})
 
     def _figures(self, name: str, hits: Tensor) -> dict[str, float | None]:
         rate = Rate.of(hits)

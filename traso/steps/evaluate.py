@@ -1,8 +1,8 @@
 """The step that measures clean and robust accuracy."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from traso.evaluation import run
 from traso.evaluation.gates import Gates
 from traso.evaluation.result import Evaluation
 from traso.evaluation.run import AdversarialSet
+from traso.steps.baseline import Baseline, compare, log_comparison
 from traso.steps.context import Context, Data, held_out_images, paired_runtime
 from traso.steps.request import AttackRequest, fingerprint
 from traso.threats import Threat
@@ -26,6 +27,7 @@ class EvaluationRequest(AttackRequest):
     sets: Sequence[AdversarialSet] = ()
     gates: Gates = field(default_factory=Gates)
     rows: Tensor | None = None  # of the test split, to score only these
+    baseline: Baseline | None = None
 
 
 def evaluate(model: nn.Module, data: Data, request: EvaluationRequest, context: Context) -> Evaluation:
@@ -33,12 +35,13 @@ def evaluate(model: nn.Module, data: Data, request: EvaluationRequest, context: 
     images, attacks, budgets = plan_evaluation(model, data, request, context)
     context.name_run(str(budgets[-1]))
     runtime = paired_runtime(model, data, images, context)
+    compared = prepare_comparison(data, request, images, attacks, budgets)
     journal = context.journal(runtime, fingerprint(attacks), repr(budgets), images.index.tolist())
     result = run.evaluate(
         runtime, images, attacks, budgets, request.sets, seed=context.seed, progress=context.progress, journal=journal
     )
     log_findings(result)
-    return result
+    return compared(result)
 
 
 def plan_evaluation(
@@ -51,12 +54,7 @@ def plan_evaluation(
             "Accuracy needs labels, and these images have none. Give class folders or a CSV file; in Python, labels "
             "after the images or in a loader's batches. Without, an attack says how often an answer can be changed."
         )
-    attacks, budgets = request.plan(model, "ensemble", [stored.budget for stored in request.sets])
-    if request.gates.min_robust_accuracy is not None and not attacks and not request.sets:
-        raise InputError("`min_robust_accuracy` needs an attack. Leave `attack` none out.")
-    if request.gates.need_reliable_attack and (lacking := without_thorough(attacks, budgets)):
-        log.info("A gate needs a figure that can be quoted, so the ensemble runs too.")
-        attacks += plan_attacks(["ensemble"], lacking)
+    attacks, budgets = _plan_attacks(model, request)
     for stored in request.sets:
         images = images.at_rows(stored.images.index)
     if not len(images):
@@ -68,7 +66,40 @@ def plan_evaluation(
                 "scored. Rows count from 0."
             )
         images = images.at_rows(request.rows)
+    if request.baseline:
+        images = request.baseline.shared_images(model, data, images)
     return images.sample(context.limit, context.seed), attacks, budgets
+
+
+def _plan_attacks(model: nn.Module, request: EvaluationRequest) -> tuple[list[Attack], list[Threat]]:
+    baseline, gates, known = request.baseline, request.gates, [stored.budget for stored in request.sets]
+    if gates.max_drop is not None and baseline is None:
+        raise InputError("`max_drop` needs something to compare with. Give `baseline` a model or an evaluation.")
+    attacks, budgets = (
+        baseline.plan_attacks(model, request, known) if baseline else request.plan(model, "ensemble", known)
+    )
+    if gates.min_robust_accuracy is not None and not attacks and not request.sets:
+        raise InputError("`min_robust_accuracy` needs an attack. Leave `attack` none out.")
+    gates_robust_drop = gates.max_drop is not None and request.attacks != ["none"]
+    if (gates.need_reliable_attack or gates_robust_drop) and (lacking := without_thorough(attacks, budgets)):
+        log.info("A gate needs a figure that can be quoted, so the ensemble runs too.")
+        attacks += plan_attacks(["ensemble"], lacking)
+    return attacks, budgets
+
+
+def prepare_comparison(
+    data: Data, request: EvaluationRequest, images: Images, attacks: Sequence[Attack], budgets: Sequence[Threat]
+) -> Callable[[Evaluation], Evaluation]:
+    """Measure the baseline, if any, before the model's work. Returns the function that adds the comparison."""
+    if (baseline := request.baseline) is None:
+        return lambda result: result
+    earlier = baseline.measure(data, images, attacks, budgets)
+
+    def compared(result: Evaluation) -> Evaluation:
+        log_comparison(comparison := compare(result, earlier, baseline, data, request.gates.max_drop))
+        return replace(result, comparison=comparison)
+
+    return compared
 
 
 def log_findings(result: Evaluation) -> None:
