@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 _ATTACK = f"{options.METHODS_HELP} By default ensemble; none runs no attack."
+_MAX_DROP = "A fraction by which clean and robust accuracy may each be below the baseline's, beyond noise."
 
 
 @step_command("evaluate", writes="evaluation", takes=("model", "data", "adversarial", "detector"), shared=True)
@@ -32,6 +33,10 @@ def command(
     indices: Annotated[
         Path | None, option("Score these rows of the test split, from 0.", options.INPUTS, "FILE")
     ] = None,
+    baseline: Annotated[
+        str | None, option("A model or an evaluation to compare with, image by image.", options.INPUTS, "ARTIFACT")
+    ] = None,
+    max_drop: Annotated[float | None, number_option(_MAX_DROP, options.GATES)] = None,
     min_robust_accuracy: Annotated[float | None, number_option("A fraction.", options.GATES)] = None,
     min_clean_accuracy: Annotated[float | None, number_option("A fraction.", options.GATES)] = None,
     max_undetected_rate: Annotated[
@@ -45,6 +50,7 @@ def command(
 
     Example: traso evaluate --model model.h5 --data cifar10 --eps 8/255 --min-robust-accuracy 0.4
     """
+    from traso.cli.framework.baseline import StoredBaseline
     from traso.cli.output.evaluation_tables import evaluation_tables
     from traso.detect.evaluation.guarded import evaluate_guarded
     from traso.evaluation.gates import Gates
@@ -52,17 +58,19 @@ def command(
     from traso.steps.request import Budgets
     from traso.store.kinds.evaluation import write_evaluation
 
-    inputs, gates = step.inputs, Gates(min_clean_accuracy, min_robust_accuracy, max_undetected_rate)
+    inputs, gates = step.inputs, Gates(min_clean_accuracy, min_robust_accuracy, max_undetected_rate, max_drop=max_drop)
     settings = options.attack_settings(param, steps=steps, step_size=step_size, restarts=restarts)
     asks_adaptive = adaptive_limit and "adaptive_limit" not in step.asked.from_file
     if (max_undetected_rate is not None or asks_adaptive) and not inputs.resolver.given("detector"):
         raise InputError("--max-undetected-rate and --adaptive-limit need a detector. Give one with --detector.")
     detector = inputs.detector() if inputs.resolver.given("detector") else None
+    stored = StoredBaseline(step, baseline) if baseline is not None else None
     model, dataset = inputs.model, inputs.dataset
     names, budgets = options.words(attack) or None, Budgets(options.numbers(eps), norm, quantize)
     rows = _read_rows(indices) if indices else None
+    sets, other = inputs.sets(), stored.load() if stored else None
     request = EvaluationRequest(
-        names, budgets, settings, suite, first=first, sets=inputs.sets(), gates=gates, rows=rows
+        names, budgets, settings, suite, first=first, sets=sets, gates=gates, rows=rows, baseline=other
     )
     if detector:
         both = evaluate_guarded(model, detector, dataset, request, step, adaptive_limit)
@@ -72,13 +80,17 @@ def command(
         guarded, adaptive, metrics = None, None, result.metrics()
     if not step.team.is_main_process:
         return None
+    if stored and stored.evaluation:
+        inputs.use(stored.evaluation)
     with step.output("evaluation") as writer:
+        writer.provenance |= {"baseline": stored.named.digest} if stored else {}
         write_evaluation(writer, result, metrics, adaptive)
     # The data's names are those of the outputs only if it has a class for each.
     reading = detector.reading_of(model) if detector and not model.card.reading else model.card.reading
     classes = model.card.classes or (dataset.classes if reading and len(dataset.classes) == reading.classes else ())
     tables = evaluation_tables(result, classes, detector, guarded, adaptive)
-    return Outcome(metrics, tables, list(gates.unmet_by_evaluation(result, metrics)))
+    unmet, undecided = gates.unmet_by_evaluation(result, metrics), gates.undecided_by_evaluation(result)
+    return Outcome(metrics, tables, list(unmet), list(undecided))
 
 
 def _read_rows(path: Path) -> Tensor:

@@ -1,5 +1,6 @@
 """`traso report`."""
 
+import logging
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,6 +16,7 @@ from traso.errors import InputError, check_choice
 if TYPE_CHECKING:
     from traso.store.hdf5 import Artifact
 
+log = logging.getLogger(__name__)
 _OUT = "A .html file, or the tables alone as .md, .csv or .tex. Can be repeated. By default report.html."
 _UPLOAD = "Give a tracking server the whole page, with your images and paths."
 
@@ -36,6 +38,7 @@ def command(
     Example: traso report --out report.html --out tables.tex
     """
     from traso.cli.report import formats, page
+    from traso.cli.report.baselines import against_baselines
     from traso.cli.report.collection import Collection
     from traso.cli.report.comparisons import compare
 
@@ -45,20 +48,23 @@ def command(
         check_unedited(path, step.store.root, "report")
     found = Collection.of(_chosen(step, artifacts or []), step.store)
     step.name_run(f"of {len(found.artifacts)} artifacts")
-    tables = compare(found)
-    composed = cache(lambda: page.compose(title, found, tables, gallery, step.progress))
+    tables, against = compare(found), list(against_baselines(found))
+    for hint in (hint for table in tables for hint in table.hints):
+        log.warning("%s", hint)
+    composed = cache(lambda: page.compose(title, found, tables, against, gallery, step.progress))
     for path in paths:
         form = formats.FORMATS.get(path.suffix.lower())
         if form and not tables:
             raise InputError(f"These artifacts give no table for {path}. Give an evaluation or an adversarial set.")
         with step.file(path) as draft:
-            write_text(draft, form.write(tables) if form else page.html(composed()))
+            write_text(draft, form.write(tables, against) if form else page.html(composed()))
             note_written(draft, step.store.root)
         if form or upload or not step.tracker.is_remote:
             step.tracker.log_file(path)
         else:
             step.tracker.log_text(path.name, lambda: page.html(page.for_server(composed())))
-    return Outcome({"artifacts": len(found.artifacts), "tables": len(tables)}, list(map(formats.for_terminal, tables)))
+    metrics = {"artifacts": len(found.artifacts), "tables": len(tables)}
+    return Outcome(metrics, list(formats.plain_tables(tables, against)))
 
 
 def _chosen(step: Step, references: list[str]) -> list[Artifact]:

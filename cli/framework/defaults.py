@@ -9,7 +9,8 @@ from traso.errors import InputError, blame_input, check_choice
 
 FILE = Path("traso.toml")
 # These name the inputs or the result of one run, and a default would stand in the way of a pipe.
-_NEVER = {"model", "strategy", "detector", "adversarial", "out", "trust", "delete", "dry-run", "overwrite", "help"}
+_NEVER = {"model", "strategy", "detector", "adversarial", "baseline"}
+_NEVER |= {"out", "trust", "delete", "dry-run", "overwrite", "help"}
 # Nor may a file that came with someone's project send the user's images away.
 _NEVER.add("upload")
 # Options that mean something else to these commands: more images, a setting of the loss, or a single budget.

@@ -58,6 +58,7 @@ class Outcome:
     metrics: Mapping[str, float | None]
     tables: Sequence[Table]
     unmet_gates: Sequence[str] = ()
+    undecided_gates: Sequence[str] = ()  # for want of images, which is the input's fault and not the model's
 
 
 def step_command(
@@ -135,3 +136,5 @@ def _report(step: Step, metrics: Mapping[str, float | None], outcome: Outcome) -
         terminal.say(f"gate not met: {gate}")
     if outcome.unmet_gates:
         raise typer.Exit(GATE_NOT_MET)
+    if outcome.undecided_gates:
+        raise InputError(" ".join(outcome.undecided_gates))

@@ -1,5 +1,6 @@
 """What a command's body works with: its inputs, a runtime, and a way to save."""
 
+import copy
 import platform
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,8 +19,8 @@ from traso.cli.framework.inputs import Inputs
 from traso.cli.framework.invocation import Invocation
 from traso.cli.framework.model_import import import_command
 from traso.cli.framework.startup import importing
-from traso.cli.framework.syncing import log_outputs
-from traso.cli.output.naming import labelled_path, model_name
+from traso.cli.framework.syncing import log_model, log_outputs
+from traso.cli.output.naming import labelled_path, model_name, training_seed
 from traso.data.images import Images
 from traso.disk import check_space, check_writable
 from traso.errors import InputError
@@ -95,9 +96,21 @@ class Step(Context):
         """Name the run by its command, its model and this. MLflow's table shows only the start."""
         models = [artifact for artifact in self.inputs.used if artifact.kind == "model"]
         if len(models) == 1:
-            detail = f"{' '.join(reversed(model_name(models[0]).split(', ')))}: {detail}"
+            name, seed = " ".join(reversed(model_name(models[0]).split(", "))), training_seed(models[0])
+            detail = f"{name}: {detail}" if seed is None else f"{name}, seed {seed}: {detail}"
+            # A step that makes a model logs that one, and MLflow takes no second value.
+            if self.asked.writes != "model":
+                log_model(self.tracker, models[0])
         self._title = f"{self.asked.command} {detail}"
         self.tracker.rename(self._title)
+
+    def on(self, *artifacts: Artifact) -> Step:
+        """Return this step with other inputs, for work that it does on the way."""
+        other = copy.copy(self)
+        other.inputs = Inputs(self.asked, {}, self.store, self.progress, self.writing)
+        for artifact in artifacts:
+            other.inputs.resolver.name(other.inputs.use(artifact))
+        return other
 
     def reserve(self, result: int, meanwhile: int = 0) -> None:
         """Check, before the work, for room for a result of so many bytes, and for what it takes on the way."""
@@ -138,6 +151,10 @@ class Step(Context):
         self, kind: str, inputs: Sequence[Artifact], saved: list[Artifact], **provenance: Any
     ) -> Iterator[Writer]:
         """Write an artifact into the store, whole or not at all, and add it to `saved`."""
+        # First, so that the store never holds a result without what it was made from.
+        for source in inputs:
+            if source.spec.adopted:
+                self.store.adopt(source, self.workspace.draft())
         writer = Writer(self.workspace.draft())
         try:
             yield writer
@@ -152,10 +169,6 @@ class Step(Context):
     @contextmanager
     def output(self, kind: str, *, label: str = "") -> Iterator[Writer]:
         """Write one of the step's results, made from all its inputs. `label` tells several apart in `--out`'s name."""
-        # First, so that the store never holds a result without what it was made from.
-        for source in self.inputs.used:
-            if source.spec.adopted:
-                self.store.adopt(source, self.workspace.draft())
         asked = self.asked
         run = {"step": self.workspace.id, "started": self._started, "title": self._title, "label": label}
         run |= {"arguments": asked.arguments, "options": self._parameters}  # type: ignore[dict-item]

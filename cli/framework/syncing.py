@@ -9,8 +9,10 @@ from typing import Any
 
 from traso.callbacks import Progress
 from traso.cli.framework.startup import importing
+from traso.cli.output.naming import model_name, training_seed
 from traso.errors import InputError
 from traso.store.hdf5 import Artifact
+from traso.store.tracking.paths import without_folders
 from traso.store.tracking.tracker import OUTPUTS_TAG, STEP_TAG, DeletedExperimentError, Tracker
 from traso.store.workspace.catalog import Store
 from traso.store.workspace.endings import endings
@@ -19,12 +21,21 @@ from traso.store.workspace.scratch import Workspace
 log = logging.getLogger(__name__)
 
 
+def log_model(tracker: Tracker, model: Artifact) -> None:
+    """Log what the run's model is, under the same keys in every run, so that MLflow can group by them."""
+    method, architecture = model.settings.get("recipe", {}).get("method"), model.settings["model"]["architecture"]
+    facts = {"model_name": model_name(model), "architecture": without_folders(architecture)}
+    tracker.log_parameters(facts | {"training_method": method or "imported", "training_seed": training_seed(model)})
+
+
 def log_outputs(tracker: Tracker, outputs: Sequence[Artifact], store: Store) -> None:
     if not tracker.run_id:
         return
     for artifact in outputs:
         label = artifact.provenance.get("label") if len(outputs) > 1 else None
         tracker.log_parameters({"-".join(filter(None, [artifact.kind, label])): artifact.settings})
+        if artifact.kind == "model":
+            log_model(tracker, artifact)
         artifact.spec.log(tracker, artifact, len(outputs) == 1)
         if artifact.spec.has_figures(artifact):
             tracker.log_figures(partial(_figures, artifact, store))
@@ -110,6 +121,8 @@ def _log_step(tracker: Tracker, outputs: Sequence[Artifact], store: Store) -> No
     made, last_epoch = outputs[-1].provenance, 0
     tracker.rename(_title(outputs[-1]))
     tracker.log_options(made.get("options", {}))
+    if all(artifact.kind != "model" for artifact in outputs) and (model := store.ancestor(outputs[-1], "model")):
+        log_model(tracker, model)
     metrics: dict[str, float | None] = {}
     for artifact in outputs:
         metrics |= artifact.spec.metrics(artifact, len(outputs) == 1)

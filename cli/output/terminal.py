@@ -41,6 +41,10 @@ def plain(value: object) -> Text:
     return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text))
 
 
+def one_line(value: object) -> str:
+    return plain(value).plain.replace("\n", " ")
+
+
 def percent(fraction: float | None) -> str | None:
     return None if fraction is None else f"{fraction:.2%}"
 

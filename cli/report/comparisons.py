@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from traso.cli.output.naming import told_apart
 from traso.cli.report import tables
@@ -49,12 +50,14 @@ def compare(found: Collection) -> list[Comparison]:
     measured = measurements(found)
     by_scope = _grouped(measured, lambda each: each.scope)
     made = [(tables.ACCURACY, scope, _accuracies(own, measured)) for scope, own in by_scope.items()]
+    guarded = {scope: list(_guarded(own, found)) for scope, own in by_scope.items()}
     # False alarms do not depend on the budget.
-    by_images = _grouped(measured, lambda each: replace(each.scope, budget=None))
+    every = sorted(chain(*guarded.values()), key=lambda each: found.artifacts.index(each.detector))
+    by_images = _grouped(every, lambda each: replace(each.measured[0].scope, budget=None))
     for kind, groups, entry_of in (
-        (tables.DETECTION, by_scope, _detection),
+        (tables.DETECTION, guarded, _detection),
         (tables.VARIED_ALARMS, by_images, _varied_alarms),
-        (tables.VARIED_DETECTION, by_scope, _varied_detection),
+        (tables.VARIED_DETECTION, guarded, _varied_detection),
     ):
         made += [(kind, scope, _of_detectors(own, found, entry_of)) for scope, own in groups.items()]
     made += [(tables.SUCCESS, scope, entries) for scope, entries in _unevaluated_sets(found).items()]
@@ -66,7 +69,23 @@ def compare(found: Collection) -> list[Comparison]:
         size = in_order(budget) if budget else (0, -1.0)
         return list(tables.CAPTIONS).index(table.kind), order.index(table.scope.images), size
 
-    return sorted((_table(kind, scope, named[scope.images], own, found) for kind, scope, own in made if own), key=place)
+    built = [_table(kind, scope, named[scope.images], own, found) for kind, scope, own in made if own]
+    return [replace(table, hints=list(_scattered_seeds(table, built, found))) for table in sorted(built, key=place)]
+
+
+def _scattered_seeds(table: Comparison, every: Sequence[Comparison], found: Collection) -> Iterator[str]:
+    """Give a hint for each recipe in this table whose seeds are together in no table of this budget."""
+    if table.kind != tables.ACCURACY:
+        return
+    alike = [other for other in every if (other.kind, other.scope.budget) == (table.kind, table.scope.budget)]
+    models = [{model for row in other.rows for model in row.models} for other in alike]
+    for family in sorted({found.family(model) for row in table.rows for model in row.models}):
+        samples = [seeds for own in models if (seeds := {model for model in own if found.family(model) == family})]
+        if (seeds := set[str]().union(*samples)) not in samples:
+            yield (
+                f"The {len(seeds)} seeds of {family} were evaluated on different images, so they have no common mean. "
+                "Evaluate them on one sample: the same --data, --limit and --seed, whatever seed trained them."
+            )
 
 
 def _table(kind: str, scope: Scope, sample: str, entries: Sequence[_Entry], found: Collection) -> Comparison:
@@ -127,13 +146,13 @@ def _guarded(measured: Sequence[Measurement], found: Collection) -> Iterator[_Gu
 
 
 def _of_detectors(
-    measured: Sequence[Measurement], found: Collection, entry_of: Callable[[_Guarded], _Entry]
+    detectors: Sequence[_Guarded], found: Collection, entry_of: Callable[[_Guarded], _Entry]
 ) -> list[_Entry]:
     def fullness(entry: _Entry) -> tuple[bool, bool]:
         return not entry.is_weak, tables.ADAPTIVE in entry.figures
 
     entries: dict[tuple[str, str], _Entry] = {}
-    for guarded in _guarded(measured, found):
+    for guarded in detectors:
         if (entry := entry_of(guarded)).figures:
             # The same detector calibrated again is no further seed of the model.
             key = entry.model, found.detector_family(guarded.detector)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from traso.cli.figures.of_artifacts import classes_of
 from traso.cli.report.collection import Collection
@@ -66,6 +67,15 @@ def gallery_of(stored: Artifact, found: Collection) -> Gallery | None:
     attack, budget = stored.settings["attack"]["name"], decode_budget(stored.settings["budget"])
     truth = "True class" if dataset.settings["classes"] else "Answer before"
     return Gallery(f"{attack}, {budget}, on {found.member(model.digest)}", truth, detector, shown)
+
+
+def clean_pictures(evaluation: Artifact, found: Collection, rows: Tensor) -> list[bytes]:
+    """Draw some of its test images as its model got them, or none if the report lacks the model or the data."""
+    model, dataset = (found.input_of(evaluation, kind) for kind in ("model", "dataset"))
+    if model is None or dataset is None or not len(rows):
+        return []
+    clean = framed_images(read_card(model), read_dataset(dataset))
+    return list(map(_png, clean[rows].read().numpy())) if 0 <= rows.min() <= rows.max() < len(clean) else []
 
 
 def _verdicts(stored: Artifact, found: Collection) -> tuple[str | None, dict[int, str]]:

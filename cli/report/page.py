@@ -19,6 +19,7 @@ from traso.cli.figures.style import styled
 from traso.cli.output.naming import summary_of
 from traso.cli.output.terminal import plain
 from traso.cli.report import tables as names
+from traso.cli.report.baselines import AgainstBaseline
 from traso.cli.report.collection import Collection
 from traso.cli.report.formats import FORMATS
 from traso.cli.report.gallery import gallery_of
@@ -59,12 +60,18 @@ def html(page: Page) -> str:
 
 
 def for_server(page: Page) -> Page:
-    """Return the page without the user's images, and without the commands, which hold their paths."""
-    return page | {"galleries": [], "commands": []}
+    """Return the page without the user's images and their names, and without the commands, which hold paths."""
+    against = [(own.without_file_names(), ()) for own, _ in page["against"]]
+    return page | {"galleries": [], "commands": [], "against": against}
 
 
 def compose(
-    title: str, found: Collection, tables: Sequence[Comparison], with_gallery: bool, progress: Progress
+    title: str,
+    found: Collection,
+    tables: Sequence[Comparison],
+    against: Sequence[AgainstBaseline],
+    with_gallery: bool,
+    progress: Progress,
 ) -> Page:
     with styled():
         jobs = list(_figure_jobs(found, tables))
@@ -76,12 +83,15 @@ def compose(
     sets = _one_of_each(found.of_kind("adversarial"), lambda a: (_family(found, a), a.settings["attack"]["name"]))
     galleries = [gallery for stored in sets if with_gallery and (gallery := gallery_of(stored, found))]
     downloads = {
-        form.name: (suffix, form.write(tables).encode(errors="backslashreplace")) for suffix, form in FORMATS.items()
+        form.name: (suffix, form.write(tables, against).encode(errors="backslashreplace"))
+        for suffix, form in FORMATS.items()
     }
     cards, more = summarise(tables)
     parts = {"title": title, "made": f"{datetime.now(UTC):%Y-%m-%d}", "version": __version__, "most": _MOST}
     parts |= {"cards": cards, "more": more, "tables": tables, "downloads": downloads, "pictures": pictures}
     parts |= {"galleries": galleries, "verdicts": list(_verdicts(found)), "lineage": list(_lineage(found))}
+    parts |= {"against": [(own, own.pictures(found) if with_gallery else []) for own in against]}
+    parts |= {"of_text": names.OF_TEXT}
     return parts | {"commands": commands_for(found.artifacts), "versions": _versions(found)}
 
 

@@ -9,7 +9,7 @@ from traso.cli.output.naming import labelled_path
 from traso.store.hdf5.artifact import Artifact, name_of
 
 # Where things were kept and how they were shown, which decides no result.
-_DROPPED = {f"--{name}" for name in (*OPTIONS.values(), "out", "store", "experiment", "tag", "csv", "plot")}
+_DROPPED = {f"--{name}" for name in (*OPTIONS.values(), "baseline", "out", "store", "experiment", "tag", "csv", "plot")}
 _DROPPED_FLAGS = {"-", "--json", "--quiet", "--no-track", "--track", "--resume"}
 _STEPS = {"import-data", "import-model", "optimize-strategy", "train", "attack", "calibrate", "calibrate-thresholds"}
 _STEPS |= {"detect", "evaluate", "sweep"}
@@ -22,6 +22,9 @@ def commands_for(artifacts: Sequence[Artifact]) -> list[str]:
     lines = []
     for artifact in artifacts:
         made = artifact.provenance
+        if artifact.kind == "evaluation" and made.get("on_the_way"):
+            # The command that has its model as --baseline makes it.
+            continue
         step = artifact.digest if made.get("on_the_way") or "step" not in made else artifact.step
         words = made.get("arguments", [])
         # Releases before 0.3.0 recorded the whole process's arguments, which for some artifacts are another step's.
@@ -54,6 +57,9 @@ def _with_inputs(words: list[str], artifact: Artifact, files: dict[str, str]) ->
     inputs = {kind: [files.get(d, name_of(kind, d)) for d in digests] for kind, digests in artifact.inputs.items()}
     if words[0] == "import-model" and "model" in inputs:
         return [words[0], *inputs["model"], *words[1 + (words[1:2] != [] and not words[1].startswith("--")) :]]
+    if named := artifact.provenance.get("baseline"):
+        kind = "evaluation" if named in artifact.inputs.get("evaluation", []) else "model"
+        words = [*words, "--baseline", files.get(named, name_of(kind, named))]
     if artifact.kind == "detector" and "detector" in inputs:
         # It keeps what that one learnt from, and takes none of it.
         inputs = {kind: inputs[kind] for kind in ("model", "detector")}

@@ -18,6 +18,12 @@ FALSE_ALARMS, PROMISED, ACCEPTED = "False alarms", "Guaranteed at most", "Right 
 FOOLED, UNDETECTED = "Fooled, no detector", "Fooled and unflagged"
 ADAPTIVE, OF_SAMPLE = "If the attacker knows it", "Its sample, no detector"
 LAST_COLUMNS = (WORST, BALANCED_CLEAN, BALANCED_WORST, FOOLED, UNDETECTED, ADAPTIVE, OF_SAMPLE)
+# The headings of the columns that hold no numbers, here and in a comparison with a baseline.
+OF_TEXT = ("Model", "Detector", "Accuracy", "Class", "Verdict", "File", "Clean image")
+_LOWER_IS_BETTER = (FALSE_ALARMS, FOOLED, UNDETECTED, ADAPTIVE)
+_NO_MERIT = (PROMISED, OF_SAMPLE)
+_NOT_OF_ATTACKS = (CLEAN, BALANCED_CLEAN, FALSE_ALARMS, ACCEPTED)
+_OF_ALL_ATTACKS = (WORST, BALANCED_WORST, FOOLED, UNDETECTED)
 WEAK, UNRELIABLE = "†", "‡"
 MARKS = {
     WEAK: "Neither the ensemble nor AutoAttack was run, so these figures may flatter.",
@@ -96,6 +102,7 @@ class Comparison:
     sample: str  # the images, in words
     columns: list[str]
     rows: list[Row]
+    hints: Sequence[str] = ()  # how to get a better table
 
     @property
     def title(self) -> str:
@@ -109,6 +116,26 @@ class Comparison:
         marks = [f"{mark} {text}" for mark, text in MARKS.items() if any(mark in row.marks for row in self.rows)]
         seeds = ["± is the standard deviation over seeds."] if any(row.seeds > 1 for row in self.rows) else []
         return " ".join([CAPTIONS[self.kind], *seeds, *marks])
+
+    def best(self) -> set[tuple[int, str]]:
+        """Find the best cells of each column, by row number and heading. Those that print alike are tied."""
+        found = set()
+        for column in (own for own in self.columns if own not in _NO_MERIT):
+            sign = -1 if self.kind in (SUCCESS, VARIED_ALARMS) or column in _LOWER_IS_BETTER else 1
+            cells = {number: row.cells[column] for number, row in enumerate(self.rows) if column in row.cells}
+            merits = {number: sign * float(f"{100 * cell.mean:.1f}") for number, cell in cells.items()}
+            if len(set(merits.values())) > 1:
+                rivals = {number: merits[number] for number in self._believable(column, list(merits))}
+                found |= {(number, column) for number, merit in rivals.items() if merit == max(rivals.values())}
+        return found
+
+    def _believable(self, column: str, numbers: list[int]) -> list[int]:
+        """Leave out the rows that may lead only because their attacks failed, or were weaker than another row's."""
+        if column in _NOT_OF_ATTACKS:
+            return numbers
+        numbers = [number for number in numbers if UNRELIABLE not in self.rows[number].marks]
+        thorough = [number for number in numbers if WEAK not in self.rows[number].marks]
+        return thorough if thorough and column in _OF_ALL_ATTACKS else numbers
 
     def grid(self) -> list[list[str]]:
         """Return the header, and then the rows."""

@@ -49,6 +49,7 @@ class _Provenance(Schema):
     arguments: list[str] = []
     versions: dict[str, str] = {}
     on_the_way: bool = False
+    baseline: str = ""
     step: Annotated[str, Field(pattern="^[0-9a-f]*$")] = ""
     started: str = ""
     title: str = ""

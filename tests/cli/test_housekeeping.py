@@ -188,7 +188,7 @@ def test_the_ui_serves_the_store_on_loopback(cli, chain):
     with serving([*TRASO, "ui", "--store", cli.store, "--port", port], port):
         assert cli("ui", "--port", port).refused("--port")
         with opener.open(f"http://127.0.0.1:{port}/api/2.0/mlflow/runs/get?run_id={run_id}") as answer:
-            assert json.load(answer)["run"]["info"]["run_name"] == "evaluate traso small-cnn: L∞ 0.1 with dual"
+            assert json.load(answer)["run"]["info"]["run_name"] == "evaluate traso small-cnn, seed 0: L∞ 0.1 with dual"
         with opener.open(f"http://127.0.0.1:{port}/get-artifact?run_uuid={run_id}&path=scores.png") as answer:
             assert answer.read(4) == b"\x89PNG"
     assert [path.name for path in Path.cwd().iterdir()] == ["store"]
