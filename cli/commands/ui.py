@@ -4,8 +4,9 @@ import os
 import socket
 import subprocess
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit
 
@@ -14,7 +15,10 @@ from traso.cli.framework.options import option
 from traso.cli.output import terminal
 from traso.errors import InputError, blame_input
 
-_HOST = "127.0.0.1"
+if TYPE_CHECKING:
+    from traso.store.tracking.tracker import Tracker
+
+_HOST, _MOST_EXPERIMENTS = "127.0.0.1", 5
 
 
 def command(
@@ -36,10 +40,10 @@ def command(
     with tracking(store) as (found, tracker, _):
         if not (database := found.root / "mlflow.db").exists():
             raise InputError(f"{found.root} has no runs. `traso sync` makes them from its artifacts.")
-        runs = [run for run in tracker.all_runs() if run.info.lifecycle_stage == "active"]
-        newest = max(runs, key=lambda run: run.info.start_time, default=None)
-    page = f"experiments/{newest.info.experiment_id}/runs?workflowType=machine_learning" if newest else "experiments"
-    terminal.say(f"Starting MLflow at http://{_HOST}:{port}/#/{page}")
+        pages = list(_pages(tracker))
+    terminal.say("Starting MLflow. In a few seconds, open:")
+    for what, page in pages or [("The experiments", "#/experiments")]:
+        terminal.say(f"{what}: http://{_HOST}:{port}/{page}")
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--host", _HOST, "--port", str(port), "--workers", "1"]
     command += ["--backend-store-uri", database_uri(database), "--no-serve-artifacts"]
     command += ["--default-artifact-root", str(mlflow_link.files_location(found.root))]
@@ -51,3 +55,18 @@ def command(
         with suppress(KeyboardInterrupt):
             raise Exit(1 if server.wait() else 0)
         server.terminate()
+
+
+def _pages(tracker: Tracker) -> Iterator[tuple[str, str]]:
+    """Yield the accuracies of the experiments that were evaluated last, and then all runs of the newest one."""
+    from traso.store.tracking.accuracy_view import page_of
+
+    runs = [run for run in tracker.all_runs() if run.info.lifecycle_stage == "active"]
+    runs.sort(key=lambda run: run.info.start_time, reverse=True)
+    names = {own: tracker.prepare_interface(own) for own in {run.info.experiment_id for run in runs}}
+    evaluated = dict.fromkeys(run.info.experiment_id for run in runs if "clean_accuracy" in run.data.metrics)
+    for own in list(evaluated)[:_MOST_EXPERIMENTS]:
+        yield f"Accuracies in {names[own]}", page_of(own, with_view=True)
+    if runs:
+        newest = runs[0].info.experiment_id
+        yield f"All runs of {names[newest]}", page_of(newest, with_view=False)

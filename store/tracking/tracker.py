@@ -15,7 +15,7 @@ from typing import Any
 from traso.errors import InputError
 from traso.store.hdf5 import Artifact
 from traso.store.hdf5.digest import flattened, to_json
-from traso.store.tracking import mlflow_link
+from traso.store.tracking import accuracy_view, mlflow_link
 from traso.store.tracking.mlflow_database import database_uri
 from traso.store.tracking.paths import file_names, without_folders
 
@@ -24,8 +24,8 @@ EXPERIMENT = "traso"
 STEP_TAG, OUTPUTS_TAG = "traso.step", "traso.outputs"
 # A server that hangs costs seconds a call, so it is left alone for a while.
 _SECONDS_OF_REST = 600
-# Or MLflow's interface would show its pages for language models.
-_OF_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
+# Without the kind, MLflow's interface would show its pages for language models.
+_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development", accuracy_view.TAG: accuracy_view.saved_view()}
 Metrics = Mapping[str, float | None]
 
 
@@ -176,6 +176,14 @@ class Tracker:
                 experiments = [found.experiment_id for found in _search(self._open().search_experiments)]
             return list(self.runs(experiments, "traso.command", "%"))
 
+    def prepare_interface(self, experiment_id: str) -> str:
+        """Give an experiment of an earlier release the tags that it lacks, and return its name."""
+        with mlflow_link.blame_tracking(self._root):
+            found = self._open().get_experiment(experiment_id)
+            for key in _EXPERIMENT_TAGS.keys() - found.tags.keys():
+                self.client.set_experiment_tag(experiment_id, key, _EXPERIMENT_TAGS[key])
+        return found.name
+
     def runs(self, experiments: Sequence[str], tag: str, pattern: str) -> Iterator[Any]:
         """Find runs by a tag, deleted or not. `pattern` is traso's own, and never a user's text."""
         return _search(self.client.search_runs, list(experiments), f"tags.`{tag}` LIKE '{pattern}'")
@@ -189,7 +197,7 @@ class Tracker:
             found = self._open().get_experiment_by_name(name)
         if not found:
             try:
-                self.client.create_experiment(name, mlflow_link.files_location(self._root), _OF_TRAINING)
+                self.client.create_experiment(name, mlflow_link.files_location(self._root), _EXPERIMENT_TAGS)
             except Exception as error:
                 # Another job has just made it.
                 if getattr(error, "error_code", "") != "RESOURCE_ALREADY_EXISTS":
