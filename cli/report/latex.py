@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from traso.cli.output.terminal import Table, one_line
 from traso.cli.report.baselines import AgainstBaseline
 from traso.cli.report.measurements import Scope
-from traso.cli.report.tables import OF_TEXT, Comparison
+from traso.cli.report.tables import OF_TEXT, WEAK, Comparison
 
 _SIGNS = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
@@ -27,15 +27,17 @@ _SIGNS = {
     "†": r"$^\dagger$",
     "‡": r"$^\ddagger$",
 }
+# In each table, and no macro, since tables are copied one by one.
+_SHRINK = r"\ifdefined\resizebox\ifdim\wd0>\linewidth\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi\fi"
 _BOLD = "The best of each column is in bold"
 
 
 def latex(tables: Sequence[Comparison], against: Sequence[AgainstBaseline]) -> str:
-    parts = ["% Tables from traso report. They need \\usepackage{booktabs}.\n"]
+    parts = ["% Tables from traso report. They need \\usepackage{booktabs}; with graphicx, wide ones shrink to fit.\n"]
     labels = _labels([(table.kind, table.scope) for table in tables] + [("Change", own.scope) for own in against])
     for table in tables:
         (header, *rows), best = table.grid(), table.best()
-        passed_over = ", marked figures aside" if any(row.marks for row in table.rows) else ""
+        passed_over = ", doubtful figures aside" if {row.marks for row in table.rows} not in ({""}, {WEAK}) else ""
         caption = f"{table.caption} {_BOLD}{passed_over}." if best else table.caption
         # A hint is for the author, and not for the paper's readers.
         parts += [f"\n% {_text(hint)}" for hint in table.hints]
@@ -52,8 +54,9 @@ def _table(table: Table, label: str, bold: Collection[tuple[int, str]] = ()) -> 
     header, *body = (" & ".join(line) + r" \\" for line in (list(map(_text, table.header)), *rows))
     sides = "".join("l" if heading in OF_TEXT else "r" for heading in table.header)
     lines = [r"\begin{table}", r"\centering", rf"\caption{{{_text(table.title)}. {_text(table.caption)}}}"]
-    lines += [rf"\label{{{label}}}", rf"\begin{{tabular}}{{{sides}}}", r"\toprule", header, r"\midrule", *body]
-    return "\n".join(["", *lines, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
+    lines += [rf"\label{{{label}}}", r"\smallskip\sbox0{%", rf"\begin{{tabular}}{{{sides}}}", r"\toprule", header]
+    lines += [r"\midrule", *body, r"\bottomrule", r"\end{tabular}}", _SHRINK, r"\usebox0", r"\end{table}"]
+    return "\n".join(["", *lines, ""])
 
 
 def _labels(tables: Sequence[tuple[str, Scope]]) -> Iterator[str]:
@@ -69,5 +72,6 @@ def _labels(tables: Sequence[tuple[str, Scope]]) -> Iterator[str]:
 
 def _text(cell: object) -> str:
     escaped = "".join(_SIGNS.get(sign, sign) for sign in one_line(cell))
+    escaped = re.sub(r"(?<![^ (])-(?=\d)", "$-$", escaped)
     # TeX would join two hyphens of a name into a dash.
     return re.sub("-(?=-)", "-{}", escaped).replace("–", "--")
