@@ -19,8 +19,8 @@ from traso.cli.framework.inputs import Inputs
 from traso.cli.framework.invocation import Invocation
 from traso.cli.framework.model_import import import_command
 from traso.cli.framework.startup import importing
-from traso.cli.framework.syncing import log_model, log_outputs
-from traso.cli.output.naming import labelled_path, model_name, training_seed
+from traso.cli.framework.syncing import log_model, log_outputs, training_of
+from traso.cli.output.naming import labelled_path, model_name
 from traso.data.images import Images
 from traso.disk import check_space, check_writable
 from traso.errors import InputError
@@ -96,11 +96,11 @@ class Step(Context):
         """Name the run by its command, its model and this. MLflow's table shows only the start."""
         models = [artifact for artifact in self.inputs.used if artifact.kind == "model"]
         if len(models) == 1:
-            name, seed = " ".join(reversed(model_name(models[0]).split(", "))), training_seed(models[0])
+            name, (_, seed) = " ".join(reversed(model_name(models[0]).split(", "))), training_of(models[0], self.store)
             detail = f"{name}: {detail}" if seed is None else f"{name}, seed {seed}: {detail}"
             # A step that makes a model logs that one, and MLflow takes no second value.
             if self.asked.writes != "model":
-                log_model(self.tracker, models[0])
+                log_model(self.tracker, models[0], self.store)
         self._title = f"{self.asked.command} {detail}"
         self.tracker.rename(self._title)
 

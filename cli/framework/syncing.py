@@ -9,7 +9,7 @@ from typing import Any
 
 from traso.callbacks import Progress
 from traso.cli.framework.startup import importing
-from traso.cli.output.naming import model_name, training_seed
+from traso.cli.output.naming import model_name
 from traso.errors import InputError
 from traso.store.hdf5 import Artifact
 from traso.store.tracking.paths import without_folders
@@ -21,11 +21,21 @@ from traso.store.workspace.scratch import Workspace
 log = logging.getLogger(__name__)
 
 
-def log_model(tracker: Tracker, model: Artifact) -> None:
+def training_of(model: Artifact, store: Store) -> tuple[str, int | None]:
+    """Find the method and the seed that trained a model, also one that was imported again with the same weights."""
+    for own in reversed(store.lineage([model])):
+        if own.kind == "model" and "recipe" in own.settings:
+            return own.settings["recipe"]["method"], own.settings.get("seed")
+        if "weights" in own.provenance.get("options", {}):
+            break
+    return "imported", None
+
+
+def log_model(tracker: Tracker, model: Artifact, store: Store) -> None:
     """Log what the run's model is, under the same keys in every run, so that MLflow can group by them."""
-    method, architecture = model.settings.get("recipe", {}).get("method"), model.settings["model"]["architecture"]
+    (method, seed), architecture = training_of(model, store), model.settings["model"]["architecture"]
     facts = {"model_name": model_name(model), "architecture": without_folders(architecture)}
-    tracker.log_parameters(facts | {"training_method": method or "imported", "training_seed": training_seed(model)})
+    tracker.log_parameters(facts | {"training_method": method, "training_seed": seed})
 
 
 def log_outputs(tracker: Tracker, outputs: Sequence[Artifact], store: Store) -> None:
@@ -35,7 +45,7 @@ def log_outputs(tracker: Tracker, outputs: Sequence[Artifact], store: Store) -> 
         label = artifact.provenance.get("label") if len(outputs) > 1 else None
         tracker.log_parameters({"-".join(filter(None, [artifact.kind, label])): artifact.settings})
         if artifact.kind == "model":
-            log_model(tracker, artifact)
+            log_model(tracker, artifact, store)
         artifact.spec.log(tracker, artifact, len(outputs) == 1)
         if artifact.spec.has_figures(artifact):
             tracker.log_figures(partial(_figures, artifact, store))
@@ -122,7 +132,7 @@ def _log_step(tracker: Tracker, outputs: Sequence[Artifact], store: Store) -> No
     tracker.rename(_title(outputs[-1]))
     tracker.log_options(made.get("options", {}))
     if all(artifact.kind != "model" for artifact in outputs) and (model := store.ancestor(outputs[-1], "model")):
-        log_model(tracker, model)
+        log_model(tracker, model, store)
     metrics: dict[str, float | None] = {}
     for artifact in outputs:
         metrics |= artifact.spec.metrics(artifact, len(outputs) == 1)

@@ -19,10 +19,6 @@ def model_name(model: Artifact) -> str:
     return without_folders(model.settings["model"]["architecture"]) + (f", {method}" if method else "")
 
 
-def training_seed(model: Artifact) -> int | None:
-    return model.settings.get("seed") if "recipe" in model.settings else None
-
-
 def detector_name(detector: Artifact) -> str:
     return without_folders(", ".join(filter(None, map(detector.settings.get, ("method", "transform")))))
 

@@ -1,18 +1,23 @@
 """Seeds in MLflow and in the report, and the LaTeX of a table."""
 
+import json
 import re
 import shutil
+import sqlite3
 import subprocess
+from contextlib import closing, nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tests.conftest import Cli
-from tests.processes import query
+from tests.processes import free_port, query
 from traso.cli.report import tables
 from traso.cli.report.latex import latex
 from traso.cli.report.measurements import Scope
 from traso.cli.report.tables import Cell, Comparison, Row
+from traso.store.tracking import mlflow_link
 from traso.threats import Linf
 
 NAME = r"[my_net] 100% & #1 {a}\b ~^ $x$ <|> --c *"
@@ -82,26 +87,48 @@ def test_every_run_has_its_models_method_architecture_and_seed(seeds, chain, cli
     monkeypatch.setattr("traso.cli.framework.syncing._figures", lambda *_: ())
     assert cli("sync").metrics == {"runs": 4, "failed": 0}
     synced = runs(cli.store)
+    facts["training_method"] = "standard"
     for seed in "34":
-        own = facts | {"training_method": "standard", "training_seed": seed}
+        own = facts | {"training_seed": seed}
         assert [found for name, found in synced.items() if f"seed {seed}" in name] == [own] * 2
+    assert cli("import-model", seeds[1].output, "--checkpoint", "final", track=True).status == 0
+    assert [found for name, found in runs(cli.store).items() if name not in synced] == [facts | {"training_seed": "3"}]
+    synced = runs(cli.store)
     # Fine-tuning has two models, and its run is of the one that it makes.
     tuned = cli("train", "--method", "standard", "--epochs", 1, "--limit", 32, "--seed", 9, after=seeds[1], track=True)
     assert "Tracking failed" not in tuned.stderr
     assert [found["training_seed"] for name, found in runs(cli.store).items() if name not in synced] == ["9"]
 
 
+def test_ui_links_to_a_saved_view_of_figures_that_the_runs_have(chain, cli, monkeypatch):
+    cli.store.mkdir()
+    shutil.copy(chain["cli"].store / "mlflow.db", cli.store)
+    # As an earlier release left it.
+    with closing(sqlite3.connect(cli.store / "mlflow.db")) as connection, connection:
+        connection.execute("delete from experiment_tags")
+    monkeypatch.setattr("subprocess.Popen", lambda *_, **__: nullcontext(SimpleNamespace(wait=lambda: 0)))
+    link = re.search(
+        r"Accuracies in traso: \S+workflowType=machine_learning&viewStateShareKey=(\S+)",
+        cli("ui", "--port", free_port()).stderr,
+    )
+    view = dict(query(cli.store, "select key, value from experiment_tags"))[f"mlflow.sharedViewState.{link[1]}"]
+    state = json.loads(json.loads(view)["state"])
+    (run,) = mlflow_link.open_client(cli.store, None).search_runs(["1"], state["searchFilter"])
+    logged = {f"{kind}.`{key}`" for kind in ("metrics", "params") for key in getattr(run.data, kind)}
+    assert {"metrics.`robust_accuracy`"} <= set(state["selectedColumns"]) <= logged
+
+
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex, with booktabs")
-def test_the_latex_compiles_and_names_stay_text(seeds, chain, cli):
+def test_the_latex_compiles_fits_the_page_and_keeps_names_as_text(seeds, chain, cli):
     compared = cli("evaluate", "--attack", "fgsm", "--limit", 20, "--baseline", seeds[1].output, after=seeds[2])
     assert cli("report", compared.output, chain["evaluate"].output, "--out", "real.tex").status == 0
     Path("made.tex").write_text(latex(TABLES, []), encoding="utf-8")
-    start = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
-    Path("paper.tex").write_text(start + r"\input{real}\input{made}Table \ref{tab:accuracy-linf-3-255}\end{document}")
-    for _ in range(2):
+    body = r"\begin{document}\input{real}\input{made}Table \ref{tab:accuracy-linf-3-255}\end{document}"
+    for packages in ("booktabs", "booktabs,graphicx"):
+        Path("paper.tex").write_text(rf"\documentclass{{article}}\usepackage{{{packages}}}{body}")
         done = subprocess.run(
             ["pdflatex", "-halt-on-error", "-no-shell-escape", "paper"], capture_output=True, input=b""
         )
         assert done.returncode == 0, done.stdout[-2000:]
-    assert not re.search(rb"undefined|multiply|Missing character", Path("paper.log").read_bytes())
+    assert not re.search(rb"undefined|multiply|Missing character|Overfull", Path("paper.log").read_bytes())
     assert r"{[}my\_net{]} 100\% \& \#1" in Path("made.tex").read_text()
