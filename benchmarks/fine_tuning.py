@@ -26,12 +26,13 @@ def main(
     only: Annotated[list[str] | None, typer.Option()] = None,
 ) -> None:
     usual = Run(photos, _RESNET, Linf(4 / 255), {"epochs": 6}, pretrained_at=64, test_images=test_images, device=device)
+    short = replace(usual, settings={"epochs": 3})
     cases = {
         "resnet18": usual,
-        "vit": replace(usual, architecture="timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k"),
-        "mobilenet": replace(usual, architecture="timm:mobilenetv3_large_100.ra_in1k"),
-        "300-images": replace(usual, settings={"epochs": 15}, training_images=300),
-        "cifar100": replace(usual, data=cifar100, settings={"epochs": 3}, pretrained_at=32),
+        "vit": replace(short, architecture="timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k"),
+        "mobilenet": replace(short, architecture="timm:mobilenetv3_large_100.ra_in1k"),
+        "300-images": replace(usual, settings={"epochs": 10}, training_images=300),
+        "cifar100": replace(short, data=cifar100, pretrained_at=32),
     }
     runs = {
         (name, lr): [replace(cases[name], settings={**cases[name].settings, "lr": lr})]

@@ -1,11 +1,11 @@
-"""The steps of detection, on any `nn.Module` that takes raw pixels in [0, 1]."""
+"""The steps of detection, on any model that takes raw pixels in [0, 1]."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from traso.api import Attacks, Norm, Results, Sizes, as_budgets, as_sets, listed
+from traso.api import AnyModel, Attacks, Norm, Results, Sizes, as_budgets, as_model, as_sets, listed
 from traso.callbacks import Progress, no_progress
 from traso.data.loaders import Source, as_images
 from traso.detect.calibration import step as calibrating
@@ -21,7 +21,7 @@ from traso.steps.evaluate import EvaluationRequest
 
 @isolated()
 def calibrate(
-    model: nn.Module,
+    model: AnyModel,
     images: Source,
     labels: Tensor | None = None,
     *,
@@ -46,6 +46,7 @@ def calibrate(
         adversarial: Results of `attack` on these images, for the detector to learn from.
         eps, norm: The budget of the examples that it makes itself. By default the model's.
     """
+    model = as_model(model)
     data, budget = as_images(images, labels), as_budgets(eps, norm).one(model)
     calibration = calibrating.calibrate(
         model, data, DetectionMethod.named(method), settings, Context(seed, options, progress),
@@ -87,7 +88,7 @@ def evaluate_guard(
 
 @isolated()
 def sweep(
-    model: nn.Module,
+    model: AnyModel,
     images: Source,
     labels: Tensor | None = None,
     transforms: Sequence[str] | str = (),
@@ -106,7 +107,7 @@ def sweep(
         adversarial: Results of `attack` on these images. By default the paper's sixteen attacks are run.
         examples: The images for each of those.
     """
-    data, parsed = as_images(images, labels), sweeping.parse_sweep(listed(transforms) or ())
+    model, data, parsed = as_model(model), as_images(images, labels), sweeping.parse_sweep(listed(transforms) or ())
     sets = as_sets(adversarial, model, data)
     found = sweeping.sweep(model, data, parsed, sets, examples, Context(seed, options, progress))
     return {str(transform): distances for transform, distances in found.items()}

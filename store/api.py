@@ -6,18 +6,25 @@ from traso.detect.guard import Guard
 from traso.disk import home_path
 from traso.errors import InputError
 from traso.evaluation.result import Evaluation
+from traso.models.building import open_model
 from traso.models.classifier import Classifier
 from traso.runtime.isolation import isolated
 from traso.store.hdf5 import Artifact
 from traso.store.kinds.detector import check_guards, read_detector
 from traso.store.kinds.evaluation import read_evaluation
 from traso.store.kinds.model import read_model
-from traso.store.workspace.catalog import Store, note_use
+from traso.store.workspace.catalog import Store, is_artifact_file, note_use
 
 
 @isolated()
 def load_model(path: str | Path) -> Classifier:
-    """Load a model artifact, as a module that takes raw pixels. Its `network` takes normalised ones."""
+    """Load a model as a module that takes raw pixels. Its `network` takes normalised ones.
+
+    Args:
+        path: A model artifact, or anything else that `--model` takes, such as "hf:NAME" or an ONNX file.
+    """
+    if not is_artifact_file(home_path(path)):
+        return open_model(str(path))
     return read_model(_open(path, "model"))
 
 

@@ -19,6 +19,7 @@ import traso
 from traso.detect.guard import Guard
 from traso.errors import InputError
 from traso.models.examination import Examination
+from traso.models.formats.table import LIBRARIES
 from traso.models.outputs import Logits
 from traso.models.probe import Probe, probe_images
 from traso.store.bundling import Bundle, least_bundle
@@ -146,8 +147,7 @@ def _load_pyfunc(path: str) -> _Served:
 def _requirements(architecture: str) -> list[str]:
     """Pin the libraries as they are installed, since other versions of Pillow or torch could move a verdict."""
     names = [re.split(r"[^\w.-]", line)[0] for line in requires("traso") or () if "extra ==" not in line]
-    if architecture.startswith("timm:"):
-        names.append("timm")
+    names += {"timm": ["timm"], **LIBRARIES}.get(architecture.partition(":")[0], ())
     found = installed_versions(names)
     # OpenCV's four builds are numbered alike, and a server has no screen.
     for number in installed_versions(_OPENCV_BUILDS).values():

@@ -1,16 +1,19 @@
-"""The Python files that this user has named. They are kept for the user, since stores are passed around."""
+"""The Python files and programs that this user has named. Kept for the user, since stores are passed around."""
 
 import hashlib
 import itertools
 import os
 import re
 import uuid
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from platformdirs import user_data_path
 
 from traso.errors import InputError
+from traso.models.classifier import ModelCard
+from traso.models.formats.table import PROGRAMS, form_of
 from traso.usercode import SourceFile
 
 # A file's SHA-256, its name, and the SHA-256 of each of its neighbours.
@@ -32,6 +35,33 @@ def remember(source: SourceFile) -> None:
     _write(_folder() / f"{source.digest}.earlier", b"\0".join(earlier[:_MOST_ORIGINS]))
     _write(_folder() / f"{source.digest}.origin", os.fsencode(source.path))
     _write(_folder() / f"{source.digest}.py", source.code)
+
+
+def remember_file(path: Path) -> None:
+    """Trust a Python file, or a program of torch's."""
+    source = SourceFile.read(path)
+    if zipfile.is_zipfile(source.path):
+        _write(_mark(source.code), b"")
+    else:
+        remember(source)
+
+
+def remember_program(card: ModelCard) -> None:
+    """Note the hash of a model's program, if it has one. Its artifact holds the program itself."""
+    if form_of(card) in PROGRAMS:
+        _write(_mark(card.definition or b""), b"")
+
+
+def check_program(card: ModelCard) -> None:
+    if form_of(card) in PROGRAMS and not (mark := _mark(card.definition or b"")).is_file():
+        raise InputError(
+            f"This needs a program, {card.architecture.partition(':')[2]} (SHA-256 {mark.stem[:16]}…), that you have "
+            "not named before, and that could run any code. If you trust that file, add --trust and its path."
+        )
+
+
+def _mark(program: bytes) -> Path:
+    return _folder() / f"{hashlib.sha256(program).hexdigest()}.program"
 
 
 def recall(digest: str, name: str, neighbours: Mapping[str, str]) -> Iterator[SourceFile]:

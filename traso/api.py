@@ -1,10 +1,12 @@
-"""The steps, on any `nn.Module` that takes raw pixels in [0, 1]. The module is left as it is."""
+"""The steps, on any `nn.Module`, program or function that takes raw pixels in [0, 1]. It is left as it is."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.jit import ScriptModule
 
 from traso.callbacks import Progress, no_progress
 from traso.data.images import Images
@@ -12,11 +14,14 @@ from traso.data.loaders import Source, as_images
 from traso.errors import InputError
 from traso.evaluation.result import Evaluation
 from traso.evaluation.run import AdversarialSet
+from traso.functions import name_of
 from traso.models.building import with_stated
 from traso.models.classifier import Classifier, ModelCard
 from traso.models.copying import copy_model
+from traso.models.formats.objects import as_network
 from traso.runtime import RuntimeOptions
 from traso.runtime.isolation import isolated
+from traso.runtime.model import Model
 from traso.search.rules import SearchSize, single_search_rules
 from traso.search.strategy import Search
 from traso.sizes import parse_number
@@ -31,6 +36,7 @@ from traso.steps.request import AttackRequest, Budgets
 from traso.threats import Threat
 from traso.training.pace import stopwatch
 
+AnyModel = nn.Module | ExportedProgram | Callable[[Tensor], Any]
 Attacks = Any  # a name, a function or a class; a list of them; or names with commas between
 Sizes = float | str | Sequence[float | str] | None
 Norm = str | Threat | None
@@ -39,7 +45,7 @@ Results = AdversarialExamples | Sequence[AdversarialExamples]
 
 @isolated()
 def classifier(
-    network: nn.Module,
+    network: AnyModel,
     *,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
@@ -56,7 +62,7 @@ def classifier(
     What is given here is obeyed. What is not, a step checks against its labelled images.
 
     Args:
-        network: Any module. One that this function or `load_model` made keeps all that is not given anew.
+        network: Any module, program or function. One from here or `load_model` keeps all that is not given anew.
         mean, std: Of pixels in [0, 1]: one value, or one for each channel.
         resize, input_size, interpolation: How files are brought to size: the shorter side, and then the crop.
         classes: The names of the outputs.
@@ -64,7 +70,7 @@ def classifier(
         output: The name or place of the scores, among what the network returns.
         trust_labels: Try no other order of the classes.
     """
-    card = network.card if isinstance(network, Classifier) else ModelCard(type(network).__name__)
+    card = network.card if isinstance(network, Classifier) else ModelCard(name_of(network))
     if resize and not (input_size or card.input_size):
         raise InputError("resize is the shorter side before the crop, so it needs input_size, the shape after it.")
     given: dict[str, Any] = {"resize": resize, "input_size": input_size, "interpolation": interpolation, "bgr": bgr}
@@ -72,13 +78,13 @@ def classifier(
     given |= {"classes": tuple(classes) or None, "class_order": "index" if trust_labels else None}
     given = {key: value for key, value in given.items() if value is not None}
     given |= {} if output is None else {"output": str(output), "reading": None}
-    copy = copy_model(network.network if isinstance(network, Classifier) else network)
+    copy = copy_model(network.network if isinstance(network, Classifier) else as_network(network))
     return Classifier(copy, with_stated(card.told(**given), given))
 
 
 @isolated()
 def attack(
-    model: nn.Module,
+    model: AnyModel,
     images: Source,
     labels: Tensor | None = None,
     method: Any = "pgd",
@@ -100,6 +106,7 @@ def attack(
         method, **settings: One attack, and its settings.
         target: A class to reach, by index or name, or "random".
     """
+    model = as_model(model)
     methods, budget = listed(method) or [], as_budgets(eps, norm, quantize).one(model)
     if len(methods) != 1:
         raise InputError("This function takes one `method`. Call it once for each.")
@@ -111,7 +118,7 @@ def attack(
 
 @isolated()
 def evaluate(
-    model: nn.Module,
+    model: AnyModel,
     images: Source,
     labels: Tensor | None = None,
     attacks: Attacks = None,
@@ -120,7 +127,7 @@ def evaluate(
     norm: Norm = None,
     suite: str | None = None,
     adversarial: Results = (),
-    baseline: nn.Module | Evaluation | None = None,
+    baseline: AnyModel | Evaluation | None = None,
     quantize: bool = False,
     seed: int = 0,
     options: RuntimeOptions | None = None,
@@ -144,7 +151,7 @@ def evaluate(
         options: The device, precision, batch size and compilation.
         progress: Called with a job's name, the work done and the total.
     """
-    data, budgets = as_images(images, labels), as_budgets(eps, norm, quantize)
+    model, data, budgets = as_model(model), as_images(images, labels), as_budgets(eps, norm, quantize)
     context = Context(seed, options, progress)
     sets, other = as_sets(adversarial, model, data), as_baseline(baseline, context)
     request = evaluating.EvaluationRequest(listed(attacks), budgets, settings, suite, sets=sets, baseline=other)
@@ -153,7 +160,7 @@ def evaluate(
 
 @isolated()
 def train(
-    model: nn.Module,
+    model: AnyModel,
     images: Source,
     labels: Tensor | None = None,
     *,
@@ -162,7 +169,7 @@ def train(
     norm: Norm = None,
     validation: Source | tuple[Tensor, Tensor] | None = None,
     extra_data: Source | tuple[Tensor, Tensor] | None = None,
-    label_model: nn.Module | None = None,
+    label_model: AnyModel | None = None,
     fine_tune: bool | None = None,
     checkpoint: str | None = None,
     preset: str | None = None,
@@ -192,16 +199,18 @@ def train(
         return None if source is None else as_images(*source) if isinstance(source, tuple) else as_images(source)
 
     clock, context = stopwatch(), Context(seed, options, progress)
+    # A script comes back as a script.
+    model = model if isinstance(model, ScriptModule) else as_model(model)
     return training.train(
         model, as_images(images, labels), as_budgets(eps, norm), settings, context, clock, method=method,
         preset=preset, checkpoint=checkpoint, fine_tune=fine_tune, validation=optional(validation),
-        extra_data=optional(extra_data), label_model=label_model,
+        extra_data=optional(extra_data), label_model=None if label_model is None else as_model(label_model),
     )  # fmt: skip
 
 
 @isolated()
 def optimize_strategy(
-    model: nn.Module,
+    model: AnyModel,
     images: Source,
     labels: Tensor | None = None,
     *,
@@ -225,9 +234,14 @@ def optimize_strategy(
         probe_size, lr: The images that score a strategy, and the rate of the trial step on them.
         preset: "paper" runs every generation, and takes the fittest.
     """
+    model = as_model(model)
     size, rules = SearchSize(population, generations, probe_size), single_search_rules(preset).told((), None, engine)
     data, budget = as_images(images, labels), as_budgets(eps, norm).one(model)
     return searching.optimize_strategy(model, data, budget, size, rules, lr, Context(seed, options, progress))
+
+
+def as_model(model: AnyModel) -> nn.Module:
+    return cast(nn.Module, model) if isinstance(model, Model) else as_network(model)
 
 
 def listed(items: Any) -> list[Any] | None:
@@ -242,12 +256,12 @@ def as_budgets(eps: Sizes, norm: Norm, quantize: bool = False) -> Budgets:
     return Budgets([parse_number(size) if isinstance(size, str) else float(size) for size in given], norm, quantize)
 
 
-def as_baseline(given: nn.Module | Evaluation | None, context: Context) -> Baseline | None:
+def as_baseline(given: AnyModel | Evaluation | None, context: Context) -> Baseline | None:
     if isinstance(given, Evaluation):
         return EvaluatedBaseline(given)
     if not (given is None or callable(given)):
         raise InputError("`baseline` takes a model or an evaluation. For a file, use load_model or load_evaluation.")
-    return None if given is None else ModelBaseline(given, context)
+    return None if given is None else ModelBaseline(as_model(given), context)
 
 
 def as_sets(results: Results, model: nn.Module, clean: Images) -> list[AdversarialSet]:

@@ -15,13 +15,17 @@ from traso.errors import InputError, look_up
 _KINDS = {
     "safetensors": "model",
     "state-dict": "model",
+    "onnx": "model",
+    "hf": "model",
     "png": "adversarial",
     "npz": "adversarial",
     "mlflow": "detector",
 }
-_BY_SUFFIX = {".safetensors": "safetensors", ".pt": "state-dict", ".pth": "state-dict", ".npz": "npz"}
+_BY_SUFFIX = {".safetensors": "safetensors", ".pt": "state-dict", ".pth": "state-dict", ".onnx": "onnx", ".npz": "npz"}
 _FOLDERS = {"adversarial": "png", "detector": "mlflow"}
-_FORMAT = "safetensors or state-dict of a model; png or npz of a set; mlflow of a detector. By default from --out."
+_FORMAT = (
+    "safetensors, state-dict, onnx or hf of a model; png or npz of a set; mlflow of a detector. By default from --out."
+)
 
 
 @step_command("export", writes=None, takes=("model", "data", "adversarial", "detector"))
@@ -36,11 +40,13 @@ def command(
         bool, option("Replace a file, but never a folder.", options.OUTPUT, name="--overwrite")
     ] = False,
 ) -> Outcome:
-    """Write a model's weights, an adversarial set's images, or a model with its detector for serving.
+    """Write a model or its weights, an adversarial set's images, or a model with its detector for serving.
 
     Example: traso export model.h5 --out hardened.safetensors
     """
-    from traso.cli.output import exporting
+
+    from traso.cli.output.exporting import export_guard, export_set
+    from traso.cli.output.model_exports import export_model
 
     resolver = step.inputs.resolver
     named = step.store.get(artifact) if artifact not in (None, "-") else None
@@ -54,22 +60,26 @@ def command(
         raise InputError(
             f"The format {form} is for an artifact of kind {kind}, and {artifact} is of kind {named.kind}."
         )
-    is_folder = form in _FOLDERS.values()
+    is_folder = form in ("hf", *_FOLDERS.values())
     replaceable = out.is_dir() and not any(out.iterdir()) if is_folder else out.is_file() and overwrite
     if out.exists() and not replaceable:
         fix = "Use another name, or add --overwrite" if out.is_file() and not is_folder else "Use another name"
         raise InputError(f"{out} exists, so it is left alone. {fix}.")
     check_writable(out)
-    write = {"model": exporting.export_weights, "adversarial": exporting.export_set, "detector": exporting.export_guard}
-    outcome = write[kind](step, out, form)
+    outcome = {"model": export_model, "adversarial": export_set, "detector": export_guard}[kind](step, out, form)
     step.name_run(form)
     return outcome
 
 
 def _folder_format(step: Step) -> str:
+    from traso.models.formats.table import form_of
+    from traso.store.kinds.model import read_card
+
     resolver = step.inputs.resolver
     kinds = [kind for kind in _FOLDERS if resolver.is_named(kind)]
     kinds = kinds or [kind for kind in _FOLDERS if resolver.given(kind)]
+    if not kinds and any(form_of(read_card(model)) == "hf" for model in resolver.given("model")):
+        return "hf"
     if len(kinds) != 1:
-        raise InputError("Say what to write: end --out in .safetensors, .pt or .npz, or add --format png or mlflow.")
+        raise InputError("Say what to write: end --out in .safetensors, .pt, .onnx or .npz, or add --format.")
     return _FOLDERS[kinds[0]]

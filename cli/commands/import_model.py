@@ -16,7 +16,10 @@ from traso.cli.output.terminal import Table
 from traso.errors import InputError, blame_input
 
 log = logging.getLogger(__name__)
-_SPEC = "A built-in name such as resnet18, torchvision:NAME, timm:NAME, FILE.py:FACTORY, a model artifact, or -."
+_SPEC = (
+    "A built-in name such as resnet18, hf:NAME, timm:NAME, torchvision:NAME, FILE.py:FACTORY, "
+    "an ONNX, TorchScript or torch.export file, a model artifact, or -."
+)
 _ORDER = "How classes that are no names of the model stand for its outputs: index, text, natural, from-1 or background."
 _WEIGHTS, _IMAGES = "Weights and classes", "Preprocessing"
 
@@ -25,6 +28,7 @@ _WEIGHTS, _IMAGES = "Weights and classes", "Preprocessing"
 def command(
     step: Step,
     spec: Annotated[str, Argument(help=_SPEC)],
+    name: options.ModelName = None,
     weights: Annotated[
         Path | None, option("A state dict, a Lightning checkpoint or a .safetensors file.", _WEIGHTS, "FILE")
     ] = None,
@@ -85,7 +89,9 @@ def command(
         if parent.kind != "model":
             raise InputError(f"{spec} is of kind {parent.kind}, and no model.")
         original, source = stored.read_model(step.inputs.use(parent), store=step.store.root), None
-        load_weights(original.network, state or stored.read_weights(parent, checkpoint))
+        if state or checkpoint:
+            load_weights(original.network, state or stored.read_weights(parent, checkpoint))
+        name = name or parent.settings.get("name")
         card = replace(original.card, reading=None, is_published=False) if output or weights else original.card
         model, seen = Classifier(original.network, told(card)), parent.keys("seen_keys")
         # Whatever the original was trained on, this one was too.
@@ -95,20 +101,22 @@ def command(
     else:
         card, source = describe(spec)
         model = assemble(told(card), source, state, step.seed)
-        if source and not weights:
+        if source and not weights and model.state_dict():
             log.info("No --weights were given, so the model has those that %s gives it.", card.architecture)
-        if (weights or source) and not (mean or std) and (card.mean, card.std) == (ModelCard.mean, ModelCard.std):
+        is_raw = (card.mean, card.std) == (ModelCard.mean, ModelCard.std) and "mean" not in card.stated
+        if (weights or source or card.definition) and not (mean or std) and is_raw:
             log.info("No --mean or --std was given, so the network gets raw pixels in [0, 1].")
     # --resize and --crop say nothing of the channels.
     if (size := model.card.input_size) and not (input_size or card.input_size or takes(model, size)):
         grey = (1, *size[1:])
         model.card = replace(model.card, input_size=grey) if takes(model, grey) else model.card
     card, parameters = model.card, sum(weight.numel() for weight in model.parameters())
-    step.name_run(checkpoint or card.architecture)
+    step.name_run(name or checkpoint or card.architecture)
     step.reserve(stored.stored_size(model))
-    save_model(model, source, partial(step.output, "model"), step.outputs, seen)
+    save_model(model, source, partial(step.output, "model"), step.outputs, seen, name)
     rows: list[list[object]] = [["architecture", card.architecture], ["parameters", f"{parameters:,}"]]
-    rows += [[name, value] for name, value in (card.describe() | {"checkpoint": checkpoint}).items() if value]
+    facts = card.describe() | {"checkpoint": checkpoint, "name": name}
+    rows += [[key, value] for key, value in facts.items() if value]
     return Outcome({"parameters": parameters}, [Table("Model", ["", ""], rows)])
 
 

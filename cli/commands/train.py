@@ -33,6 +33,7 @@ def command(
     arch: Annotated[
         str | None, option("A new model: any name that import-model takes. By default by image size.", _MODEL)
     ] = None,
+    name: options.ModelName = None,
     input_size: Annotated[str | None, option("Of a new model. By default the data's.", _MODEL, "C,H,W")] = None,
     new_head: Annotated[bool | None, option(_NEW_HEAD, _MODEL, name="--new-head/--keep-head")] = None,
     method: Annotated[str, option(_METHODS, _PARTS)] = "traso",
@@ -133,7 +134,7 @@ def command(
         trained, failure = error.trained, error
     if not step.team.is_main_process:
         return None
-    _write(step, trained, aside)
+    _write(step, trained, aside, name)
     if trained.finished and not resume:
         run_epochs.snapshot.discard()
     if failure:
@@ -147,7 +148,7 @@ def command(
     return Outcome({**metrics, **trained.metrics}, [_checkpoint_table(trained)], unmet)
 
 
-def _write(step: Step, trained: Trained, aside: dict[str, str]) -> None:
+def _write(step: Step, trained: Trained, aside: dict[str, str], name: str | None) -> None:
     from traso.models.classifier import seen_keys
     from traso.store.kinds.model import encode_recipe, write_model, write_training
     from traso.store.kinds.strategy import write_strategy
@@ -157,6 +158,7 @@ def _write(step: Step, trained: Trained, aside: dict[str, str]) -> None:
         write_model(writer, card, weights, trained.examination, seen_keys(trained.model))
         write_training(writer, trained)
         writer.settings["recipe"] = encode_recipe(trained.recipe) | aside
+        writer.settings |= {"name": name} if name else {}
     if trained.searches:
         with step.output("strategy", label="strategy") as writer:
             write_strategy(writer, trained.searches, trained.recipe.budget)

@@ -1,10 +1,12 @@
 """`traso.toml`: defaults for the commands run in its folder."""
 
 import tomllib
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from traso.disk import home_path
 from traso.errors import InputError, blame_input, check_choice
 
 FILE = Path("traso.toml")
@@ -13,6 +15,7 @@ _NEVER = {"model", "strategy", "detector", "adversarial", "baseline"}
 _NEVER |= {"out", "trust", "delete", "dry-run", "overwrite", "help"}
 # Nor may a file that came with someone's project send the user's images away.
 _NEVER.add("upload")
+_OF_MODELS = ("arch", "label-model", "baseline")
 # Options that mean something else to these commands: more images, a setting of the loss, or a single budget.
 _ONLY_IN_SECTION = {"detect": ["data"], "export": ["data"], "train": ["param"], "calibrate": ["eps", "norm"]}
 _SAME_SECTION = {"calibrate-thresholds": "calibrate"}
@@ -50,8 +53,9 @@ def _options(command: Any) -> dict[str, Any]:
 def _checked(key: str, value: Any, known: Any) -> str:
     key = check_choice(key.replace("_", "-"), sorted(known), f"option in {FILE}:")
     # The file may have come with someone else's project.
-    if key in _NEVER or ".py:" in str(value):
-        what = f"--{key}" if key in _NEVER else "a Python file"
+    is_program = key in _OF_MODELS and zipfile.is_zipfile(home_path(str(value)))
+    if key in _NEVER or ".py:" in str(value) or is_program:
+        what = f"--{key}" if key in _NEVER else "a program" if is_program else "a Python file"
         raise InputError(f"{FILE} cannot set {what}. Give that on the command line.")
     return key
 

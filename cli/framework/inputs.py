@@ -27,7 +27,6 @@ from traso.store.kinds.dataset import read_dataset, stored_size, write_dataset
 from traso.store.kinds.detector import check_guards, read_detector
 from traso.store.kinds.model import read_model
 from traso.store.workspace.catalog import Store
-from traso.usercode import SourceFile
 
 log = logging.getLogger(__name__)
 # `Step.writing`, by which an input that is imported on the way gets into the store.
@@ -44,7 +43,7 @@ class Inputs:
         self.resolver.experiment, self.piped = asked.experiment, self.resolver.piped
         self._used: dict[str, Artifact] = {}
         if values.get("trust"):
-            trust.remember(SourceFile.read(values["trust"]))
+            trust.remember_file(values["trust"])
 
     @property
     def used(self) -> list[Artifact]:
@@ -123,10 +122,6 @@ class Inputs:
         return saved[0]
 
     def _import_model(self, spec: str) -> Artifact:
-        if Path(spec).is_file() and not spec.endswith(".py"):
-            raise InputError(
-                f"{spec} is no traso model. Import it first: traso import-model ARCHITECTURE --weights {spec}"
-            )
         (card, source), seed = describe(spec), self._asked.values["seed"]
         model, saved = assemble(card, source, None, seed), list[Artifact]()
         arguments = ["import-model", spec, "--seed", str(seed)]

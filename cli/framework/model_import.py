@@ -12,6 +12,7 @@ from torch import Tensor
 
 from traso.models.classifier import Classifier
 from traso.models.examination import examine_without_data
+from traso.models.opaque import Converted
 from traso.store import trust
 from traso.store.hdf5 import Artifact, Writer
 from traso.store.kinds.examinations import examination_in
@@ -25,6 +26,7 @@ def save_model(
     writing: Callable[[], AbstractContextManager[Writer]],
     saved: list[Artifact],
     seen_keys: Tensor | None = None,
+    name: str | None = None,
 ) -> None:
     """Examine the model, and store it by `writing`, which adds the artifact to `saved`."""
     examination, card = examine_without_data(model), model.card
@@ -32,10 +34,13 @@ def save_model(
         # Only now, since forward() may import more of them.
         card = replace(card, neighbours=source.neighbour_digests())
         trust.remember(source)
+    trust.remember_program(card)
+    # An ONNX graph holds its own weights, under names that no converter can change.
+    weights = {} if isinstance(model.network, Converted) and model.network.original else model.state_dict()
     for variant in itertools.count():
         with writing() as writer:
-            write_model(writer, card, model.state_dict(), examination, seen_keys)
-            writer.settings |= {"variant": variant} if variant else {}
+            write_model(writer, card, weights, examination, seen_keys)
+            writer.settings |= {key: own for key, own in (("variant", variant), ("name", name)) if own}
         # The store may hold the same weights and code, from a time or a folder in which they answered otherwise.
         kept = examination_in(saved[-1])
         if not (kept and examination) or kept.probe.matches(examination.probe):

@@ -1,6 +1,5 @@
-"""What `traso export` writes."""
+"""What `traso export` writes of a detector and of an adversarial set."""
 
-import json
 import logging
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from traso.attacks.verify import Arrays, Block
@@ -23,33 +21,14 @@ from traso.data.pixels import as_bytes
 from traso.disk import check_space
 from traso.errors import InputError
 from traso.evaluation.run import AdversarialSet
-from traso.models.classifier import ModelCard
 from traso.models.pairing import images_for
 from traso.rates import Rate
 from traso.runtime.collecting import Collected
-from traso.store.kinds.model import read_card, read_weights
 from traso.store.serving import save_for_serving
 
 log = logging.getLogger(__name__)
 _VERDICTS = ("labels", "predictions", "attempted", "success", "distance", "source_index")
 _PIECE_VALUES = 1 << 22
-
-
-def export_weights(step: Step, out: Path, form: str) -> Outcome:
-    model = step.inputs.model_artifact
-    weights, card = read_weights(model), read_card(model)
-    check_space((out, sum(weight.nbytes for weight in weights.values())))
-    facts = {"architecture": card.architecture, **card.describe()}
-    with step.file(out) as draft:
-        if form == "safetensors":
-            save_file(weights, draft, {"format": "pt", **facts, "classes": json.dumps(card.classes)})
-        else:
-            with draft.open("wb") as file:
-                torch.save(weights, file)
-    if card.resize or card.bgr or (card.mean, card.std) != (ModelCard.mean, ModelCard.std):
-        steps = [f"{key} {facts[key]}" for key in ("resize", "input size", "channels", "mean", "std") if key in facts]
-        log.warning("These weights expect pixels in [0, 1], with %s.", "; ".join(steps))
-    return Outcome({"tensors": len(weights)}, [Table("Weights", ["", ""], list(facts.items()))])
 
 
 def export_guard(step: Step, out: Path, form: str) -> Outcome:

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 def model_name(model: Artifact) -> str:
     method = model.settings.get("recipe", {}).get("method")
-    return without_folders(model.settings["model"]["architecture"]) + (f", {method}" if method else "")
+    usual = without_folders(model.settings["model"]["architecture"]) + (f", {method}" if method else "")
+    return model.settings.get("name") or usual
 
 
 def detector_name(detector: Artifact) -> str:

@@ -151,7 +151,7 @@ def calibrate(
     if fitted.method.source or fitted.method.given is not None:
         _check_independence(runtime, fitted, images, found["scores"])
     seen = images.keys if from_outside else images.keys[:0]
-    examination = runtime.torch_model.examination
+    examination = runtime.model.examination
     return Calibration(fitted, images.index, found["scores"], images.shape, seen, examination, varied=dict(changed))
 
 

@@ -12,9 +12,9 @@ from traso.data.dataset import Dataset
 from traso.data.images import Images
 from traso.detect.calibration import calibrator, parts
 from traso.detect.calibration.calibrator import Calibration, checked_tail_count, varied_count
-from traso.detect.calibration.fitting import Fitting
+from traso.detect.calibration.fitting import ENOUGH, Fitting
 from traso.detect.detector import Detector
-from traso.detect.detectors.methods import OF_ONE_TRANSFORM, DetectionMethod
+from traso.detect.detectors.methods import METHODS, OF_ONE_TRANSFORM, DetectionMethod
 from traso.detect.detectors.scorer import is_two_sided
 from traso.errors import InputError
 from traso.evaluation.run import AdversarialSet
@@ -44,9 +44,8 @@ def calibrate(
     recall: Recall = lambda settings, images: None,
 ) -> Calibration:
     """Fit the method on the fit part, and score the calibration part, or else all the `production` images."""
-    if data is None and method.name in OF_ONE_TRANSFORM and "transform" not in settings:
-        log.warning("With no `data` to choose a transformation on, the paper's is used: %s.", _PAPER_TRANSFORM)
-        settings = {**settings, "transform": _PAPER_TRANSFORM}
+    if data is None:
+        settings = _with_papers_transform(method, settings, "`data`")
     scorer, outside = method.new(settings), production is not None
     images = None if data is None else held_out_images(model, data)
     if production is None:
@@ -61,7 +60,12 @@ def calibrate(
     if earlier := recall({**settings, "varied images": varied_count(scorer, held, fpr)}, held):
         return earlier
     runtime = paired_runtime(model, data, images, context) if data and images else context.runtime(model, held)
+    if runtime.model.access == "labels" and method.name in METHODS:
+        raise InputError(f"The model gives only labels, and {method.name} needs its scores. Have it return those.")
     fitting = Fitting(runtime, lambda: _given(cut.fit), sets, budget, context.seed, context.progress)
+    if runtime.model.access == "scores" and (not sets or sum(map(len, fitting.given.values())) < ENOUGH):
+        # It could make no examples of its own.
+        fitting.sets, settings = (), _with_papers_transform(method, settings, "gradients and too few examples")
     fitted = calibrator.fit(method, fitting, settings, criterion)
     found = calibrator.calibrate(
         runtime, fitted, held, fpr, from_outside=outside, seed=context.seed, progress=context.progress
@@ -81,6 +85,13 @@ def recalibrate(model: nn.Module, detector: Detector, production: Dataset, fpr: 
     )
     # The near-copies of what it learnt from are among those that it kept out before.
     return replace(found, kept_out=torch.cat([cut.kept_out, detector.seen_keys]).unique())
+
+
+def _with_papers_transform(method: DetectionMethod, settings: Mapping[str, Any], lacking: str) -> Mapping[str, Any]:
+    if method.name not in OF_ONE_TRANSFORM or "transform" in settings:
+        return settings
+    log.warning("With no %s to choose a transformation on, the paper's is used: %s.", lacking, _PAPER_TRANSFORM)
+    return {**settings, "transform": _PAPER_TRANSFORM}
 
 
 def _production_images(model: nn.Module, files: Dataset, shape: Sequence[int] | None) -> Images:

@@ -74,7 +74,9 @@ def run_with_features(runtime: Runtime, images: Tensor, layers: Sequence[str]) -
         for name in layers:
             hooks.enter_context(look_up(name, modules, "layer").register_forward_hook(partial(keep, name)))
         # The model may get its images one at a time, or a lone one twice.
-        return twin(images), [torch.cat(found[name])[: len(images)] for name in layers]
+        logits, features = twin(images), [torch.cat(found[name])[: len(images)] for name in layers]
+    # A conversion lends its layers, and its original gives the verdict.
+    return runtime.logits(images) if runtime.torch_model.original and not images.requires_grad else logits, features
 
 
 def _pooled(output: Tensor, aspect: float) -> Tensor:

@@ -15,6 +15,7 @@ from traso.errors import InputError, check_choice
 from traso.models.building import build
 from traso.models.classifier import Classifier, ModelCard, keep_seen_keys
 from traso.models.examination import Examination
+from traso.models.formats.table import form_of
 from traso.models.weights import State, load_weights
 from traso.steps.train import Trained
 from traso.store import trust
@@ -41,6 +42,7 @@ class _Card(BaseModel):
     head: str | None = None
     neighbours: dict[str, Digest] = {}
     pad: bool = False
+    like_transformers: bool = False
     output: str | None = None
     bgr: bool | None = None
     exif: bool | None = None
@@ -62,6 +64,7 @@ class _Settings(Schema):
     model: _Card
     recipe: _Recipe = _Recipe.model_construct()
     checkpoint: str = ""
+    name: str = ""
 
 
 class _Checkpoint(Results):
@@ -74,6 +77,7 @@ class _Results(Results):
 
 def _layout(settings: Mapping[str, Any], arrays: Arrays) -> Layouts:
     yield "seen_keys", "?int _"
+    yield "definition", "?byte _"
     if "recipe" in settings:
         needed = ("epoch", "train/loss", "val/clean_accuracy", "val/robust_accuracy")
         yield from each("number epochs", *(f"history/{name}" for name in needed), *under(arrays, "history"))
@@ -105,7 +109,9 @@ def write_model(
 ) -> None:
     """Write a model. `seen_keys` are those of the images that it was trained and validated on."""
     facts, usual = asdict(card), ModelCard(card.architecture)
-    del facts["reading"], facts["is_unexamined"]
+    del facts["reading"], facts["is_unexamined"], facts["location"]
+    if definition := facts.pop("definition"):
+        writer.put("definition", np.frombuffer(definition, np.uint8))
     writer.provenance["published"] = facts.pop("is_published")
     facts = {key: value for key, value in facts.items() if key not in _RARE or value != getattr(usual, key)}
     writer.settings["model"] = facts | {"budget": card.budget and encode_budget(card.budget)}
@@ -153,14 +159,23 @@ def read_weights(artifact: Artifact, checkpoint: str | None = None) -> State:
     return artifact.group("weights/")
 
 
-def read_model(artifact: Artifact, recall: trust.Recall = trust.recall, store: Path | None = None) -> Classifier:
-    """Build the model from the first place at which it still answers as it did when it was examined."""
+def read_model(artifact: Artifact, recall: trust.Recall | None = None, store: Path | None = None) -> Classifier:
+    """Build the model from the first place at which it still answers as it did when it was examined.
+
+    Code runs only if this user has named it, unless the caller vouches for it by a `recall` of its own.
+    """
     # The weights first: reading them checks the digest, and with it the card.
     weights, card, needed = read_weights(artifact), read_card(artifact), needed_file(artifact)
     examination, errors = examination_in(artifact, store), []
-    for source in recall(*needed) if needed else [None]:
+    if "definition" in artifact.arrays:
+        card = replace(card, definition=artifact.verify().tensor("definition").numpy().tobytes())
+    if recall is None:
+        trust.check_program(card)
+    for source in (recall or trust.recall)(*needed) if needed else [None]:
         try:
-            load_weights(network := build(card, source), weights)
+            network = build(card, source)
+            if weights or form_of(card) != "onnx":
+                load_weights(network, weights)
         except InputError as error:
             errors.append(error)
             continue
@@ -201,7 +216,7 @@ KIND = Kind(
     _Results,
     outdated_by=(),
     adopted=True,
-    summary=("model.architecture", "recipe.method", "checkpoint", "seed"),
+    summary=("name", "model.architecture", "recipe.method", "checkpoint", "seed"),
     metrics=_metrics,
     history=read_history,
     has_figures=is_trained,

@@ -98,7 +98,7 @@ class Store:
     def find(self, reference: str) -> Artifact | None:
         """Open the artifact that a path, a name or the start of a digest means. None if it can be none of these."""
         path = home_path(reference)
-        if path.suffix in (".h5", ".hdf5") or (path.is_file() and h5py.is_hdf5(path)):
+        if is_artifact_file(path):
             in_store = path.name == reference and not path.exists() and (self._folder / path).exists()
             return Artifact.open(self._folder / path if in_store else path)
         named = re.fullmatch(f"(?:({'|'.join(KINDS)})-)?([0-9a-f]{{6,64}})", reference)
@@ -145,6 +145,11 @@ class Store:
     def _order(self) -> dict[str, int]:
         names = self._history.read_text(encoding="utf-8", errors="replace").split() if self._history.exists() else []
         return {name: position for position, name in enumerate(names)}
+
+
+def is_artifact_file(path: Path) -> bool:
+    """Whether the path is meant as an artifact, by its name or its contents."""
+    return path.suffix in (".h5", ".hdf5") or (path.is_file() and h5py.is_hdf5(path))
 
 
 def note_use(artifact: Artifact) -> None:

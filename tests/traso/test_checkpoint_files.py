@@ -18,7 +18,6 @@ import pytest
 import torch
 from safetensors.torch import save_file, save_model
 from torch import nn
-from torch.jit import _script, _serialization
 
 from traso import InputError
 from traso.models.building import assemble, describe
@@ -262,11 +261,6 @@ def test_other_files_are_called_what_they_are(tmp_path, contents, words):
 @pytest.mark.parametrize(
     ("words", "save"),
     [
-        ("TorchScript", lambda net, file: _serialization.save(_script.script(net), file)),
-        (
-            "torch.export",
-            lambda net, file: torch.export.save(torch.export.export(net, (torch.ones(1, 3, 9, 9),)), file),
-        ),
         ("NumPy", lambda net, file: np.savez(file, **net.state_dict())),
         ("would run", lambda net, file: torch.save(net, file, pickle_protocol=4)),
         ("written by pickle", pickle.dump),
@@ -274,8 +268,6 @@ def test_other_files_are_called_what_they_are(tmp_path, contents, words):
 )
 def test_the_code_that_a_refusal_offers_gives_the_weights(tmp_path, monkeypatch, words, save):
     monkeypatch.chdir(tmp_path)
-    # As in the releases that still offer it.
-    monkeypatch.setattr(torch.jit, "load", _serialization.load, raising=False)
     (network := small_cnn(num_classes=4).eval()).load_state_dict(STATE)
     with Path("net.pt2").open("wb") as file:
         save(network, file)

@@ -24,6 +24,10 @@ FINDINGS = {
         "can miss examples, so the true accuracy may be lower.",
         unreliable=True,
     ),
+    "no_gradients": Finding(
+        "The model gives no gradients, so it was only queried. An attacker who has its weights can break more images.",
+        unreliable=True,
+    ),
     "zero_gradients": Finding(
         "Some images have a zero gradient, so attacks that follow gradients may have missed examples.", unreliable=True
     ),

@@ -59,6 +59,8 @@ class Block:
 
     def attack(self, attack: Attack, seed: int, *, stop_early: bool) -> Arrays:
         """Run an attack and `judge` it, with its findings. `stop_early` also skips the images that are wrong."""
+        if attack.method.needs_gradients and self.runtime.model.access != "gradients":
+            self.runtime.gradients.require("Use square, which needs none.")
         random, budget = generator(seed, "attack", int(self.source.index[0])), attack.budget
         targets = self._targets(attack.target, random)
         places = torch.arange(len(self.images), device=self.images.device)

@@ -37,7 +37,9 @@ def assess(
     found, budget = found.copy(), result.budget
     # Some image is robust at the smallest budget if any does at all.
     robust = images[result.robust(result.budgets[0])]
-    if result.columns and len(robust):
+    if result.columns and len(robust) and runtime.model.access != "gradients":
+        found["no_gradients"], found["masked"] = 1, 0
+    elif result.columns and len(robust):
         sample = robust.sample(min(_SAMPLE, runtime.block_size), seed=0)
         labels = sample.labels.to(runtime.device)
         task = Task(runtime, sample.read(runtime.device), labels, budget, generator("checks"))

@@ -7,12 +7,17 @@ from typing import Any
 
 from torch import nn
 
+from traso.disk import home_path
 from traso.errors import InputError, blame_input, check_choice, look_up
 from traso.functions import signature_of
 from traso.models.builtin import ARCHITECTURES
 from traso.models.classifier import Classifier, ModelCard
 from traso.models.examination import takes
+from traso.models.file_formats import MODEL_SUFFIXES
+from traso.models.formats.objects import as_network, is_model
+from traso.models.formats.table import build_defined, describe_file, describe_hub_model, form_of
 from traso.models.libraries import timm_facts, timm_with, torchvision_facts, torchvision_with
+from traso.models.opaque import Opaque
 from traso.models.weights import State, load_weights, renamed_for
 from traso.seeds import seeded
 from traso.usercode import SourceFile, names_file, read_reference
@@ -33,9 +38,14 @@ def describe(spec: str) -> tuple[ModelCard, SourceFile | None]:
         return ModelCard(spec, **timm_facts(name)), None
     if library == "torchvision":
         return ModelCard(spec, **torchvision_facts(name)), None
-    if "." in spec or ":" in spec:
+    if library == "hf" or ((path := home_path(spec)) / "config.json").is_file():
+        return describe_hub_model(name if library == "hf" else spec), None
+    if spec not in ARCHITECTURES and (path.exists() or path.suffix in MODEL_SUFFIXES):
+        return describe_file(path), None
+    if "." in spec or ":" in spec or "/" in spec:
         raise InputError(
-            f"Unknown model {spec!r}. Give FILE.py:FACTORY, timm:NAME, torchvision:NAME or a built-in name."
+            f"Unknown model {spec!r}. Give a model's file, FILE.py:FACTORY, hf:NAME, timm:NAME, torchvision:NAME "
+            "or a built-in name."
         )
     return ModelCard(check_choice(spec, ARCHITECTURES, "model")), None
 
@@ -61,12 +71,9 @@ def build(card: ModelCard, source: SourceFile | None = None, *, pretrained: bool
     library, _, name = card.architecture.rpartition(":")
     with blame_input(f"Cannot build {card.architecture}"), seeded(seed, "weights"):
         if source is not None:
-            factory = source.load(name)
-            accepted = signature_of(factory).parameters
-            given = {key: value for key, value in arguments.items() if key in accepted}
-            with blame_input(f"Cannot call {card.architecture}", "Name a function that makes the model by itself."):
-                signature_of(factory).bind(**given)
-            network = factory(**given)
+            network = _own_network(source.load(name), card.architecture, arguments)
+        elif form := form_of(card):
+            network = build_defined(form, card, pretrained=pretrained)
         elif library == "timm":
             size = {"img_size": (arguments.pop("height"), arguments.pop("width"))} if "height" in arguments else {}
             network = timm_with(name).create_model(name, pretrained=pretrained, **arguments, **size)
@@ -76,8 +83,6 @@ def build(card: ModelCard, source: SourceFile | None = None, *, pretrained: bool
             network = torchvision_with(name).get_model(name, weights="DEFAULT" if pretrained else None, **arguments)
         else:
             network = look_up(card.architecture, ARCHITECTURES, "model")(**arguments)
-        if not isinstance(network, nn.Module):
-            raise InputError(f"{card.architecture} returned {type(network).__name__}; expected a torch.nn.Module.")
         if card.head:
             replace_head(network, card.head, len(card.classes))
     if source and seed:
@@ -85,6 +90,20 @@ def build(card: ModelCard, source: SourceFile | None = None, *, pretrained: bool
         (stored := build(card, source)).load_state_dict(network.state_dict())
         return stored
     return network
+
+
+def _own_network(named: Any, architecture: str, arguments: dict[str, int]) -> nn.Module:
+    """What a user's factory makes; or the named function itself, if it takes the images."""
+    accepted = signature_of(named).parameters
+    given = {key: value for key, value in arguments.items() if key in accepted}
+    needed = [own for own in accepted.values() if own.default is own.empty and own.kind <= own.POSITIONAL_OR_KEYWORD]
+    if len(needed) == 1 and needed[0].name not in _ARGUMENTS and not isinstance(named, type):
+        return as_network(named)
+    with blame_input(f"Cannot call {architecture}", "Name a function that makes the model by itself."):
+        signature_of(named).bind(**given)
+    if not is_model(made := named(**given)):
+        raise InputError(f"{architecture} returned {type(made).__name__}; expected a torch.nn.Module or a function.")
+    return as_network(made)
 
 
 def replace_head(network: nn.Module, name: str, outputs: int) -> None:
@@ -123,7 +142,7 @@ def for_its_size(card: ModelCard, weights: State | None = None) -> ModelCard:
 
 def assemble(card: ModelCard, source: SourceFile | None, weights: State | None, seed: int = 0) -> Classifier:
     """A user's model: with the weights given, else the published ones, else those that it is built with."""
-    card, published = for_its_size(card, weights), card.architecture.startswith(("timm:", "torchvision:"))
+    card, published = for_its_size(card, weights), card.architecture.startswith(("timm:", "torchvision:", "hf:"))
     if weights is None and card.architecture in ARCHITECTURES:
         log.warning("%s has random weights, since no --weights were given.", card.architecture)
         sizes = {"num_classes": len(card.classes), "in_chans": card.input_size[0] if card.input_size else 0}
@@ -132,11 +151,15 @@ def assemble(card: ModelCard, source: SourceFile | None, weights: State | None, 
         card = replace(card, arguments=card.arguments | _required_sizes(card, source))
     card = replace(card, is_published=published and weights is None)
     network = build(card, source, pretrained=card.is_published, seed=seed)
+    # A folder may lack its processor, and the pairing must then be checked.
+    card = replace(card, is_published=card.is_published and (form_of(card) != "hf" or card.resize is not None))
+    if isinstance(network, Opaque) and card.definition:
+        log.warning("The model has no gradients, since %s.", network.why)
     if weights is not None:
         if sizes := _sizes_in(weights, network):
             card = replace(card, arguments=card.arguments | sizes)
             if published and len(card.classes) != sizes.get("num_classes", len(card.classes)):
-                if card.classes != describe(card.architecture)[0].classes:
+                if card.classes != describe(f"hf:{card.location}" if card.location else card.architecture)[0].classes:
                     raise InputError(
                         f"The weights have {sizes['num_classes']} classes, but --classes names {len(card.classes)}."
                     )
@@ -152,6 +175,11 @@ def assemble(card: ModelCard, source: SourceFile | None, weights: State | None, 
         kept = {key: int(getattr(network, key)) for key in _SET_BY_WEIGHTS if hasattr(network, key)}
         card = replace(card, arguments=card.arguments | kept)
     return Classifier(network, replace(card, neighbours=source.neighbour_digests()) if source else card)
+
+
+def open_model(spec: str, seed: int = 0) -> Classifier:
+    """The model that a name or a file gives by itself."""
+    return assemble(*describe(spec), None, seed)
 
 
 def _required_sizes(card: ModelCard, source: SourceFile) -> dict[str, int]:

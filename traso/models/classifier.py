@@ -11,6 +11,7 @@ from traso.data.dataset import Shape
 from traso.data.framing import INTERPOLATIONS, Framing
 from traso.data.labels import CLASS_ORDERS
 from traso.errors import InputError, check_choice
+from traso.models.opaque import Opaque
 from traso.models.outputs import Reading
 from traso.threats import Threat
 
@@ -20,7 +21,7 @@ _SEEN_KEYS = "traso_seen_keys"
 
 @dataclass(frozen=True)
 class ModelCard:
-    architecture: str  # a built-in name, "torchvision:NAME", "timm:NAME" or "FILE.py:FACTORY"
+    architecture: str  # a built-in name, "FILE.py:FACTORY", or a library or form and a name, such as "timm:NAME"
     arguments: dict[str, int] = field(default_factory=dict)  # for the factory
     source: str | None = None  # the SHA-256 of FILE.py
     mean: tuple[float, ...] = (0.0,)
@@ -35,6 +36,10 @@ class ModelCard:
     # The SHA-256 of each file beside FILE.py that it imports, by its path from there.
     neighbours: dict[str, str] = field(default_factory=dict, repr=False)
     pad: bool = False  # `resize` is below the input size, and leaves a black border
+    like_transformers: bool = False  # files are resized and cropped as its processors do it
+    # The ONNX graph, the program or the Hugging Face configuration from which the network is built.
+    definition: bytes | None = field(default=None, repr=False)
+    location: str = field(default="", repr=False, compare=False)  # of a Hugging Face model's weights
     output: str | None = None  # the name or place of the scores, among the parts that the network returns
     # These are None unless the user said so. What is not said is checked against the data.
     bgr: bool | None = None  # the network takes its channels in OpenCV's order
@@ -97,7 +102,8 @@ class ModelCard:
         """How files become images of that shape."""
         size = (shape[0], shape[1], shape[2])
         resize, exif = self.told(input_size=size).resize, self.exif is not False
-        return Framing(size, resize, self.interpolation, self.squash, exif, bool(self.resize_all), self.pad)
+        switches = (self.squash, exif, bool(self.resize_all), self.pad, self.like_transformers)
+        return Framing(size, resize, self.interpolation, *switches)
 
 
 class Classifier(nn.Module):
@@ -109,6 +115,8 @@ class Classifier(nn.Module):
     def __init__(self, network: nn.Module, card: ModelCard) -> None:
         super().__init__()
         self.network, self.card = network, card
+        if isinstance(network, Opaque):
+            network.classes = card.classes
         self.register_buffer("mean", torch.tensor(card.mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(card.std).view(-1, 1, 1), persistent=False)
         self.eval()

@@ -38,7 +38,7 @@ def copy_model[M: nn.Module](model: M) -> M:
             copied.set_submodule(name, module.get_submodule("_orig_mod"))
     # deepcopy shares functions, and with them whatever they close over.
     done: dict[int, Any] = {}
-    for members in [vars(own) for own in copies.values() if hasattr(own, "__dict__")]:
+    for members in [vars(own) for own in copies.values() if isinstance(getattr(own, "__dict__", None), dict)]:
         for key, value in members.items():
             if isinstance(value, _HOLDERS) and value and key not in ("_modules", "_parameters", "_buffers"):
                 members[key] = _rebound(value, copies, done)

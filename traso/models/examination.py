@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
 from typing import Any
 
 import torch
@@ -15,9 +14,10 @@ from traso.data.images import Images
 from traso.errors import InputError, blame_input, suppress_failure
 from traso.models.classifier import Classifier, ModelCard
 from traso.models.copying import copy_model
-from traso.models.outputs import Batches, Logits, Reading, Scale, log_of, predict, same_logits
+from traso.models.opaque import opaque_part
+from traso.models.outputs import Access, Batches, Logits, Reading, Scale, log_of, predict, same_logits
 from traso.models.parts import UnclearOutputError, choose_part, parts_of, possible_scores
-from traso.models.probe import Probe, probe_images
+from traso.models.probe import Probe, probe_images, usual_shapes
 from traso.rates import Agreement
 from traso.seeds import random_streams
 from traso.torch_internals.settings import true_float32
@@ -30,7 +30,6 @@ _CPU = torch.device("cpu")
 _BATCH, _SCALE_IMAGES, _DRAWS = 3, 64, 100
 # Kernels round differently for each size of batch, by less than this.
 _BATCH_ERROR = 1e-3
-_USUAL_SIDES = (32, 28, 224, 64, 8, 16, 48, 96, 128, 256, 299, 384, 4, 12, 24, 100, 112, 150, 160, 192, 227, 240, 512)
 
 
 @dataclass(frozen=True)
@@ -119,8 +118,7 @@ def examine_without_data(model: Classifier) -> Examination | None:
     """
     card = model.card
     channels = [max(len(card.mean), len(card.std))] if len(card.mean + card.std) > 2 else [3, 1]
-    shapes = [card.input_size] if card.input_size else [(c, side, side) for side, c in product(_USUAL_SIDES, channels)]
-    shape = shapes[0] if card.input_size else next((shape for shape in shapes if takes(model, shape)), None)
+    shape = card.input_size or next((shape for shape in usual_shapes(channels) if takes(model, shape)), None)
     with suppress(UnclearOutputError):
         return Examination.of(model, Images.of(probe_images(shape))) if shape else None
     return None
@@ -141,6 +139,15 @@ def output_widths(model: nn.Module, images: Tensor) -> list[int]:
     """Run a copy of the model on the images' device. Each part that could be the scores has its width."""
     with _trying(plain := _plain_copy(model, images.device), images):
         return [part.shape[1] for part in _first_pass(plain, images)[1].values()]
+
+
+def access_of(model: nn.Module, images: Images) -> Access:
+    """The most that a model gives an attacker. One that has not answered yet is asked about some of the images."""
+    if (part := opaque_part(model)) is None:
+        return "gradients"
+    if part.source.gives_labels is None:
+        output_widths(model, images[:2].read())
+    return "labels" if part.source.gives_labels else "scores"
 
 
 def _plain_copy[M: nn.Module](model: M, device: torch.device) -> M:

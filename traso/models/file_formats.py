@@ -1,4 +1,4 @@
-"""What a file that was given as weights is, by its contents, and what to do if it is no checkpoint."""
+"""What a file that was given as weights or as a model is, by its contents, and what to do if it is neither."""
 
 import json
 import pickle
@@ -33,22 +33,23 @@ _OTHER_FORMATS = [
     (rb"GGUF", "is a GGUF model", _SAVE),
     (rb"\x93NUMPY", "is one NumPy array", _SAVE),
     (rb"(?s)\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!|.{257}ustar", "is an archive", _UNPACK),
-    # ModelProto's first field is its IR version, and its producer, opset or graph comes next.
-    (rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", "is an ONNX model", _SAVE),
 ]
+# ModelProto's first field is its IR version, and its producer, opset or graph comes next.
+_ONNX = rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]"
+_PROGRAMS = {
+    "torchscript": r"^[^/]+/constants\.pkl$",
+    "pt2": r"^([^/]+/)?(archive_format|serialized_exported_program\.json)$",
+}
+# Of each format of a whole model: what it is, and the ending that suits it.
+_MODELS = {
+    "onnx": ("an ONNX model", ".onnx"),
+    "pt2": ("a program from torch.export", ".pt2"),
+    "torchscript": ("a TorchScript program", ".pt"),
+}
+# The formats that a file with each of these endings may have.
+MODEL_SUFFIXES = {".onnx": ("onnx",), ".pt2": ("pt2",)} | dict.fromkeys((".pt", ".pth", ".ts"), tuple(_PROGRAMS))
 _OF_ARCHIVES = [
     (r"(^|/)model\.weights\.h5$", "is a Keras model", _SAVE),
-    (
-        r"^[^/]+/constants\.pkl$",
-        "is a TorchScript program",
-        "If you trust it, take its weights with a torch that still reads one, such as 2.14, "
-        "by `torch.save(torch.jit.load({path}, 'cpu').state_dict(), 'weights.pt')`.",
-    ),
-    (
-        r"^([^/]+/)?(archive_format|serialized_exported_program\.json)$",
-        "is a program from torch.export",
-        "If you trust it, take its weights by `torch.save(dict(torch.export.load({path}).state_dict), 'weights.pt')`.",
-    ),
     (
         r"^[^/]+\.npy$",
         "holds NumPy arrays",
@@ -64,22 +65,49 @@ def checkpoint_format(path: Path) -> str:
         raise InputError(f"{path} is a folder. Give the checkpoint file, such as a .safetensors or .pt file in it.")
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist.")
+    if (kind := _format(path, "checkpoint")) in _MODELS:
+        remedy = "Give it as the model, with no --weights: traso import-model {path}"
+        raise _refusal(path, f"is {_MODELS[kind][0]}", remedy, "checkpoint")
+    return kind
+
+
+def model_format(path: Path) -> str:
+    """Name the format: "onnx", "pt2" or "torchscript". Others are refused, and so is one that the name belies."""
+    if not path.is_file():
+        problem = "is a folder with no config.json" if path.is_dir() else "does not exist"
+        raise InputError(f"{path} {problem}. Give a model's file, or the folder that save_pretrained() wrote.")
+    if (kind := _format(path, "model")) not in _MODELS:
+        what = "a pickle" if kind == "pickle" else "a checkpoint"
+        raise InputError(
+            f"{path} is {what}, and no model by itself. "
+            f"Import it first: traso import-model ARCHITECTURE --weights {path}"
+        )
+    if kind not in MODEL_SUFFIXES.get(path.suffix.lower(), _MODELS):
+        what, ending = _MODELS[kind]
+        condition = "Such a file can run any code. If you trust it, rename" if kind in _PROGRAMS else "Rename"
+        raise InputError(f"{path} is {what}, despite its name. {condition} it to end in {ending}.")
+    return kind
+
+
+def _format(path: Path, wanted: str) -> str:
     with path.open("rb") as file:
         head = file.read(_HEAD)
     if head.startswith(b"PK\x03\x04"):
-        return _archive_format(path)
+        return _archive_format(path, wanted)
     if head[8:9] == b"{" and not any(head[4:8]):
-        _check_safetensors_length(path)
+        _check_safetensors_length(path, wanted)
         return "safetensors"
     if any(magic in head[:40] for magic in _LEGACY_MAGIC):
-        _check_legacy_pickles(path)
+        _check_legacy_pickles(path, wanted)
         return "legacy"
+    if re.match(_ONNX, head):
+        return "onnx"
     for signature, what, remedy in _FAILED_DOWNLOADS:
         if re.match(signature, head):
-            raise InputError(f"{path} is not a whole checkpoint: it {what}. {remedy}")
+            raise InputError(f"{path} is not a whole {wanted}: it {what}. {remedy}")
     for signature, what, remedy in _OTHER_FORMATS:
         if re.match(signature, head):
-            raise _refusal(path, what, remedy)
+            raise _refusal(path, what, remedy, wanted)
     if re.match(rb"\x80[\x02-\x05]", head):
         return "pickle"
     if b'"weight_map"' in head:
@@ -87,32 +115,40 @@ def checkpoint_format(path: Path) -> str:
             path,
             "is the index of a checkpoint in several files",
             "Load the model, and save it in one with torch.save(model.state_dict(), FILE).",
+            wanted,
         )
     if head.isascii() and b"\0" not in head:
-        raise _refusal(path, f"is text, beginning {head[:40].decode()!r}", _SAVE)
-    raise _refusal(path, "is neither a safetensors file nor one from torch.save", _SAVE)
+        raise _refusal(path, f"is text, beginning {head[:40].decode()!r}", _SAVE, wanted)
+    known = "a safetensors file nor one from torch.save" if wanted == "checkpoint" else "ONNX nor a program of torch"
+    raise _refusal(path, f"is neither {known}", _SAVE, wanted)
 
 
-def cut_off(path: Path) -> InputError:
-    return InputError(f"{path} is not a whole checkpoint: it is cut off. Download, copy or save it again.")
+def cut_off(path: Path, wanted: str = "checkpoint") -> InputError:
+    return InputError(f"{path} is not a whole {wanted}: it is cut off. Download, copy or save it again.")
 
 
-def _archive_format(path: Path) -> str:
+def _archive_format(path: Path, wanted: str) -> str:
     try:
         with zipfile.ZipFile(path) as archive:
             names = archive.namelist()
+            # What is left of a file can end with the contents of an archive that lies within it.
+            if min((member.header_offset for member in archive.infolist()), default=0) > 0:
+                raise zipfile.BadZipFile
     except zipfile.BadZipFile:
         # An archive's table of contents is at its end.
-        raise cut_off(path) from None
+        raise cut_off(path, wanted) from None
+    for kind, member in _PROGRAMS.items():
+        if any(re.search(member, name) for name in names):
+            return kind
     for member, what, remedy in _OF_ARCHIVES:
         if any(re.search(member, name) for name in names):
-            raise _refusal(path, what, remedy)
+            raise _refusal(path, what, remedy, wanted)
     if not any(re.fullmatch(r"[^/]+/data\.pkl", name) for name in names):
-        raise _refusal(path, "is an archive", _UNPACK)
+        raise _refusal(path, "is an archive", _UNPACK, wanted)
     return "zip"
 
 
-def _check_legacy_pickles(path: Path) -> None:
+def _check_legacy_pickles(path: Path, wanted: str) -> None:
     """Refuse a file that is cut off: one that ends within a name would seem to name an unknown function."""
     with path.open("rb") as file:
         try:
@@ -120,18 +156,21 @@ def _check_legacy_pickles(path: Path) -> None:
                 deque(pickletools.genops(file), maxlen=0)
         except ValueError:
             if not file.read(1):
-                raise cut_off(path) from None
+                raise cut_off(path, wanted) from None
 
 
-def _check_safetensors_length(path: Path) -> None:
+def _check_safetensors_length(path: Path, wanted: str) -> None:
     with path.open("rb") as file:
         header_size = int.from_bytes(file.read(8), "little")
         if (rest := path.stat().st_size - 8 - header_size) < 0:
-            raise cut_off(path)
+            raise cut_off(path, wanted)
         header = json.loads(file.read(header_size))
     if any(entry["data_offsets"][1] > rest for name, entry in header.items() if name != "__metadata__"):
-        raise cut_off(path)
+        raise cut_off(path, wanted)
 
 
-def _refusal(path: Path, what: str, remedy: str) -> InputError:
-    return InputError(f"{path} {what}, so it cannot be read as weights. {remedy.replace('{path}', repr(str(path)))}")
+def _refusal(path: Path, what: str, remedy: str, wanted: str) -> InputError:
+    if wanted == "model" and remedy.startswith(_SAVE):
+        remedy = "Give an ONNX, TorchScript or torch.export file."
+    role, remedy = "a model" if wanted == "model" else "weights", remedy.replace("{path}", repr(str(path)))
+    return InputError(f"{path} {what}, so it cannot be read as {role}. {remedy}")

@@ -10,6 +10,7 @@ from traso.models.parts import as_scores, parts_of
 
 _TINY, _BELOW_ONE = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).eps / 2
 Scale = Literal["logits", "probabilities", "sigmoids"]
+Access = Literal["gradients", "scores", "labels"]
 Batches = Literal["any", "two or more", "one"]
 
 
@@ -64,7 +65,7 @@ class Logits(nn.Module):
             return torch.cat([self.scores(image.clone()) for image in images.split(1)])
         if reading.batches == "two or more" and len(images) == 1:
             return self.scores(torch.cat([images, images]))[:1]
-        return as_scores(list(parts_of(self.model(images)).values())[reading.part], len(images))
+        return as_scores(list(parts_of(self.model(images)).values())[reading.part], images.shape[0])
 
 
 def log_of(probabilities: Tensor) -> Tensor:

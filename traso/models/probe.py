@@ -13,6 +13,12 @@ from traso.torch_internals.settings import true_float32
 _IMAGES, _MOST_SCORES = 4, 16
 # As a share of a score and of a typical one. Other processors and library versions stay far below it.
 _TOLERANCE = 2e-3
+_USUAL_SIDES = (32, 28, 224, 64, 8, 16, 48, 96, 128, 256, 299, 384, 4, 12, 24, 100, 112, 150, 160, 192, 227, 240, 512)
+
+
+def usual_shapes(channels: Sequence[int] = (3, 1)) -> list[tuple[int, int, int]]:
+    """The shapes to try on a model that does not say what it takes, likeliest first."""
+    return [(count, side, side) for side in _USUAL_SIDES for count in channels]
 
 
 def probe_images(shape: Sequence[int]) -> Tensor:

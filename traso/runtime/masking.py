@@ -41,8 +41,11 @@ class Gradients:
     usable: bool = True  # with the surrogate
     has_cuts: bool = False  # whether some operation cuts the gradient off, if only on a path that matters little
     is_constant: bool = False  # whether the outputs hardly change, as those of a deep or zeroed new model
+    lacking: str = ""  # why it has none at all
 
     def require(self, remedy: str) -> None:
+        if self.lacking:
+            raise InputError(f"The model has no gradients, since {self.lacking}. {remedy}")
         if not self.usable:
             raise InputError(
                 "The model hides its gradients, and traso found no way around that, so an attack that follows them "

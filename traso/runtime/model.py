@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from traso.models.examination import Examination
+from traso.models.outputs import Access
 from traso.runtime.cost import Cost
 from traso.runtime.masking import Gradients
 from traso.runtime.surrogate import Surrogate
@@ -21,7 +22,7 @@ class Model(ABC):
 
     classes: int
     cost: Cost
-    access: Literal["gradients", "scores", "labels"] = "scores"  # the most that it gives
+    access: Access = "scores"  # the most that it gives
     is_random = False
     device = torch.device("cpu")
     batch_size = 64
@@ -39,6 +40,11 @@ class Model(ABC):
     def gradients(self) -> Gradients:
         """Whether an attack can follow its gradients, and how."""
         return Gradients(usable=False)
+
+    @property
+    def examination(self) -> Examination | None:
+        """By which the model is recognised later, if it can be."""
+        return None
 
     def gradient(
         self, images: Tensor, loss: Callable[[Tensor], Tensor], *, exact: bool, surrogate: Surrogate | None

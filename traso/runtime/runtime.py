@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from traso.data.images import Images
 from traso.errors import InputError
 from traso.models.examination import IS_RANDOM
+from traso.models.opaque import opaque_part
 from traso.models.outputs import Reading
 from traso.runtime.devices import RuntimeOptions
 from traso.runtime.masking import Gradients
 from traso.runtime.model import Model
+from traso.runtime.queried_model import QueriedModel
 from traso.runtime.surrogate import Surrogate
 from traso.runtime.torch_model import TorchModel
 
@@ -21,7 +23,7 @@ RowLoss = Callable[[Tensor, slice], Tensor]
 
 
 class Runtime:
-    """Every attack, detector and trainer reaches its model through this. A module becomes a `TorchModel`."""
+    """Every attack, detector and trainer reaches its model through this. A module becomes a `Model`."""
 
     def __init__(
         self,
@@ -31,7 +33,7 @@ class Runtime:
         reading: Reading | None = None,
     ) -> None:
         self.options = options or RuntimeOptions()
-        self.model = model if isinstance(model, Model) else TorchModel(model, images, self.options, reading)
+        self.model = model if isinstance(model, Model) else _as_model(model, images, self.options, reading)
         self.device, self.classes, self.cost = self.model.device, self.model.classes, self.model.cost
         self.batch_size, self.block_size = self.model.batch_size, self.cost.block_size(self.device)
         self.shape, self.team = images.shape, self.options.team
@@ -47,7 +49,8 @@ class Runtime:
     def torch_model(self) -> TorchModel:
         """The model as a `TorchModel`, for work that needs its layers or weights."""
         if not isinstance(self.model, TorchModel):
-            raise InputError("This needs the model's layers, so it must be a torch.nn.Module.")
+            why = f", since {self.gradients.lacking}" if self.gradients.lacking else ""
+            raise InputError(f"This needs the model's layers, and it shows none{why}. Give a torch.nn.Module.")
         return self.model
 
     @property
@@ -89,3 +92,9 @@ class Runtime:
     def expect(self, gradients: float, batch_size: int | None = None) -> None:
         """Say how many images' gradients a job will take, so that a long job gets a compiled model."""
         self.model.expect(gradients, min(batch_size or self.batch_size, self.batch_size))
+
+
+def _as_model(module: nn.Module, images: Images, options: RuntimeOptions, reading: Reading | None) -> Model:
+    if part := opaque_part(module):
+        return QueriedModel(module, part, images, options, reading)
+    return TorchModel(module, images, options, reading)

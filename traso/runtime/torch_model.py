@@ -13,6 +13,7 @@ from traso.data.images import Images
 from traso.errors import blame_input
 from traso.models.classifier import Classifier
 from traso.models.examination import Examination, examine
+from traso.models.opaque import with_originals
 from traso.models.outputs import Reading
 from traso.models.probe import Probe
 from traso.runtime.agreement import Response
@@ -64,8 +65,12 @@ class TorchModel(Model):
         checked = _CHECKED_IMAGES // 2 if self.cost.multiply_adds > _FEWER_CHECKS_PAY else _CHECKED_IMAGES
         self.sample = sample[: min(checked, self.batch_size)]
         self.exact, self._response = self._exact_twin()
+        # What a converted model was made from. It then gives the verdicts in place of `exact`.
+        self.original = with_originals(self.plain)
 
     def answer(self, images: Tensor, *, exact: bool) -> Tensor:
+        if exact and self.original:
+            return self.original(images)
         return self._passes(self.module(exact=exact)).logits(images)
 
     def gradient(

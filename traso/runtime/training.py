@@ -63,6 +63,7 @@ class TrainingRuntime:
 
     def load(self, trainable: nn.Module, *, for_verdicts: bool = True) -> None:
         """Have the runtime attack these weights, and also judge by them unless only an attack is to come."""
+        self._model.original = None
         for twin in {self._model.fast, self._model.module(exact=for_verdicts)}:
             twin.load(trainable)
 

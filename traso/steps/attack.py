@@ -43,7 +43,7 @@ class AdversarialExamples(dict[str, Tensor]):
     def __init__(self, stream: SetStream) -> None:
         super().__init__(Collected(len(stream.images), stream.blocks))
         self.name, self.budget = stream.attack.name, stream.attack.budget
-        self._made_on = stream.runtime.torch_model.examination
+        self._made_on = stream.runtime.model.examination
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Save the arrays alone, so that torch.load takes them with `weights_only`."""
@@ -60,7 +60,7 @@ class AdversarialExamples(dict[str, Tensor]):
         if not torch.equal(clean.at_rows(index).keys, keys):
             raise InputError("An `adversarial` set was made from other images. Give the same ones, in the same order.")
         images = Images(lambda rows: pixels[index.numpy().searchsorted(rows)], index, self["labels"], keys)
-        if self._made_on.holds_for(model):
+        if self._made_on and self._made_on.holds_for(model):
             return AdversarialSet(self.name, self.budget, images)
         return AdversarialSet(f"transfer-{self.name}", self.budget, images, transfer=True)
 
@@ -69,10 +69,10 @@ def attack(
     model: nn.Module, data: Data, request: AttackRequest, context: Context, reading: Reading | None = None
 ) -> Iterator[SetStream]:
     """Attack the test images, and yield a set for each attack and budget. Only a team's main process gets them."""
-    attacks, _ = request.plan(model, "pgd")
+    images = request.chosen(held_out_images(model, data)).sample(context.limit, context.seed)
+    attacks, _ = request.plan(model, images, "pgd")
     if not attacks:
         raise InputError("Name an attack as the `method`, such as pgd.")
-    images = request.chosen(held_out_images(model, data)).sample(context.limit, context.seed)
     context.name_run(", ".join(dict.fromkeys(one.name for one in attacks)))
     if not images.are_labelled:
         log.info("The images have no labels, so the attacks aim to change the model's own answers.")

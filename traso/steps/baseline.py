@@ -36,10 +36,10 @@ class Baseline(ABC):
     notes: Sequence[str] = ()  # what the caller knows that sets it apart
 
     def plan_attacks(
-        self, model: nn.Module, request: AttackRequest, known: Sequence[Threat]
+        self, model: nn.Module, images: Images, request: AttackRequest, known: Sequence[Threat]
     ) -> tuple[list[Attack], list[Threat]]:
         """Plan the model's attacks and budgets."""
-        return request.plan(model, "ensemble", known)
+        return request.plan(model, images, "ensemble", known)
 
     @abstractmethod
     def shared_images(self, model: nn.Module, data: Data, images: Images) -> Images:
@@ -57,14 +57,14 @@ class EvaluatedBaseline(Baseline):
     result: Evaluation
 
     def plan_attacks(
-        self, model: nn.Module, request: AttackRequest, known: Sequence[Threat]
+        self, model: nn.Module, images: Images, request: AttackRequest, known: Sequence[Threat]
     ) -> tuple[list[Attack], list[Threat]]:
         earlier = self.result
         if earlier.budget.quantize and not request.budgets.eps:
             request = replace(request, budgets=replace(request.budgets, quantize=True))
         known = earlier.budgets if earlier.columns else known
         if request.attacks is not None or request.suite or request.settings:
-            return request.plan(model, "ensemble", known)
+            return request.plan(model, images, "ensemble", known)
         budgets = request.budgets.resolve(model, known)
         return matching.repeat_attacks(earlier, budgets), budgets
 

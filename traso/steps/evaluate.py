@@ -54,7 +54,7 @@ def plan_evaluation(
             "Accuracy needs labels, and these images have none. Give class folders or a CSV file; in Python, labels "
             "after the images or in a loader's batches. Without, an attack says how often an answer can be changed."
         )
-    attacks, budgets = _plan_attacks(model, request)
+    attacks, budgets = _plan_attacks(model, images, request)
     for stored in request.sets:
         images = images.at_rows(stored.images.index)
     if not len(images):
@@ -71,12 +71,12 @@ def plan_evaluation(
     return images.sample(context.limit, context.seed), attacks, budgets
 
 
-def _plan_attacks(model: nn.Module, request: EvaluationRequest) -> tuple[list[Attack], list[Threat]]:
+def _plan_attacks(model: nn.Module, images: Images, request: EvaluationRequest) -> tuple[list[Attack], list[Threat]]:
     baseline, gates, known = request.baseline, request.gates, [stored.budget for stored in request.sets]
     if gates.max_drop is not None and baseline is None:
         raise InputError("`max_drop` needs something to compare with. Give `baseline` a model or an evaluation.")
     attacks, budgets = (
-        baseline.plan_attacks(model, request, known) if baseline else request.plan(model, "ensemble", known)
+        baseline.plan_attacks(model, images, request, known) if baseline else request.plan(model, images, "ensemble", known)
     )
     if gates.min_robust_accuracy is not None and not attacks and not request.sets:
         raise InputError("`min_robust_accuracy` needs an attack. Leave `attack` none out.")

@@ -13,6 +13,7 @@ from traso.attacks.suites import SUITES
 from traso.data.images import Images
 from traso.errors import InputError, check_choice, look_up
 from traso.models.classifier import Classifier
+from traso.models.examination import access_of
 from traso.threats import Threat, choose_budgets, in_order
 
 log = logging.getLogger(__name__)
@@ -71,15 +72,21 @@ class AttackRequest:
         """Whether it asks for the attack that knows the detector."""
         return any(isinstance(one, str) and one.lower().partition("-")[0] == "adaptive" for one in self.attacks or ())
 
-    def plan(self, model: nn.Module, default: str, known: Sequence[Threat] = ()) -> tuple[list[Attack], list[Threat]]:
-        """Return the attacks to run, and the budgets to report at."""
+    def plan(
+        self, model: nn.Module, images: Images, default: str, known: Sequence[Threat] = ()
+    ) -> tuple[list[Attack], list[Threat]]:
+        """Return the attacks to run, and the budgets to report at. The `default` is for a model with gradients."""
         if self.names_adaptive and "adaptive" not in self.more:
             raise InputError(
                 "The adaptive attack needs a detector to get past. Give `detector`, or use evaluate_guard."
             )
         budgets = self.budgets.resolve(model, known)
         attacks = look_up(self.suite, SUITES, "suite")(budgets) if self.suite else []
-        named = [default] if self.attacks is None and not self.suite else [a for a in self.attacks or () if a != "none"]
+        named = [name for name in self.attacks or () if name != "none"]
+        if self.attacks is None and not self.suite:
+            named = {"gradients": [default], "scores": ["square"], "labels": []}[access_of(model, images)]
+            if not named:
+                log.warning("The model gives only labels, by which no attack of traso's can steer, so none is run.")
         attacks += plan_attacks(named, budgets, self.settings, self._target(model), self.more)
         if self.suite and not self.budgets.eps:
             budgets = sorted({one.budget for one in attacks if one.budget.bounded}, key=in_order)

@@ -13,6 +13,7 @@ from traso.errors import InputError
 from traso.models.building import build, describe, for_its_size, replace_head
 from traso.models.classifier import Classifier, ModelCard
 from traso.models.copying import copy_model
+from traso.models.formats.table import form_of
 from traso.models.pairing import classes_to_match, count_outputs, framed_images
 from traso.seeds import seeded
 from traso.training.heads import last_layer
@@ -36,6 +37,8 @@ def fresh_model(
     """Build a model with random weights, the data's classes, and its mean and standard deviation."""
     _check_classes(dataset)
     known, source = describe(spec)
+    if form_of(known) not in (None, "hf"):
+        raise InputError(f"{spec} has weights of its own. To fine-tune it, give it as the `model`.")
     # A photograph of many megapixels is no input size; the architecture's own is.
     large = dataset.shape is None or (known.input_size and min(dataset.shape[1:]) > min(known.input_size[1:]))
     size = size or (known.input_size if large else dataset.shape)
@@ -46,7 +49,7 @@ def fresh_model(
     card = ModelCard(
         known.architecture, arguments, known.source, input_size=size, resize=resize, classes=dataset.classes
     )
-    card = for_its_size(card)
+    card = for_its_size(replace(card, definition=known.definition, like_transformers=known.like_transformers))
     model, sample = Classifier(build(card, source, seed=seed), card), framed_images(card, dataset)
     # A user's factory may not take the number of classes.
     if count_outputs(model, sample, len(dataset.classes)) != len(dataset.classes):
