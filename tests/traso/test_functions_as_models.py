@@ -64,7 +64,9 @@ def test_a_guard_in_front_of_a_function_is_that_of_its_module(digits_model, digi
         traso.calibrate(model, images, digits_test.labels, **how)
         for model, how in ((lambda x: digits_model(x).numpy(), {}), (digits_model, {"transform": "translate:1"}))
     )
-    assert torch.equal(own(images).flagged, expected(images).flagged)
+    assert torch.allclose(own(images).distance, expected(images).distance, atol=1e-4)
+    # Rounding decides for the two images at the thresholds.
+    assert (own(images).flagged != expected(images).flagged).sum() <= 2 < own(images).flagged.sum()
     found = traso.evaluate_guard(own, images[:150], digits_test.labels[:150], eps=0.2, queries=20).metrics()
     assert found["fpr"] < 0.15
     with pytest.raises(InputError, match="only labels"):

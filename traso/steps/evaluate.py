@@ -76,7 +76,9 @@ def _plan_attacks(model: nn.Module, images: Images, request: EvaluationRequest) 
     if gates.max_drop is not None and baseline is None:
         raise InputError("`max_drop` needs something to compare with. Give `baseline` a model or an evaluation.")
     attacks, budgets = (
-        baseline.plan_attacks(model, images, request, known) if baseline else request.plan(model, images, "ensemble", known)
+        baseline.plan_attacks(model, images, request, known)
+        if baseline
+        else request.plan(model, images, "ensemble", known)
     )
     if gates.min_robust_accuracy is not None and not attacks and not request.sets:
         raise InputError("`min_robust_accuracy` needs an attack. Leave `attack` none out.")

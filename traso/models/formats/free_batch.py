@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.nn import functional as F
 
 from traso.errors import suppress_failure
 from traso.models.outputs import same_logits
@@ -77,7 +78,8 @@ def for_any_batch(network: nn.Module, opened: Callable[[], nn.Module], size: int
 def same_scores(output: Any, reference: Any, count: int, tolerance: float = 1e-3) -> bool:
     """Whether two outputs for so many images agree in every part that could be the scores."""
     found, expected = (possible_scores(parts_of(own), count).values() for own in (output, reference))
+    # With a column of zeros, since a model may give a single score.
     return [own.shape for own in found] == [own.shape for own in expected] and all(
-        same_logits(*(own.expand(-1, max(2, own.shape[1])) for own in pair), tolerance)
-        for pair in zip(found, expected, strict=True)
+        same_logits(F.pad(own, (1, 0)), F.pad(other, (1, 0)), tolerance)
+        for own, other in zip(found, expected, strict=True)
     )

@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 import warnings
+from typing import Any
 
 import onnx
 import torch
@@ -30,7 +31,8 @@ def as_onnx(model: Logits, card: ModelCard, images: Tensor) -> tuple[bytes, floa
     except torch.onnx.OnnxExporterError as error:
         raise FailedError(f"torch cannot write this model as ONNX: {first_line(error.__cause__ or error)}") from error
     # The exporter notes each node's source code, with the paths of the user's files.
-    for kind in (onnx.NodeProto, onnx.GraphProto, onnx.ValueInfoProto, onnx.TensorProto):
+    kinds: list[type[Any]] = [onnx.NodeProto, onnx.GraphProto, onnx.ValueInfoProto, onnx.TensorProto]
+    for kind in kinds:
         for part in parts_in(graph, kind):
             part.ClearField("metadata_props")
             part.ClearField("doc_string")

@@ -41,7 +41,8 @@ def describe_file(path: Path) -> ModelCard:
         if form == "onnx":
             from traso.models.formats.onnx_files import onnx_facts, read_onnx
 
-            return replace(card, definition=(content := read_onnx(path)), **onnx_facts(content))
+            content = read_onnx(path)
+            return replace(card, definition=content, **onnx_facts(content))
         card = replace(card, definition=(content := path.read_bytes()))
     if form == "torchscript":
         return card
