@@ -4,8 +4,10 @@ import importlib.util
 import re
 import shlex
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -130,6 +132,19 @@ def test_the_python_runs(user, colour):
         exec(block, names)
     assert (printed[0][0].value > 0.8, int(printed[-1][0])) == (True, labels[0])
     assert len(blocks("python.md", "python")[0].strip().splitlines()) <= 5
+
+
+def test_the_recipe_for_robustbench_gives_its_model(cli, tmp_path, monkeypatch):
+    # The copy that comes with torchattacks imports it, for ImageNet's files alone.
+    monkeypatch.setitem(sys.modules, "pkg_resources", ModuleType("pkg_resources"))
+    zoo = pytest.importorskip("robustbench.model_zoo.cifar10")
+    monkeypatch.setattr(Path, "home", lambda: tmp_path)
+    network, folder = zoo.linf["Wong2020Fast"]["model"]().eval(), tmp_path / "robustbench" / "cifar10" / "Linf"
+    folder.mkdir(parents=True)
+    torch.save(network.state_dict(), folder / "Wong2020Fast.pt")
+    Path("bench.py").write_text(blocks("inputs.md", "python")[-1])
+    model, images = traso.load_model(cli("import-model", "bench.py:build").output), torch.rand(2, 3, 32, 32)
+    assert torch.allclose(model(images), network(images), atol=1e-5)
 
 
 def test_the_example_of_traso_toml_is_one(user):
