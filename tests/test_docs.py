@@ -137,12 +137,14 @@ def test_the_python_runs(user, colour):
 def test_the_recipe_for_robustbench_gives_its_model(cli, tmp_path, monkeypatch):
     # The copy that comes with torchattacks imports it, for ImageNet's files alone.
     monkeypatch.setitem(sys.modules, "pkg_resources", ModuleType("pkg_resources"))
-    zoo = pytest.importorskip("robustbench.model_zoo.cifar10")
+    monkeypatch.setitem(sys.modules, "autoattack", None)
+    exec(recipe := blocks("inputs.md", "python")[-1], {})
+    zoo = sys.modules["robustbench.model_zoo.cifar10"]
     monkeypatch.setattr(Path, "home", lambda: tmp_path)
     network, folder = zoo.linf["Wong2020Fast"]["model"]().eval(), tmp_path / "robustbench" / "cifar10" / "Linf"
     folder.mkdir(parents=True)
     torch.save(network.state_dict(), folder / "Wong2020Fast.pt")
-    Path("bench.py").write_text(blocks("inputs.md", "python")[-1])
+    Path("bench.py").write_text(recipe)
     model, images = traso.load_model(cli("import-model", "bench.py:build").output), torch.rand(2, 3, 32, 32)
     assert torch.allclose(model(images), network(images), atol=1e-5)
 

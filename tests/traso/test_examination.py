@@ -215,7 +215,7 @@ class Remembering(nn.Module):
         (Remembering(1e-5), "keeps state"),
         (Wrapped(LINEAR.model, before=lambda x: x + 0.01 * torch.randn_like(x)), "is random"),
         (Wrapped(LINEAR.model, before=RandomApply([lambda x: 1 - x], p=0.1)), "is random"),
-        (lambda images: LINEAR.model(images), "torch.nn.Module"),
+        (LINEAR.model.state_dict(), "torch.nn.Module"),
     ],
 )
 def test_a_model_without_one_answer_is_refused_for_the_true_cause(model, words):
