@@ -89,7 +89,7 @@ def main(
     adaptive: Annotated[int, typer.Option(help="Images for the adaptive attack.")] = 30,
     fit_images: Annotated[int | None, typer.Option(help="A sample of the fit part, for a slow model.")] = None,
     clean_images: int = 1000,
-    max_passes: int = 4,
+    max_passes: int | None = None,
     everything: Annotated[bool, typer.Option(help="Also small budgets, --quantize and harmless noise.")] = True,
 ) -> None:
     classifier = read_model(Artifact.open(model))

@@ -21,10 +21,11 @@ def budget_examples(fitting: Fitting) -> dict[str, Examples] | None:
     """Attack the model at its budget until enough attacks succeed. Returns None for a plain model, or if few do."""
     budget, rows = fitting.budget, torch.arange(len(fitting.images))
     done = min(_PROBED, -(-len(rows) // 8))
-    found = fitting.attack("pgd-20", budget, rows[:done])
     right = predict(fitting.runtime.logits(fitting.images[:done])).cpu() == fitting.labels[:done]
-    if len(found) >= (1 - _STANDING) * int(right.sum()):
-        return None
+    # Most plain models already fall to a few steps.
+    for attack in ("pgd-3", "pgd-20"):
+        if len(found := fitting.attack(attack, budget, rows[:done])) >= (1 - _STANDING) * int(right.sum()):
+            return None
     while len(found) < _WANTED and done < len(rows):
         more = rows[done : min(4 * done, _WANTED * done // max(1, len(found)) + _PROBED)]
         found, done = Examples.join([found, fitting.attack("pgd-20", budget, more)]), done + len(more)

@@ -1,38 +1,32 @@
 """What the fused detector measures of the model: how its answer moves under transformations."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from traso.attacks.losses import margin, pick
 from traso.detect.detectors.distance import kl_divergence
 from traso.detect.detectors.view import View
+from traso.detect.detectors.whitening import whitened_step
 from traso.detect.transforms.table import Transform, logits_under
 
-BLUR_COLOUR, DITHER = "blur-colour", "dither:0.002"
+WHITENED, DITHER = "whitened-step", "dither:0.002"
 # The most useful first, so that a limit on passes drops the others.
 TRANSFORMS = (
-    BLUR_COLOUR, "smooth:median:2", "flip:horizontal", "translate:down:1", "rotate:-5", "translate:right:1",
+    WHITENED, "flip:horizontal", "smooth:median:2", "translate:down:1", "rotate:-5", "translate:right:1",
     "bit-depth:4", "scale:1.1", "shear:horizontal:0.1", "scale:1.3", "noise:gaussian:0.02", "smooth:median:3",
     "compress:0.3", "bit-depth:7", "smooth:gaussian:3", "translate:up:4",
 )  # fmt: skip
 
 
-def blur_colour(images: Tensor) -> Tensor:
-    """Blur the colour and keep the brightness. Photographs lose little by it, and most perturbations much."""
-    brightness, bell = images.mean(1, keepdim=True), images.new_tensor([1, 6, 15, 20, 15, 6, 1]) / 64
-    colour, channels = F.pad(images - brightness, (3,) * 4, mode="replicate"), images.shape[1]
-    for shape in ((1, 7), (7, 1)):
-        colour = F.conv2d(colour, bell.view(shape).expand(channels, 1, *shape), groups=channels)
-    return (brightness + colour).clamp(0, 1)
-
-
-def moved_logits(view: View, images: Tensor, transforms: Sequence[str]) -> list[Tensor]:
-    """The logits of some of a view's images after each transformation."""
-    parsed = (blur_colour if spec == BLUR_COLOUR else Transform.parse(spec) for spec in transforms)
-    return [logits_under(transform, view.model, images) for transform in parsed]
+def moved_logits(
+    view: View, images: Tensor, transforms: Sequence[str], whitening: Tensor | None = None
+) -> list[Tensor]:
+    """The logits of some of a view's images after each transformation. The whitened step needs its filters."""
+    fitted = {} if whitening is None else {WHITENED: partial(whitened_step, filters=whitening)}
+    return [logits_under(fitted.get(spec) or Transform.parse(spec), view.model, images) for spec in transforms]
 
 
 def behaviour(logits: Tensor, moved: Sequence[Tensor], least: float = 0) -> Tensor:

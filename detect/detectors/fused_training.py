@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from traso.detect.calibration.fitting import Examples, Fitting
+from traso.detect.detectors.spectra import by_size
 from traso.detect.transforms.variations import VARIATIONS, vary
 from traso.models.outputs import predict
 from traso.seeds import derive_seed, generator
@@ -37,7 +38,7 @@ def training_images(fitting: Fitting, examples: Examples, *, variation: bool) ->
     yield False, clean
     yield True, examples
     for number, kind in enumerate(_KINDS if variation else ()):
-        some = clean[_rows(fitting, min(len(clean), _CHANGED_IMAGES), number)]
+        some = clean[_rows(fitting, min(_worthwhile(fitting), _CHANGED_IMAGES), number)]
         yield False, replace(some, images=vary(some.images, kind, derive_seed(fitting.seed, number)))
     if variation and len(changed := changed_examples(fitting, examples)):
         yield True, changed
@@ -46,7 +47,7 @@ def training_images(fitting: Fitting, examples: Examples, *, variation: bool) ->
 def _own_examples(fitting: Fitting, family: str) -> Examples:
     """Make a family's examples. Most are rounded to 8 bits, so that it does not learn to spot unrounded pixels."""
     each, most, variants = PLANS[family]
-    rows, parts = _rows(fitting, min(each * len(fitting.images), most), family), []
+    rows, parts = _rows(fitting, min(each * _worthwhile(fitting), most), family), []
     runs = [(*variant, rounded) for rounded in (True, False) for variant in variants]
     shares = [*rows[len(rows) // 3 :].tensor_split(len(variants)), *rows[: len(rows) // 3].tensor_split(len(variants))]
     for (size, settings, rounded), own in zip(runs, shares, strict=True):
@@ -62,6 +63,11 @@ def changed_examples(fitting: Fitting, examples: Examples) -> Examples:
     images = [vary(examples.images[rows], kind, fitting.seed) for rows, kind in zip(shares, VARIATIONS, strict=True)]
     changed = Examples(torch.cat(images), examples.sources[torch.cat(shares)])
     return changed[predict(fitting.runtime.logits(changed.images)).cpu() != fitting.labels[changed.sources]]
+
+
+def _worthwhile(fitting: Fitting) -> int:
+    """How many images each attack and each change takes. A large one costs more, and shows its grain in more places."""
+    return -(-len(fitting.images) // by_size(fitting.images, 1, 1, 3))
 
 
 def _rows(fitting: Fitting, count: int, purpose: object) -> torch.Tensor:

@@ -49,16 +49,22 @@ def check_enough(benign: int, adversarial: int) -> None:
 
 def fit_gaussians(features: Tensor, labels: Tensor | None = None) -> Arrays:
     """Fit a mean for each class, and one covariance for all, shrunk as Ledoit and Wolf do."""
-    from sklearn.covariance import ledoit_wolf
-
     if labels is None or len(labels) < _FEWEST_FOR_A_MEAN * len(labels.unique()):
         labels = torch.zeros(len(features), dtype=torch.long)
     classes, places = labels.unique(return_inverse=True)
     means = torch.stack([features[places == place].mean(0) for place in range(len(classes))])
-    covariance = torch.from_numpy(ledoit_wolf((features - means[places]).numpy(), assume_centered=True)[0])
-    variances, axes = torch.linalg.eigh(covariance)
+    variances, axes = torch.linalg.eigh(_shrunk_covariance(features - means[places]))
     whitening = axes * variances.clamp_min(1e-10 * variances[-1] + 1e-30).rsqrt()
     return {"classes": classes, "centres": means @ whitening, "whitening": whitening}
+
+
+def _shrunk_covariance(centred: Tensor) -> Tensor:
+    """Ledoit and Wolf's estimate (2004). Importing scikit-learn for it would take seconds."""
+    count, width = centred.shape
+    sample = centred.T @ centred / count
+    sphere = sample.trace() / width * torch.eye(width, dtype=sample.dtype)
+    error = (centred.square().sum(1).square().mean() - sample.square().sum()) / count
+    return sample.lerp(sphere, (error / (sample - sphere).square().sum()).nan_to_num().clamp(0, 1))
 
 
 def squared_distances(gaussians: Mapping[str, Tensor], features: Tensor) -> Tensor:

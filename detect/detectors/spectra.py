@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 _BLOCK, _SCALES = 4, 2
 _SMALL, _LARGE = 64**2, 192**2  # pixels. A larger image has blocks to spare
-_ROUNDING = 0.1  # the power, in squared levels, that rounding to 8 bits leaves in any file
+ROUNDING_POWER = 0.1  # the power, in squared levels, that rounding to 8 bits leaves in any file
 _MATCHED_BANDS, _SHRINKAGE = 9, 0.05
 
 
@@ -19,7 +19,7 @@ def cosine_spectrum(images: Tensor) -> Tensor:
     """Measure the bands of the DCT, in brightness and in colour, at full and at half size."""
     planes, signals = torch.einsum("pc,nchw->nphw", _cosines(images.shape[1]).to(images), 255 * images), []
     for scale in range(_SCALES):
-        signals.append(_summary(_cosine_powers(_padded(planes)), _ROUNDING / 4**scale))
+        signals.append(_summary(_cosine_powers(_padded(planes)), ROUNDING_POWER / 4**scale))
         planes = F.avg_pool2d(_padded(planes), 2)
     return torch.cat(signals, 1)
 
@@ -28,7 +28,7 @@ def matched_spectrum(images: Tensor, filters: Tensor) -> Tensor:
     """Measure the bands of `fit_filters`. Those at the start, which say most, are the narrowest."""
     powers = F.conv2d(_padded(255 * images - 128), filters.to(images), stride=_even_stride(images)).flatten(2).square()
     bands = (torch.linspace(0, 1, len(filters) + 1)[:-1] ** (2 / 3) * _MATCHED_BANDS).long()
-    return _summary((_means(bands).to(powers) @ powers)[:, None], _ROUNDING)
+    return _summary((_means(bands).to(powers) @ powers)[:, None], ROUNDING_POWER)
 
 
 def fit_filters(clean: Tensor, perturbations: Tensor) -> Tensor:
@@ -37,7 +37,7 @@ def fit_filters(clean: Tensor, perturbations: Tensor) -> Tensor:
     A model's gradients bear the marks of its first layer: its colours, its frequencies and its stride.
     """
     side = 2 * _BLOCK if min(clean.shape[2:]) >= 4 * _BLOCK else _BLOCK
-    wanted, usual = _covariance(perturbations, side, _ROUNDING), _covariance(clean, side, 1)
+    wanted, usual = block_covariance(perturbations, side, ROUNDING_POWER), block_covariance(clean, side, 1)
     usual += (_SHRINKAGE * usual.diagonal().mean() + 1e-9) * torch.eye(len(usual))
     axes = torch.from_numpy(eigh(wanted.numpy(), usual.numpy())[1]).T.flip(0)
     # The last few would only measure each channel's mean.
@@ -45,8 +45,8 @@ def fit_filters(clean: Tensor, perturbations: Tensor) -> Tensor:
     return F.normalize((filters - filters.mean((2, 3), keepdim=True)).flatten(1)).view_as(filters).float()
 
 
-def _covariance(images: Tensor, side: int, floor: float) -> Tensor:
-    """Of blocks scaled to the same power, so that edges do not drown the flat parts."""
+def block_covariance(images: Tensor, side: int, floor: float) -> Tensor:
+    """The covariance of blocks that are scaled to the same power, so that edges do not drown the flat parts."""
     blocks = F.unfold(_padded(255 * images.cpu()), side, stride=_even_stride(images)).mT.reshape(-1, side**2)
     blocks = (blocks - blocks.mean(1, keepdim=True)).view(-1, images.shape[1] * side**2)
     blocks /= (blocks.square().mean(1, keepdim=True) + floor).sqrt()
@@ -54,11 +54,10 @@ def _covariance(images: Tensor, side: int, floor: float) -> Tensor:
 
 
 def _cosine_powers(planes: Tensor) -> Tensor:
-    count, channels, height, width = planes.shape
+    count, channels = planes.shape[:2]
     basis = torch.kron(_cosines(_BLOCK), _cosines(_BLOCK)).to(planes).view(-1, 1, _BLOCK, _BLOCK)
     # An odd stride meets a codec's grid in every phase, so a crop changes little. Small images need more blocks.
-    stride = 2 if height * width <= _SMALL else 3 if height * width <= _LARGE else 5
-    powers = F.conv2d(planes.flatten(0, 1)[:, None], basis, stride=stride).square()
+    powers = F.conv2d(planes.flatten(0, 1)[:, None], basis, stride=by_size(planes, 2, 3, 5)).square()
     # A band has both orientations. The first is the block's mean.
     places = torch.arange(_BLOCK**2).view(_BLOCK, _BLOCK)
     means = _means(torch.minimum(places, places.T).flatten())[1:].to(powers)
@@ -85,8 +84,13 @@ def _means(bands: Tensor) -> Tensor:
 
 def _even_stride(images: Tensor) -> int:
     """One that keeps in step with a model's own."""
+    return by_size(images, 2, 4, 8)
+
+
+def by_size[T](images: Tensor, small: T, middling: T, large: T) -> T:
+    """Choose by the images' size: up to 64×64 pixels, up to 192×192, or more."""
     pixels = images.shape[2] * images.shape[3]
-    return 2 if pixels <= _SMALL else 4 if pixels <= _LARGE else 8
+    return small if pixels <= _SMALL else middling if pixels <= _LARGE else large
 
 
 def _padded(planes: Tensor) -> Tensor:

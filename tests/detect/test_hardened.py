@@ -14,7 +14,7 @@ from traso.detect.calibration.fitting import Fitting
 from traso.detect.detectors import selection
 from traso.detect.detectors.budget_examples import budget_examples
 from traso.detect.detectors.fused import Fused
-from traso.detect.detectors.fused_signals import DITHER
+from traso.detect.detectors.fused_signals import DITHER, WHITENED
 from traso.detect.evaluation import adaptive
 from traso.detect.transforms.noise import uniform_from
 from traso.detect.transforms.table import Transform
@@ -37,8 +37,7 @@ def test_examples_are_within_the_budget_only_where_the_model_holds(runtime, digi
 
 
 @pytest.mark.parametrize(
-    ("is_hardened", "passes", "expected"),
-    [(1, 4, [DITHER, "smooth:median:2"]), (1, 2, ["smooth:median:2"]), (0, 2, ["smooth:median:2"])],
+    ("is_hardened", "passes", "expected"), [(1, None, [DITHER, WHITENED]), (1, 2, [WHITENED]), (0, 2, [WHITENED])]
 )
 def test_fused_spends_two_of_its_passes_on_dither_for_a_hardened_model(
     is_hardened, passes, expected, runtime, digits_test

@@ -106,11 +106,11 @@ def test_fused_stops_after_two_passes_for_most_clean_images(digits_test, runtime
     fitted, pixels = detector.fitted, report.read()
     runtime.model.passes.clear()
     scores = fitted.scores(runtime, pixels)
-    assert 2.3 < runtime.model.passes["forward"] / len(report) < 2.9
+    assert 2.15 < runtime.model.passes["forward"] / len(report) < 2.45
     assert len(scores.unique()) == len(report)
     runtime.model.passes.clear()
     fitted.scores(runtime, pixels[scores > detector.thresholds.upper])
-    assert runtime.model.passes["forward"] == 4 * (scores > detector.thresholds.upper).sum() > 0
+    assert runtime.model.passes["forward"] == 3 * (scores > detector.thresholds.upper).sum() > 0
 
 
 @pytest.mark.parametrize("kind", VARIATIONS)
