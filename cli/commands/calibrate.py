@@ -41,7 +41,7 @@ def command(
         list[str] | None, option("Layers to take features from. By default found.", _METHOD, "NAMES")
     ] = None,
     max_passes: Annotated[
-        int | None, option("For fused: the most forward passes an image. 4 by default.", _METHOD)
+        int | None, option("For fused: the most passes an image. 3, or 4 if hardened.", _METHOD)
     ] = None,
     fit_attacks: Annotated[
         list[str] | None, option("For fused: some of fgsm, pgd, cw and deepfool.", _METHOD, "NAMES")
