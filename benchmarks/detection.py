@@ -21,14 +21,15 @@ from benchmarks.measuring import print_header, print_row
 from traso.attacks.methods import plan_attacks
 from traso.attacks.suites import paper_detection
 from traso.data.sources import read_dataset
-from traso.data.splits import detector_part
 from traso.detect.calibration import calibrator as calibration
+from traso.detect.calibration import parts
 from traso.detect.calibration.fitting import Examples, Fitting
 from traso.detect.calibration.thresholds import Thresholds
 from traso.detect.detector import Detector
 from traso.detect.detectors.methods import METHODS, DetectionMethod
 from traso.detect.evaluation.curves import AUROC
 from traso.detect.evaluation.guarded import evaluate_adaptive
+from traso.detect.evaluation.performance import in_report
 from traso.detect.evaluation.sweep import Distances
 from traso.evaluation.run import evaluate
 from traso.models.pairing import images_for
@@ -94,12 +95,13 @@ def main(
 ) -> None:
     classifier = read_model(Artifact.open(model))
     images = images_for(classifier, read_dataset(data))
-    runtime, held = Runtime(classifier, images, RuntimeOptions(device)), detector_part(images, "calibration")
-    fitting = _Remembering(runtime, partial(detector_part(images, "fit").sample, fit_images, 0))
-    report = Fitting(runtime, partial(detector_part, images, "report"))
+    runtime, cut = Runtime(classifier, images, RuntimeOptions(device)), parts.of_test_split(images, Context())
+    held, reported = cut.calibration, images[in_report(images.keys, cut.kept_out)]
+    fitting = _Remembering(runtime, partial((cut.fit or images[:0]).sample, fit_images, 0))
+    report = Fitting(runtime, lambda: reported)
     paper_examples = cache(lambda: fitting.by_family(paper_detection([STANDARD]), count))
     tables = dict(subjects(report, count, everything))
-    sample = detector_part(images, "report").sample(2 * adaptive, seed=0)
+    sample = reported.sample(2 * adaptive, seed=0)
     rows: dict[str, list[list[object]]] = {title: [] for title in (*tables, "AUC")}
 
     def add_rows(name: str, detector: Detector, clean: Tensor, scores: dict[str, dict[str, Tensor]], more: str) -> None:

@@ -24,13 +24,13 @@ from torchvision.transforms.v2 import functional as vision
 
 from benchmarks.measuring import print_header, print_row
 from traso.data.sources import read_dataset
-from traso.data.splits import detector_part
 from traso.detect.calibration import calibrator, parts
 from traso.detect.calibration.fitting import Examples, Fitting
 from traso.detect.detectors import view
 from traso.detect.detectors.fused_training import training_examples, training_images
 from traso.detect.detectors.layers import run_with_features
 from traso.detect.detectors.methods import METHODS, DetectionMethod
+from traso.detect.evaluation.performance import in_report
 from traso.detect.transforms.table import Transform
 from traso.detect.transforms.variations import VARIATIONS, vary
 from traso.runtime import Runtime
@@ -156,7 +156,7 @@ def main(
     images = held_out_images(classifier, read_dataset(data))
     runtime, cut = Runtime(classifier, images), parts.of_test_split(images, Context(limit=limit))
     fitting = _Stored(runtime, lambda: cut.fit or images[:0])
-    report = _Stored(runtime, partial(detector_part, images[~torch.isin(images.keys, cut.kept_out)], "report"))
+    report = _Stored(runtime, lambda: images[in_report(images.keys, cut.kept_out)])
     fitting.folder = report.folder = folder
     attacked, clean = _attacked(report, eps.split(","), count, apgd_steps), report.images[:clean_images]
     taught, passes = cache(partial(_Taught, fitting)), _Passes(runtime, fitting.layers())

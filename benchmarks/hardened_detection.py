@@ -14,9 +14,11 @@ import typer
 import traso
 from benchmarks.measuring import print_header, print_row
 from traso.data.sources import read_dataset
-from traso.data.splits import detector_part
+from traso.detect.calibration import parts
+from traso.detect.evaluation.performance import in_report
 from traso.models.pairing import images_for
 from traso.rates import Rate
+from traso.steps.context import Context
 
 _ATTACKS = ("fgsm", "pgd-20", "ensemble")
 
@@ -30,7 +32,8 @@ def main(
     clean: Annotated[int, typer.Option(help="Report images for the false positives.")] = 1000,
 ) -> None:
     classifier = traso.load_model(model)
-    report = detector_part(images_for(classifier, read_dataset(data)), "report")
+    images = images_for(classifier, read_dataset(data))
+    report = images[in_report(images.keys, parts.of_test_split(images, Context()).kept_out)]
     attacked, unchanged = ((part.read(), part.labels) for part in (report.sample(n, 0) for n in (count, clean)))
     sets = {name: traso.attack(classifier, *attacked, name, eps=eps) for name in _ATTACKS}
     caught = [f"Caught, {name}" for name in (*_ATTACKS, "ensemble in 8 bits", "ensemble after JPEG")]

@@ -19,6 +19,7 @@ from torch import Tensor
 from traso.data.images import Images
 from traso.data.near_copies import near_copy_groups, shrunk
 from traso.data.pixels import Array, as_bytes, as_float
+from traso.data.splits import leading_rows
 from traso.detect.calibration.thresholds import ordered
 from traso.detect.detection import UNREAD, Verdicts
 from traso.detect.detector import Detector
@@ -99,10 +100,10 @@ def drift_of(calibration: Tensor, scores: Tensor, images: Callable[[], Images]) 
     """Measure drift, which must also show with near-copies counted once. Only then are the images read."""
     if not (drift := measure_drift(calibration, scores)):
         return drift
-    firsts = np.unique(near_copy_groups(images()).numpy(), return_index=True)[1]
-    if len(firsts) < FEWEST:
-        log.warning("These %d images are near-copies of %d, as from a stuck camera.", len(scores), len(firsts))
-    return measure_drift(calibration, scores[torch.from_numpy(firsts)])
+    batch = images()
+    if len(rows := leading_rows(batch, near_copy_groups(batch))) < FEWEST:
+        log.warning("These %d images are near-copies of %d, as from a stuck camera.", len(scores), len(rows))
+    return measure_drift(calibration, scores[rows])
 
 
 def measure_drift(calibration: Tensor, scores: Tensor) -> Drift:

@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 
 import traso
-from traso.data.splits import detector_part
+from tests.detecting import report_part
 from traso.detect import drift
 from traso.detect.drift import measure_drift
 from traso.seeds import generator
@@ -66,7 +66,7 @@ def test_a_few_images_say_nothing():
 
 def test_a_guard_watches_its_latest_images(digits_model, digits_test):
     guard = traso.calibrate(digits_model, digits_test.read(), method="margin")
-    clean, guard.window, guard.on_error = detector_part(digits_test, "report").read(), 200, "skip"
+    clean, guard.window, guard.on_error = report_part(digits_test).read(), 200, "skip"
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(guard, clean[:160].split(8)))
     guard([b"no image"] * 30)

@@ -1,15 +1,12 @@
 """The dual threshold where the model withstands attacks, and the attack that knows it."""
 
-from functools import partial
-
 import pytest
 import torch
 
 import traso
-from tests.detecting import calibrated
+from tests.detecting import calibrated, parts_of
 from tests.models import Linear, task_for
 from traso.data.images import Images
-from traso.data.splits import detector_part
 from traso.detect.calibration.fitting import Fitting
 from traso.detect.detectors import selection
 from traso.detect.detectors.budget_examples import budget_examples
@@ -29,7 +26,7 @@ def runtime(digits_model, digits_test):
 
 
 def test_examples_are_within_the_budget_only_where_the_model_holds(runtime, digits_test):
-    mild, harsh = (Fitting(runtime, partial(detector_part, digits_test, "fit"), budget=Linf(e)) for e in (0.1, 0.5))
+    mild, harsh = (Fitting(runtime, lambda: parts_of(digits_test).fit, budget=Linf(e)) for e in (0.1, 0.5))
     families = budget_examples(mild)
     assert list(families) == ["own pgd-20", "own fgsm", "own ensemble"]
     assert all((own.images - mild.images[own.sources]).abs().max() <= 0.1 + SLACK for own in families.values())
@@ -42,7 +39,7 @@ def test_examples_are_within_the_budget_only_where_the_model_holds(runtime, digi
 def test_fused_spends_two_of_its_passes_on_dither_for_a_hardened_model(
     is_hardened, passes, expected, runtime, digits_test
 ):
-    fitting = Fitting(runtime, partial(detector_part, digits_test, "fit"))
+    fitting = Fitting(runtime, lambda: parts_of(digits_test).fit)
     assert Fused(passes)._suitable_transforms(fitting, is_hardened=is_hardened) == expected
 
 

@@ -1,6 +1,5 @@
 """One contract for every detection method, and each one's parts against a known answer."""
 
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -15,11 +14,11 @@ from sklearn.svm import SVC
 from torch import nn
 
 import traso
-from tests.detecting import calibrated
+from tests.detecting import calibrated, parts_of, report_part
 from tests.models import Linear, Wrapped, task_for
 from traso import InputError
 from traso.data.images import Images
-from traso.data.splits import detector_part, in_part
+from traso.data.splits import in_part
 from traso.detect.detection import detect
 from traso.detect.detectors import dnr as rejection
 from traso.detect.detectors import learning
@@ -54,12 +53,12 @@ def detector_of(runtime, digits_test):
         assert not in_part(digits_test.keys[rows], "report").any()
         return digits_test.fetch(rows)
 
-    return cache(lambda method: calibrated(runtime, replace(digits_test, fetch=fetch), method).detector())
+    return cache(lambda method: calibrated(runtime, digits_test, method, fetch=fetch).detector())
 
 
 @pytest.fixture(scope="module")
 def report(digits_test):
-    return detector_part(digits_test, "report")
+    return report_part(digits_test)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -76,7 +75,7 @@ def test_every_method_keeps_its_rate_and_tells_examples_apart(method, detector_o
 @pytest.mark.parametrize("method", METHODS)
 def test_an_image_gets_the_same_verdict_in_any_batch(method, detector_of, runtime, digits_model, digits_test):
     # Calibration images include the two that lie exactly on the thresholds.
-    detector, images = detector_of(method), detector_part(digits_test, "calibration")
+    detector, images = detector_of(method), parts_of(digits_test).calibration
     order = torch.randperm(len(images), generator=generator(0))
     together = detect(runtime, detector, images)
     apart = detect(Runtime(digits_model, images, RuntimeOptions(batch_size=7)), detector, images[order])

@@ -8,10 +8,10 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 import traso
-from tests.detecting import calibrated
+from tests.detecting import calibrated, parts_of, report_part
 from traso import InputError
 from traso.data.images import Images
-from traso.data.splits import detector_part, in_part
+from traso.data.splits import in_part
 from traso.detect.calibration.calibrator import Calibration
 from traso.detect.calibration.guarantee import images_needed, tail_count
 from traso.detect.calibration.thresholds import Thresholds, cuts_by_score
@@ -86,14 +86,13 @@ def test_nothing_is_chosen_on_the_calibration_or_report_images(digits_model, dig
         def fetch(rows):
             return digits_test.fetch(rows) * ~in_part(digits_test.keys[rows], spoilt).numpy()[:, None, None, None]
 
-        images = Images(fetch, digits_test.index, digits_test.labels, digits_test.keys) if spoilt else digits_test
-        return calibrated(Runtime(digits_model, digits_test), images)
+        return calibrated(Runtime(digits_model, digits_test), digits_test, fetch=spoilt and fetch)
 
     plain, spoilt = run(None), run("report")
     assert plain.fitted.scorer.transform == spoilt.fitted.scorer.transform
     assert torch.equal(plain.scores, spoilt.scores)
-    assert torch.equal(plain.source_index, detector_part(digits_test, "calibration").index)
-    assert len(plain.fitted.fit_scores["clean"]) == len(detector_part(digits_test, "fit"))
+    assert torch.equal(plain.source_index, parts_of(digits_test).calibration.index)
+    assert len(plain.fitted.fit_scores["clean"]) == len(parts_of(digits_test).fit)
     assert plain.fitted.scorer.finalists[0][2] > 0.2
 
 
@@ -106,7 +105,7 @@ def test_too_few_images_are_refused_with_the_number_needed(digits_model, digits_
 
 
 def test_verdicts_are_the_same_in_any_batch_and_follow_the_formula(digits_model, digits_test):
-    transform, report = Transform.parse("noise:0.05"), detector_part(digits_test, "report")
+    transform, report = Transform.parse("noise:0.05"), report_part(digits_test)
     detector = calibrated(Runtime(digits_model, digits_test), digits_test, transform=str(transform)).detector()
     one, many = (
         detect(Runtime(digits_model, report, RuntimeOptions(batch_size=n)), detector, report) for n in (1, 100)

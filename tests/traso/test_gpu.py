@@ -7,12 +7,11 @@ import torch
 from torch import nn
 
 import traso
-from tests.detecting import calibrated
+from tests.detecting import calibrated, report_part
 from tests.models import Wrapped
 from traso.attacks.losses import log_odds
 from traso.attacks.task import Task
 from traso.data.images import Images
-from traso.data.splits import detector_part
 from traso.detect.detection import detect
 from traso.detect.detectors.methods import METHODS as DETECTION_METHODS
 from traso.detect.evaluation.adaptive import adaptive
@@ -102,7 +101,7 @@ def test_a_model_that_rebinds_a_tensor_is_not_replayed(replays):
 @pytest.mark.parametrize("method", DETECTION_METHODS)
 def test_a_detector_that_is_made_on_a_gpu_gives_the_same_verdicts_on_the_cpu(method, digits_model, digits_test):
     cpu, gpu = (Runtime(digits_model, digits_test, options) for options in (CPU, GPU))
-    detector, report = calibrated(gpu, digits_test, method).detector(), detector_part(digits_test, "report")
+    detector, report = calibrated(gpu, digits_test, method).detector(), report_part(digits_test)
     assert (detect(cpu, detector, report).side != detect(gpu, detector, report).side).sum() <= 1
     task = Task(gpu, report[:8].read("cuda"), report.labels[:8].cuda(), Linf(0.3))
     assert detector.thresholds.flags(detector.scores(gpu, adaptive(detector, task, steps=20))).sum() <= 4

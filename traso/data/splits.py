@@ -22,10 +22,6 @@ def in_part(keys: Tensor, part: str) -> Tensor:
     return (position >= start) & (position < end)
 
 
-def detector_part(images: Images, part: str) -> Images:
-    return images[in_part(images.keys, part)]
-
-
 def leaders(keys: Tensor, groups: Tensor) -> Tensor:
     """For each image, the row of the one that stands for its group. The choice says nothing about that one's part."""
     order = (keys % _HALF_KEY).argsort(stable=True)
@@ -33,8 +29,13 @@ def leaders(keys: Tensor, groups: Tensor) -> Tensor:
     return order[first[places]][order.argsort()]
 
 
+def leading_rows(images: Images, groups: Tensor) -> Tensor:
+    """The rows of the images that stand for their groups, in order."""
+    return leaders(images.keys, groups).unique()
+
+
 def one_of_each(images: Images, groups: Tensor) -> Images:
-    return images[leaders(images.keys, groups).unique()]
+    return images[leading_rows(images, groups)]
 
 
 def split_size_for(count: int, part: str) -> int:
