@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from traso.quantiles import normal_quantile, poisson_quantile
+
 _MASK = 0xFFFFFFFF
 _BITS = 23
 
@@ -12,9 +14,9 @@ def noise(images: Tensor, variant: str, strength: float) -> Tensor:
     images = images.detach()
     draws = uniform_from(images)
     if variant == "poisson":
-        return (_poisson(images / strength**2, draws) * strength**2).clamp(0, 1)
+        return (poisson_quantile(images / strength**2, draws) * strength**2).clamp(0, 1)
     if variant in ("gaussian", "speckle"):
-        return (images + strength * _normal(draws) * (images if variant == "speckle" else 1)).clamp(0, 1)
+        return (images + strength * normal_quantile(draws) * (images if variant == "speckle" else 1)).clamp(0, 1)
     draws = draws[:, :1] / strength
     return torch.where(draws < 1, draws < {"salt": 1.0, "pepper": 0.0, "salt-pepper": 0.5}[variant], images)
 
@@ -38,16 +40,3 @@ def _scrambled(values: Tensor) -> Tensor:
     for _ in range(2):
         values = ((values ^ (values >> 16)) * 0x45D9F3B) & _MASK
     return values ^ (values >> 16)
-
-
-def _normal(draws: Tensor) -> Tensor:
-    return 2**0.5 * (2 * draws - 1).erfinv()
-
-
-def _poisson(rates: Tensor, draws: Tensor) -> Tensor:
-    """The Poisson quantile: a Cornish-Fisher guess, which the exact distribution then corrects."""
-    normal = _normal(draws)
-    counts = (rates + rates.sqrt() * normal + (normal**2 - 1) / 6).round().clamp_min(0)
-    for _ in range(2):
-        counts = counts - ((counts > 0) & (torch.special.gammaincc(counts.clamp_min(1), rates) >= draws)).float()
-    return (counts + (torch.special.gammaincc(counts + 1, rates) < draws)) * (rates > 0)

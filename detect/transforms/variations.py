@@ -1,6 +1,5 @@
 """Harmless changes: what cameras, codecs and upload pipelines do to an image on its way to the model."""
 
-import io
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,14 +10,13 @@ from PIL import Image
 from scipy import ndimage
 from torch import Tensor
 
-from traso.data.decoding import to_image
+from traso.data.compression import compressed
 from traso.data.images import Images
 from traso.data.pixels import Array, as_array, as_bytes, as_float, pixel_keys
 from traso.errors import look_up
 from traso.seeds import derive_seed
 
 _FILTERS = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC, Image.Resampling.LANCZOS)
-_LONGEST_SIDE = 16383  # of a WebP file
 
 
 @dataclass(frozen=True)
@@ -37,16 +35,7 @@ def _noise(image: Array, deviation: float, random: np.random.Generator) -> Array
 
 
 def _saved(codec: str, image: Array, quality: float, random: np.random.Generator) -> Array:
-    """Encode and decode. An image that no file can hold is saved in pieces."""
-    if len(image) not in (1, 3):
-        return np.concatenate([_saved(codec, plane[None], quality, random) for plane in image])
-    if max(image.shape) > _LONGEST_SIDE:
-        axis = int(np.argmax(image.shape))
-        return np.concatenate([_saved(codec, half, quality, random) for half in np.array_split(image, 2, axis)], axis)
-    file, picture = io.BytesIO(), to_image(image)
-    picture.save(file, codec, quality=round(quality))
-    decoded = np.asarray(Image.open(file, formats=[codec]).convert(picture.mode))
-    return np.atleast_3d(decoded).transpose(2, 0, 1)
+    return compressed(image, codec, quality)
 
 
 def _resized(image: Array, factor: float, random: np.random.Generator) -> Array:
