@@ -28,16 +28,37 @@ class Rate:
         """Wilson's 95% interval."""
         if not self.total:
             return 0.0, 1.0
-        centre = self.count + Z**2 / 2
-        spread = Z * (self.count * (self.total - self.count) / self.total + Z**2 / 4) ** 0.5
-        scale = self.total + Z**2
-        return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
+        return _wilson(self.count, self.total, self.count * (self.total - self.count) / self.total)
 
     def __str__(self) -> str:
         if not self.total:
             return "none to count"
         low, high = self.interval
         return f"{self.count / self.total:.2%} ({self.count}/{self.total}; {low:.1%} to {high:.1%})"
+
+
+@dataclass(frozen=True)
+class ClusteredRate(Rate):
+    """A rate of several verdicts on each image. Only the images are independent."""
+
+    images: int
+    scatter: float  # the sum of the squared deviations of the images' own rates
+
+    @classmethod
+    def of(cls, hits: Tensor) -> ClusteredRate:
+        """Count verdicts whose first axis is the images."""
+        shares = hits.flatten(1).double().mean(1)
+        return cls(int(hits.sum()), hits.numel(), len(hits), float((shares - shares.mean()).square().sum()))
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Wilson's 95% interval for the mean of the images' rates, with their scatter in place of a coin's."""
+        return _wilson(self.images * self.count / self.total, self.images, self.scatter)
+
+
+def _wilson(hits: float, trials: int, scatter: float) -> tuple[float, float]:
+    centre, spread, scale = hits + Z**2 / 2, Z * (scatter + Z**2 / 4) ** 0.5, trials + Z**2
+    return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
 
 
 @dataclass(frozen=True)

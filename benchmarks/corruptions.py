@@ -1,0 +1,92 @@
+"""traso's common corruptions beside the package imagecorruptions-imaug: their images' statistics, and a race.
+
+python -m benchmarks.corruptions statistics --data FOLDER [--count 8] [--kind NAME]
+python -m benchmarks.corruptions race MODEL --data SOURCE [--count 40] [--more 1.15]
+"""
+
+import time
+from typing import Annotated
+
+import numpy as np
+import torch
+import typer
+from torch import Tensor
+
+import traso
+from benchmarks.measuring import for_peer, is_right, print_header, print_row
+from traso.corruptions.corrupt import corrupt
+from traso.corruptions.table import CORRUPTIONS, SEVERITIES
+from traso.data.pixels import as_bytes, as_float
+from traso.data.sources import read_dataset
+from traso.models.pairing import images_for
+from traso.rates import ClusteredRate, Rate
+
+app = typer.Typer()
+
+
+def by_peer(images: Tensor, kind: str, severity: int) -> Tensor:
+    from imagecorruptions import corrupt as corrupt_one
+
+    made = [corrupt_one(image, severity, kind) for image in as_bytes(images.permute(0, 2, 3, 1).numpy())]
+    return as_float(torch.from_numpy(np.stack(made))).permute(0, 3, 1, 2)
+
+
+def figures(corrupted: Tensor, clean: Tensor) -> Tensor:
+    """The mean change, the RMS change, and the RMS difference between neighbouring pixels, in levels of 255."""
+    change, detail = corrupted - clean, torch.cat([corrupted.diff(dim=axis).flatten() for axis in (2, 3)])
+    return 255 * torch.stack([change.mean(), change.square().mean().sqrt(), detail.square().mean().sqrt()])
+
+
+@app.command()
+def statistics(
+    data: Annotated[str, typer.Option()],
+    model: str = "timm:resnet18.a1_in1k",
+    count: int = 8,
+    kind: Annotated[list[str] | None, typer.Option()] = None,
+) -> None:
+    """Compare the images at each severity. The model only says how they are brought to size."""
+    sample = images_for(traso.load_model(model), read_dataset(data)).sample(count, seed=0)
+    clean = sample.read()
+    np.random.seed(0)  # noqa: NPY002
+    print_header("Kind", "Severity", "Mean change", "RMS change", "Fine detail")
+    for name in kind or CORRUPTIONS:
+        for severity in SEVERITIES:
+            ours = corrupt(clean, sample.keys, name, torch.full((count,), severity), seed=0)
+            pairs = zip(figures(by_peer(clean, name, severity), clean), figures(ours, clean), strict=True)
+            print_row([name, severity, *(f"{peer:.2f} / {own:.2f}" for peer, own in pairs)])
+
+
+@app.command()
+def race(model: str, data: Annotated[str, typer.Option()], count: int = 40, more: float = 1.15) -> None:
+    """Run the plain loop on `count` images, and traso on `more` times as many, since it tries one severity of five.
+
+    Time goes with the inverse square of an interval's width, by which the speed-up is corrected for what is left.
+    """
+    module = traso.load_model(model)
+    test, plain = images_for(module, read_dataset(data)), for_peer(module)
+    few, many = (test.sample(own, seed=0) for own in (count, round(more * count)))
+    clean, images = few.read(), many.read()
+    np.random.seed(0)  # noqa: NPY002
+
+    def loop() -> Rate:
+        made = (by_peer(clean, kind, severity) for kind in CORRUPTIONS for severity in SEVERITIES)
+        return ClusteredRate.of(torch.stack([is_right(plain, own, few.labels) for own in made], 1))
+
+    def ours() -> Rate:
+        found = traso.evaluate(module, images, many.labels, corruptions=True).corruptions
+        assert found
+        return found.accuracy
+
+    print_header("", "Images", "Accuracy", "Width of the interval", "CPU time")
+    work = {}
+    for name, run, size in (("traso", ours, len(many)), ("plain loop", loop, len(few))):
+        start = time.process_time()
+        rate = run()
+        seconds, width = time.process_time() - start, rate.interval[1] - rate.interval[0]
+        work[name] = seconds * width**2
+        print_row([name, size, f"{rate.value:.1%}", f"{100 * width:.2f}", f"{seconds:.1f} s"])
+    print(f"\nFor the same interval: {work['plain loop'] / work['traso']:.1f}×")
+
+
+if __name__ == "__main__":
+    app()

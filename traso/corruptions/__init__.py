@@ -1,0 +1,1 @@
+"""The common corruptions of Hendrycks and Dietterich (2019), made on the fly."""
