@@ -128,6 +128,7 @@ def evaluate(
     suite: str | None = None,
     adversarial: Results = (),
     baseline: AnyModel | Evaluation | None = None,
+    corruptions: bool | str = False,
     quantize: bool = False,
     seed: int = 0,
     options: RuntimeOptions | None = None,
@@ -146,6 +147,8 @@ def evaluate(
         adversarial: Results of `attack` on these images.
         baseline: A model, which meets the same attacks; or an evaluation, whose images, budgets and attacks are
             then the defaults. The result's `comparison` has the differences, image by image.
+        corruptions: Also measure accuracy under the common corruptions: at a random severity for each image and
+            kind, or with "all" at all five. Asked for alone, they replace the default attack.
         quantize: Keep examples to what an 8-bit file can carry.
         seed: Decides every random choice.
         options: The device, precision, batch size and compilation.
@@ -154,7 +157,9 @@ def evaluate(
     model, data, budgets = as_model(model), as_images(images, labels), as_budgets(eps, norm, quantize)
     context = Context(seed, options, progress)
     sets, other = as_sets(adversarial, model, data), as_baseline(baseline, context)
-    request = evaluating.EvaluationRequest(listed(attacks), budgets, settings, suite, sets=sets, baseline=other)
+    request = evaluating.EvaluationRequest(
+        listed(attacks), budgets, settings, suite, sets=sets, baseline=other, corruptions=corruptions
+    )
     return evaluating.evaluate(model, data, request, context)
 
 

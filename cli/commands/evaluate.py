@@ -1,6 +1,7 @@
 """`traso evaluate`."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 
 _ATTACK = f"{options.METHODS_HELP} By default ensemble; none runs no attack."
+_CORRUPTIONS = "Measure accuracy under noise, blur, weather and compression. Alone, it runs no attack."
 _MAX_DROP = "A fraction by which clean and robust accuracy may each be below the baseline's, beyond noise."
 
 
@@ -29,6 +31,11 @@ def command(
     restarts: options.Restarts = None,
     param: options.Param = None,
     quantize: options.Quantize = False,
+    corruptions: Annotated[bool, option(_CORRUPTIONS, options.ATTACKS, name="--corruptions")] = False,
+    all_severities: Annotated[
+        bool,
+        option("--corruptions at all five severities, not a random one.", options.ATTACKS, name="--all-severities"),
+    ] = False,
     first: options.First = None,
     indices: Annotated[
         Path | None, option("Score these rows of the test split, from 0.", options.INPUTS, "FILE")
@@ -39,6 +46,9 @@ def command(
     max_drop: Annotated[float | None, number_option(_MAX_DROP, options.GATES)] = None,
     min_robust_accuracy: Annotated[float | None, number_option("A fraction.", options.GATES)] = None,
     min_clean_accuracy: Annotated[float | None, number_option("A fraction.", options.GATES)] = None,
+    min_corruption_accuracy: Annotated[
+        float | None, number_option("A fraction. It implies --corruptions.", options.GATES)
+    ] = None,
     max_undetected_rate: Annotated[
         float | None, number_option("A fraction. The adaptive attack counts.", options.GATES)
     ] = None,
@@ -58,7 +68,14 @@ def command(
     from traso.steps.request import Budgets
     from traso.store.kinds.evaluation import write_evaluation
 
-    inputs, gates = step.inputs, Gates(min_clean_accuracy, min_robust_accuracy, max_undetected_rate, max_drop=max_drop)
+    inputs = step.inputs
+    gates = Gates(
+        min_clean_accuracy,
+        min_robust_accuracy,
+        max_undetected_rate,
+        max_drop=max_drop,
+        min_corruption_accuracy=min_corruption_accuracy,
+    )
     settings = options.attack_settings(param, steps=steps, step_size=step_size, restarts=restarts)
     asks_adaptive = adaptive_limit and "adaptive_limit" not in step.asked.from_file
     if (max_undetected_rate is not None or asks_adaptive) and not inputs.resolver.given("detector"):
@@ -72,6 +89,7 @@ def command(
     request = EvaluationRequest(
         names, budgets, settings, suite, first=first, sets=sets, gates=gates, rows=rows, baseline=other
     )
+    request = replace(request, corruptions="all" if all_severities else corruptions)
     if detector:
         both = evaluate_guarded(model, detector, dataset, request, step, adaptive_limit)
         result, guarded, adaptive, metrics = both.model, both.detector, both.adaptive, both.metrics()

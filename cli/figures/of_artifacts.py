@@ -2,7 +2,7 @@
 
 from matplotlib.figure import Figure
 
-from traso.cli.figures import detection, robustness, training
+from traso.cli.figures import corruptions, detection, robustness, training
 from traso.data.labels import are_names
 from traso.detect.detectors.methods import OF_ONE_TRANSFORM
 from traso.detect.evaluation.performance import in_report
@@ -73,6 +73,8 @@ def _of_detector(detector: Artifact) -> Figure:
 def _of_evaluation(evaluation: Artifact, store: Store) -> dict[str, Figure]:
     result = read_evaluation(evaluation)
     figures = {"classes": robustness.draw_by_class(result, classes_of(evaluation, store))}
+    if result.corruptions:
+        figures["corruptions"] = corruptions.draw_corruptions(result.corruptions)
     if (detector := store.ancestor(evaluation, "detector")) and result.scores is not None:
         report = in_report(result.keys, read_seen_keys(detector))
         attacks = {

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from traso.cli.output.baseline_tables import baseline_tables
+from traso.cli.output.corruption_tables import corruption_tables
 from traso.cli.output.terminal import Table, percent
 from traso.detect.detector import Detector
 from traso.detect.evaluation.guarded import Adaptive
@@ -26,7 +27,12 @@ def evaluation_tables(
         tables += [_false_alarms(guarded, classes), _varied_alarms(guarded, detector.thresholds.fpr_bound)]
         tables += [_varied_examples(guarded)] if guarded.attacks else []
         tables += [_detection(detector, guarded, adaptive)]
-    return [*tables, _by_budget(result, classes), *baseline_tables(result, classes)]
+    return [
+        *tables,
+        _by_budget(result, classes),
+        *corruption_tables(result.corruptions),
+        *baseline_tables(result, classes),
+    ]
 
 
 def _by_attack(result: Evaluation) -> Table:

@@ -8,6 +8,7 @@ from itertools import chain
 from traso.cli.output.naming import told_apart
 from traso.cli.report import tables
 from traso.cli.report.collection import Collection
+from traso.cli.report.corruptions import under_corruptions
 from traso.cli.report.measurements import AttackKey, Measurement, Scope, attack_of, measurements
 from traso.cli.report.tables import Cell, Comparison, Row
 from traso.detect.evaluation.performance import AttackPerformance, Performance, in_report, performance
@@ -60,6 +61,8 @@ def compare(found: Collection) -> list[Comparison]:
         (tables.VARIED_DETECTION, guarded, _varied_detection),
     ):
         made += [(kind, scope, _of_detectors(own, found, entry_of)) for scope, own in groups.items()]
+    for scope, alike in _grouped(under_corruptions(found), lambda each: each.scope).items():
+        made.append((tables.CORRUPTIONS, scope, [_Entry(each.model, each.figures) for each in alike]))
     made += [(tables.SUCCESS, scope, entries) for scope, entries in _unevaluated_sets(found).items()]
     samples = {scope.images: (f"{scope.count:,} images", {"sample": scope.images[:6]}) for _, scope, _ in made}
     named, order = told_apart(samples), list(samples)

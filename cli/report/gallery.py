@@ -1,7 +1,9 @@
 """A few examples of each adversarial set, beside their originals."""
 
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -55,14 +57,10 @@ def gallery_of(stored: Artifact, found: Collection) -> Gallery | None:
     originals, examples = clean[index[rows]].read().numpy(), RowsOnDisk(stored.arrays["images"])[rows.numpy()]
     classes, (detector, verdicts) = classes_of(stored, found.store), _verdicts(stored, found)
     labels, predictions = (stored.tensor(key).tolist() for key in ("labels", "predictions"))
-
-    def name(number: int) -> str:
-        return classes[number].partition(",")[0] if 0 <= number < len(classes) else str(number)
-
-    shown = []
+    name, shown = partial(class_name, classes), []
     for row, original, example in zip(rows.tolist(), originals, examples, strict=True):
         change = 0.5 + (example - original) / (2 * np.abs(example - original).max() + 1e-12)
-        pictures, verdict = list(map(_png, (original, change, example))), verdicts.get(int(index[row]))
+        pictures, verdict = list(map(as_png, (original, change, example))), verdicts.get(int(index[row]))
         shown.append(Example(pictures, name(labels[row]), name(predictions[row]), bool(success[row]), verdict))
     attack, budget = stored.settings["attack"]["name"], decode_budget(stored.settings["budget"])
     truth = "True class" if dataset.settings["classes"] else "Answer before"
@@ -70,12 +68,21 @@ def gallery_of(stored: Artifact, found: Collection) -> Gallery | None:
 
 
 def clean_pictures(evaluation: Artifact, found: Collection, rows: Tensor) -> list[bytes]:
-    """Draw some of its test images as its model got them, or none if the report lacks the model or the data."""
+    images = clean_images(evaluation, found, rows)
+    return [] if images is None else list(map(as_png, images.numpy()))
+
+
+def clean_images(evaluation: Artifact, found: Collection, rows: Tensor) -> Tensor | None:
+    """Read some of its test images as its model got them, unless the report lacks the model or the data."""
     model, dataset = (found.input_of(evaluation, kind) for kind in ("model", "dataset"))
     if model is None or dataset is None or not len(rows):
-        return []
+        return None
     clean = framed_images(read_card(model), read_dataset(dataset))
-    return list(map(_png, clean[rows].read().numpy())) if 0 <= rows.min() <= rows.max() < len(clean) else []
+    return clean[rows].read() if 0 <= rows.min() <= rows.max() < len(clean) else None
+
+
+def class_name(classes: Sequence[str], number: int) -> str:
+    return classes[number].partition(",")[0] if 0 <= number < len(classes) else str(number)
 
 
 def _verdicts(stored: Artifact, found: Collection) -> tuple[str | None, dict[int, str]]:
@@ -98,7 +105,7 @@ def _verdicts(stored: Artifact, found: Collection) -> tuple[str | None, dict[int
     return None, {}
 
 
-def _png(pixels: Array) -> bytes:
+def as_png(pixels: Array) -> bytes:
     pixels = np.nan_to_num(pixels).clip(0, 1)
     image, file = to_image(as_bytes(pixels if len(pixels) in (1, 3) else pixels.mean(0, keepdims=True))), io.BytesIO()
     image.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))

@@ -21,6 +21,7 @@ from traso.cli.output.terminal import plain
 from traso.cli.report import tables as names
 from traso.cli.report.baselines import AgainstBaseline
 from traso.cli.report.collection import Collection
+from traso.cli.report.corruptions import UnderCorruptions, under_corruptions
 from traso.cli.report.formats import FORMATS
 from traso.cli.report.gallery import gallery_of
 from traso.cli.report.reproduction import commands_for
@@ -36,6 +37,7 @@ _START = "<!doctype html>\n<!-- A report from traso -->"
 _MOST = 6
 _CAPTIONS = {
     "classes": "Accuracy by class, the least robust first.",
+    "corruptions": "Per cent right. Unless all severities were tried, each cell has about a fifth of the images.",
     "training": "Validation accuracy after each epoch. The upright lines are the checkpoints that were kept.",
     "trade-off": "Each epoch's checkpoint on the validation images. PGD-10 can flatter them all.",
     "strategy": "The attack that each epoch ended on.",
@@ -62,7 +64,7 @@ def html(page: Page) -> str:
 def for_server(page: Page) -> Page:
     """Return the page without the user's images and their names, and without the commands, which hold paths."""
     against = [(own.without_file_names(), ()) for own, _ in page["against"]]
-    return page | {"galleries": [], "commands": [], "against": against}
+    return page | {"galleries": [], "corrupted": [], "commands": [], "against": against}
 
 
 def compose(
@@ -75,7 +77,12 @@ def compose(
 ) -> Page:
     with styled():
         jobs = list(_figure_jobs(found, tables))
-        pictures: dict[str, list[dict[str, str]]] = {"robustness": [], "training": [], "detection": []}
+        pictures: dict[str, list[dict[str, str]]] = {
+            "robustness": [],
+            "corruptions": [],
+            "training": [],
+            "detection": [],
+        }
         for number, (section, heading, caption, draw) in enumerate(jobs, 1):
             if figure := draw():
                 pictures[section].append({"heading": heading, "caption": caption, "source": _as_svg(figure)})
@@ -91,6 +98,7 @@ def compose(
     parts |= {"cards": cards, "more": more, "tables": tables, "downloads": downloads, "pictures": pictures}
     parts |= {"galleries": galleries, "verdicts": list(_verdicts(found)), "lineage": list(_lineage(found))}
     parts |= {"against": [(own, own.pictures(found) if with_gallery else []) for own in against]}
+    parts |= {"corrupted": [(found.member(own.model), own.gallery(found)) for own in _corrupted(found) if with_gallery]}
     parts |= {"of_text": names.OF_TEXT}
     return parts | {"commands": commands_for(found.artifacts), "versions": _versions(found)}
 
@@ -108,6 +116,9 @@ def _figure_jobs(found: Collection, tables: Sequence[Comparison]) -> Iterator[_J
     evaluations = sorted(found.of_kind("evaluation"), key=_fullness)
     for evaluation in _one_of_each(evaluations, partial(_family, found)):
         yield job("robustness", f"By class: {found.member(evaluation.inputs['model'][0])}", evaluation, "classes")
+    for own in _corrupted(found):
+        heading = f"By severity: {found.member(own.model)}, on {own.scope.count:,} images"
+        yield job("corruptions", heading, own.artifact, "corruptions")
     trained, strategies = [m for m in found.of_kind("model") if is_trained(m)], found.of_kind("strategy")
     for model in _one_of_each(trained, lambda model: found.family(model.digest)):
         parts = [(model, name) for name in ("training", "trade-off", "strategy")]
@@ -148,9 +159,14 @@ def _across_models(tables: Sequence[Comparison]) -> Iterator[_Job]:
             yield "robustness", f"Accuracy against ε, on {sample}", bars, draw
 
 
-def _one_of_each(artifacts: Sequence[Artifact], key: Callable[[Artifact], object]) -> list[Artifact]:
+def _corrupted(found: Collection) -> list[UnderCorruptions]:
+    largest_last = sorted(under_corruptions(found), key=lambda own: own.scope.count)
+    return _one_of_each(largest_last, lambda own: found.family(own.model))
+
+
+def _one_of_each[T](items: Sequence[T], key: Callable[[T], object]) -> list[T]:
     """Keep the last of each family, such as one seed of a recipe."""
-    return list({key(artifact): artifact for artifact in artifacts}.values())[-_MOST:]
+    return list({key(item): item for item in items}.values())[-_MOST:]
 
 
 def _fullness(evaluation: Artifact) -> tuple[object, ...]:

@@ -12,6 +12,7 @@ ACCURACY, DETECTION, SUCCESS = "Accuracy", "Detection", "Attack success"
 VARIED_ALARMS, VARIED_DETECTION = "False alarms under harmless changes", "Detection of saved or resized examples"
 OF_DETECTORS = (DETECTION, VARIED_ALARMS, VARIED_DETECTION)
 UNCHANGED = "No change"
+CORRUPTIONS, CORRUPTED = "Accuracy under common corruptions", "Mean"
 CLEAN, WORST = "Clean", "Worst case"
 BALANCED_CLEAN, BALANCED_WORST = "Clean, balanced", "Worst case, balanced"
 FALSE_ALARMS, PROMISED, ACCEPTED = "False alarms", "Guaranteed at most", "Right and accepted"
@@ -32,6 +33,8 @@ MARKS = {
 CAPTIONS = {
     ACCURACY: "Per cent of all the images that are right. The worst case is taken for each image over the attacks "
     "within the budget; an unbounded attack counts there only where it stayed within it.",
+    CORRUPTIONS: "Per cent right, as the mean over five severities. These are random changes and no attack, so they "
+    "count in no worst case. They are made on the fly, and the figures are not those of the published files.",
     DETECTION: "Per cent, on the half of the images that is kept for reporting. Caught is out of the successful "
     "examples. Fooled is out of the images that were right, by the worst of these attacks, unbounded ones too. "
     "The attack that knows the detector ran on a sample of those.",

@@ -27,6 +27,7 @@ from traso.rates import Rate
 from traso.runtime import Runtime
 from traso.steps.attack import SetStream, attack
 from traso.steps.context import Context, Data, paired_runtime
+from traso.steps.corruptions import with_corruptions
 from traso.steps.evaluate import EvaluationRequest, log_findings, plan_evaluation, prepare_comparison
 from traso.steps.request import AttackRequest, fingerprint
 from traso.threats import Threat
@@ -113,6 +114,7 @@ def evaluate_guarded(
     how |= {"varying": varying(runtime, detector, images[report], context.seed)}
     result = evaluate(runtime, images, attacks, budgets, request.sets, **how)
     adaptive = evaluate_adaptive(runtime, detector, images, result, adaptive_limit, context, journal)
+    result = with_corruptions(result, runtime, images, request, context, journal)
     log_findings(result)
     if adaptive and not adaptive.reliable:
         log.warning("The adaptive attack is unreliable: the ensemble, from which it starts, left doubt.")

@@ -15,6 +15,7 @@ from traso.store.hdf5 import Arrays, Artifact, Kind, Layouts, Writer, each, requ
 from traso.store.hdf5.schema import NonEmpty, Results, Schema
 from traso.store.kinds.adversarial import StoredAttack
 from traso.store.kinds.budgets import StoredBudget, decode_budget, encode_budget
+from traso.store.kinds.corruptions import StoredCorruptions, corruptions_layout, read_corruptions, write_corruptions
 
 # The groups that list the images that were lost against a baseline.
 _LOST = ("newly_wrong", "newly_breakable")
@@ -37,6 +38,7 @@ class _Settings(Schema):
     attacks: list[StoredAttack]
     budgets: Annotated[list[StoredBudget], NonEmpty]
     comparison: _Baseline | None = None
+    corruptions: StoredCorruptions | None = None
 
 
 class _Results(Results):
@@ -57,6 +59,7 @@ def _layout(settings: Mapping[str, Any], arrays: Arrays) -> Layouts:
         for kind in {path.removeprefix(group).split("/")[1] for path in under(arrays, f"{group}varied")}:
             layouts = {"tried": "bool n", "predictions": "int n", "scores": "float64 n"}
             yield from ((f"{group}varied/{kind}/{name}", layout) for name, layout in layouts.items())
+    yield from corruptions_layout(settings, arrays)
     if under(arrays, "adaptive"):
         yield from {"adaptive/source_index": "int sample", "adaptive/undetected": "bool sample"}.items()
     if settings.get("comparison"):
@@ -85,6 +88,7 @@ def write_evaluation(
         writer.put_all("adaptive/", {"source_index": adaptive.source_index, "undetected": adaptive.evaded})
     if result.comparison:
         _write_comparison(writer, result.comparison)
+    write_corruptions(writer, result.corruptions)
     writer.settings["columns"] = [{"label": k, "budget": encode_budget(c.budget)} for k, c in result.columns.items()]
     writer.settings["attacks"] = result.attacks
     writer.settings["budgets"] = [encode_budget(budget) for budget in result.budgets]
@@ -108,7 +112,7 @@ def read_evaluation(artifact: Artifact) -> Evaluation:
     varied = Varied.from_arrays({path: artifact.tensor(path) for path in under(artifact.arrays, "varied")})
     attacks = artifact.settings["attacks"]
     result = Evaluation(*clean, scores, columns, budgets, findings, attacks, varied)  # type: ignore[arg-type, call-arg]
-    return replace(result, comparison=_read_comparison(artifact, result))
+    return replace(result, comparison=_read_comparison(artifact, result), corruptions=read_corruptions(artifact))
 
 
 def _write_comparison(writer: Writer, comparison: BaselineComparison) -> None:

@@ -6,11 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from traso.attacks.verify import Arrays, predict
+from traso.attacks.verify import Arrays
 from traso.callbacks import Journal, Progress, no_journal, no_progress
 from traso.corruptions.corrupt import corrupt, draw_severities
 from traso.corruptions.table import CORRUPTIONS, SEVERITIES
 from traso.data.images import Images
+from traso.models.outputs import predict
 from traso.rates import ClusteredRate, Rate
 from traso.runtime import Runtime
 from traso.runtime.collecting import Collected

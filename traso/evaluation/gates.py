@@ -15,6 +15,7 @@ class Gates:
     max_undetected_rate: float | None = None
     max_flagged_rate: float | None = None
     max_drop: float | None = None
+    min_corruption_accuracy: float | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -28,10 +29,13 @@ class Gates:
     def unmet_by_evaluation(self, result: Evaluation, metrics: Mapping[str, float | None]) -> Iterator[str]:
         """Yield the reason for each gate that is not met. A figure that cannot be believed meets none."""
         yield from _reasons_of_drop(result, met=False)
-        for kind, least in (("clean", self.min_clean_accuracy), ("robust", self.min_robust_accuracy)):
-            if least is None:
+        for kind, least, rate in (
+            ("clean", self.min_clean_accuracy, result.clean_accuracy),
+            ("robust", self.min_robust_accuracy, Rate.of(result.robust(result.budget))),
+            ("corruption", self.min_corruption_accuracy, result.corruptions.accuracy if result.corruptions else None),
+        ):
+            if least is None or rate is None:
                 continue
-            rate = Rate.of(result.robust(result.budget) if kind == "robust" else result.correct)
             if "one_answer" in result.findings:
                 yield f"the {kind} accuracy means nothing: the model gives one answer for every image."
             elif "near_chance" in result.findings:

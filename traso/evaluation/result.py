@@ -9,6 +9,7 @@ from torch import Tensor
 
 from traso.attacks.findings import Finding
 from traso.evaluation.comparison import BaselineComparison
+from traso.evaluation.corruptions import CorruptionResult
 from traso.rates import Rate, balanced_rate, rates_by_class
 from traso.threats import SLACK, Threat
 
@@ -58,12 +59,16 @@ class Evaluation:
     attacks: Sequence[dict[str, Any]] = ()  # the name and settings of each that ran
     varied: Mapping[str, Varied] = field(default_factory=dict)  # of the clean images
     comparison: BaselineComparison | None = None
+    corruptions: CorruptionResult | None = None
 
     def __repr__(self) -> str:
+        plain = f"clean {self.clean_accuracy}" + (
+            f", corrupted {self.corruptions.accuracy}" if self.corruptions else ""
+        )
         if not self.columns:
-            return f"Evaluation(clean {self.clean_accuracy})"
+            return f"Evaluation({plain})"
         doubt = "" if self.reliable else ", UNRELIABLE"
-        return f"Evaluation(clean {self.clean_accuracy}, robust at {self.budget} {self.robust_accuracy}{doubt})"
+        return f"Evaluation({plain}, robust at {self.budget} {self.robust_accuracy}{doubt})"
 
     @property
     def budget(self) -> Threat:
@@ -130,6 +135,7 @@ class Evaluation:
             found |= self._figures("robust_accuracy", self.robust(self.budget)) | {"eps": self.budget.eps}
         if self.columns and len(self.budgets) > 1:
             found |= {f"robust_accuracy/{budget.key}": Rate.of(self.robust(budget)).value for budget in self.budgets}
+        found |= self.corruptions.metrics() if self.corruptions else {}
         return found | {"reliable": self.reliable} | (self.comparison.metrics() if self.comparison else {})
 
     def _figures(self, name: str, hits: Tensor) -> dict[str, float | None]:

@@ -16,6 +16,7 @@ from traso.evaluation.result import Evaluation
 from traso.evaluation.run import AdversarialSet
 from traso.steps.baseline import Baseline, compare, log_comparison
 from traso.steps.context import Context, Data, held_out_images, paired_runtime
+from traso.steps.corruptions import plan_corruptions, with_corruptions
 from traso.steps.request import AttackRequest, fingerprint
 from traso.threats import Threat
 
@@ -28,6 +29,7 @@ class EvaluationRequest(AttackRequest):
     gates: Gates = field(default_factory=Gates)
     rows: Tensor | None = None  # of the test split, to score only these
     baseline: Baseline | None = None
+    corruptions: bool | str = False  # "all" for every severity, in place of a random one
 
 
 def evaluate(model: nn.Module, data: Data, request: EvaluationRequest, context: Context) -> Evaluation:
@@ -41,7 +43,7 @@ def evaluate(model: nn.Module, data: Data, request: EvaluationRequest, context: 
         runtime, images, attacks, budgets, request.sets, seed=context.seed, progress=context.progress, journal=journal
     )
     log_findings(result)
-    return compared(result)
+    return compared(with_corruptions(result, runtime, images, request, context, journal))
 
 
 def plan_evaluation(
@@ -54,7 +56,7 @@ def plan_evaluation(
             "Accuracy needs labels, and these images have none. Give class folders or a CSV file; in Python, labels "
             "after the images or in a loader's batches. Without, an attack says how often an answer can be changed."
         )
-    attacks, budgets = _plan_attacks(model, images, request)
+    attacks, budgets = _plan_attacks(model, images, plan_corruptions(request))
     for stored in request.sets:
         images = images.at_rows(stored.images.index)
     if not len(images):
