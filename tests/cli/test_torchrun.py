@@ -75,7 +75,7 @@ def test_attack_and_evaluate_share_out_their_images(cli, chain):
     assert two["metrics"]["success_rate/bim"] == one.metrics["success_rate/bim"]
     for name in ("source_index", "success"):
         assert np.array_equal(array(two["outputs"][0], name), array(one.output, name))
-    evaluate = ["evaluate", "--attack", "fgsm"]
+    evaluate = ["evaluate", "--attack", "fgsm", "--corruptions"]
     judged = torchrun(cli, *evaluate, "-", piped=json.dumps(two))["metrics"]
     assert judged | {"seconds": 0} == cli(*evaluate, after=one).metrics | {"seconds": 0}
 

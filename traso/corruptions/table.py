@@ -76,9 +76,8 @@ CORRUPTIONS = {
     "frost": Corruption("Frost", weather.frost, {
         "kept": Constant((1, 1, .9, .85, .75), (1, .9, .8, .75, .7), (1, .8, .7, .65, .6)),
         "added": Constant((.2, .3, .4, .4, .45), (.3, .4, .45, .5, .55), (.4, .6, .7, .7, .75)),
-        # These two are traso's own.
-        "crystals": Constant((.055,) * 5, (.055,) * 5, (.042,) * 5),
-        "grain": Constant((.04,) * 5, (.035,) * 5, (.01,) * 5),
+        # traso's own. Small images get the photographs scaled down, which makes them rougher.
+        "smoothness": Constant((.7,) * 5, (.82,) * 5, (1.02,) * 5),
     }),
     "fog": Corruption("Fog", weather.fog, {
         "density": Constant((.2, .5, .75, 1, 1.5), (.4, .7, 1, 1.5, 2), (1.5, 2, 2.5, 2.5, 3)),

@@ -11,8 +11,8 @@ from traso.corruptions.filters import enlarged, streak
 
 _LUMA = (0.299, 0.587, 0.114)
 # These give frost the brightness, tint and spectrum of the six photographs that the benchmark overlays.
-_FROST_LEVEL, _FROST_CONTRAST, _FROST_TINT = (0.32, 0.86), (0.55, 1.4), (-0.13, 0.03, 0.1)
-_FROST_CLOUDS, _FROST_SMOOTHNESS = 0.07, 1.3
+_FROST_LEVEL, _FROST_CONTRAST, _FROST_TINT = (0.32, 0.88), (0.55, 1.4), (-0.13, 0.03, 0.1)
+_FROST_CLOUDS, _FROST_RIME, _FROST_FERNS, _CLOUD_SMOOTHNESS = 0.045, 0.075, 0.04, 2
 _FERNS, _FERN_LENGTH, _BARBS, _BARB_LENGTH, _BARB_TURN = 60, (0.1, 0.4), 9, 0.35, cmath.rect(1, 0.8)
 
 
@@ -35,11 +35,12 @@ def snow(
     return kept * images + (1 - kept) * whitened + (flakes + flakes.flip(2, 3))
 
 
-def frost(images: Tensor, draws: Draws, kept: float, added: float, crystals: float, grain: float) -> Tensor:
-    """Overlay a frozen pane: cloudy, bluish, and covered in ferns of ice. The benchmark overlays photographs."""
+def frost(images: Tensor, draws: Draws, kept: float, added: float, smoothness: float) -> Tensor:
+    """Overlay a frozen pane: cloudy, bluish, with rime and ferns of ice. The benchmark overlays photographs."""
     size = images.shape[2:]
-    texture = _FROST_CLOUDS * _standardised(_plasma(draws, size, _FROST_SMOOTHNESS))
-    texture += crystals * _standardised(_ferns(draws, size)) + grain * draws.normal(1, *size)
+    texture = _FROST_CLOUDS * _standardised(_plasma(draws, size, _CLOUD_SMOOTHNESS))
+    texture += _FROST_RIME * _standardised(_plasma(draws, size, smoothness))
+    texture += _FROST_FERNS * _standardised(_ferns(draws, size))
     level, contrast = (draws.uniform(1, 1, 1, low=low, high=high) for low, high in (_FROST_LEVEL, _FROST_CONTRAST))
     pane = level + contrast * texture
     if images.shape[1] == len(_FROST_TINT):
