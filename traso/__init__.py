@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from traso.runtime import RuntimeOptions
     from traso.steps.train import NotHardenedError
     from traso.store.api import load_evaluation, load_guard, load_model
-    from traso.threats import L2, Ball, Linf, Threat
+    from traso.threats import L0, L1, L2, Ball, Linf, Patch, Spatial, Threat
     from traso.training.losses import Batch
 
 # In a clone without symbolic links, as on Windows, the links to cli, detect and store are text files.
@@ -35,13 +35,38 @@ _EXPORTS = {
     "runtime": ("RuntimeOptions",),
     "steps.train": ("NotHardenedError",),
     "store.api": ("load_evaluation", "load_guard", "load_model"),
-    "threats": ("L2", "Ball", "Linf", "Threat"),
+    "threats": ("L0", "L1", "L2", "Ball", "Linf", "Patch", "Spatial", "Threat"),
     "training.losses": ("Batch",),
 }
 __all__ = [
-    "L2", "Ball", "Batch", "Fitting", "Guard", "InputError", "Linf", "NotHardenedError", "RuntimeOptions", "Scorer",
-    "Task", "Threat", "View", "attack", "calibrate", "classifier", "evaluate", "evaluate_guard", "load_evaluation",
-    "load_guard", "load_model", "optimize_strategy", "sweep", "train",
+    "L0",
+    "L1",
+    "L2",
+    "Ball",
+    "Batch",
+    "Fitting",
+    "Guard",
+    "InputError",
+    "Linf",
+    "NotHardenedError",
+    "Patch",
+    "RuntimeOptions",
+    "Scorer",
+    "Spatial",
+    "Task",
+    "Threat",
+    "View",
+    "attack",
+    "calibrate",
+    "classifier",
+    "evaluate",
+    "evaluate_guard",
+    "load_evaluation",
+    "load_guard",
+    "load_model",
+    "optimize_strategy",
+    "sweep",
+    "train",
 ]  # fmt: skip
 
 

@@ -40,6 +40,7 @@ AnyModel = nn.Module | ExportedProgram | Callable[[Tensor], Any]
 Attacks = Any  # a name, a function or a class; a list of them; or names with commas between
 Sizes = float | str | Sequence[float | str] | None
 Norm = str | Threat | None
+Threats = Norm | Sequence[str | Threat]
 Results = AdversarialExamples | Sequence[AdversarialExamples]
 
 
@@ -91,6 +92,7 @@ def attack(
     *,
     eps: float | str | None = None,
     norm: Norm = None,
+    threat: Norm = None,
     target: int | str | None = None,
     quantize: bool = False,
     seed: int = 0,
@@ -101,13 +103,13 @@ def attack(
     """Make adversarial examples. Returns arrays on the CPU: `images`, `predictions`, `success`, `distance` and more.
 
     Args:
-        model, images, eps, norm, quantize, seed, options, progress: As for `evaluate`.
+        model, images, eps, norm, threat, quantize, seed, options, progress: As for `evaluate`.
         labels: Without them, the attack is on the model's own answers.
         method, **settings: One attack, and its settings.
         target: A class to reach, by index or name, or "random".
     """
     model = as_model(model)
-    methods, budget = listed(method) or [], as_budgets(eps, norm, quantize).one(model)
+    methods, budget = listed(method) or [], as_budgets(eps, norm, quantize, threat).one(model)
     if len(methods) != 1:
         raise InputError("This function takes one `method`. Call it once for each.")
     request = AttackRequest(methods, Budgets(norm=budget), settings, target=target)
@@ -125,6 +127,8 @@ def evaluate(
     *,
     eps: Sizes = None,
     norm: Norm = None,
+    threat: Threats = None,
+    curve: bool = False,
     suite: str | None = None,
     adversarial: Results = (),
     baseline: AnyModel | Evaluation | None = None,
@@ -143,6 +147,8 @@ def evaluate(
         attacks, **settings: By default the ensemble, unless there is a suite. A setting goes to those that take it.
         eps: One budget or several. By default the adversarial sets', else the model's, else L∞ 8/255.
         norm: A norm's name, or a `Threat`.
+        threat: In place of those two, a name with its size, such as "patch:5". Several give their union too.
+        curve: Also seek each image's nearest example in the norm, which gives the result's `curves`.
         suite: "paper-training" or "paper-detection".
         adversarial: Results of `attack` on these images.
         baseline: A model, which meets the same attacks; or an evaluation, whose images, budgets and attacks are
@@ -154,11 +160,11 @@ def evaluate(
         options: The device, precision, batch size and compilation.
         progress: Called with a job's name, the work done and the total.
     """
-    model, data, budgets = as_model(model), as_images(images, labels), as_budgets(eps, norm, quantize)
+    model, data, budgets = as_model(model), as_images(images, labels), as_budgets(eps, norm, quantize, threat)
     context = Context(seed, options, progress)
     sets, other = as_sets(adversarial, model, data), as_baseline(baseline, context)
     request = evaluating.EvaluationRequest(
-        listed(attacks), budgets, settings, suite, sets=sets, baseline=other, corruptions=corruptions
+        listed(attacks), budgets, settings, suite, sets=sets, curve=curve, baseline=other, corruptions=corruptions
     )
     return evaluating.evaluate(model, data, request, context)
 
@@ -256,9 +262,10 @@ def listed(items: Any) -> list[Any] | None:
     return None if items is None else list(items) if isinstance(items, Iterable) else [items]
 
 
-def as_budgets(eps: Sizes, norm: Norm, quantize: bool = False) -> Budgets:
+def as_budgets(eps: Sizes, norm: Norm, quantize: bool = False, threat: Threats = None) -> Budgets:
     given = [] if eps is None else np.ravel(np.array(eps, dtype=object)).tolist()
-    return Budgets([parse_number(size) if isinstance(size, str) else float(size) for size in given], norm, quantize)
+    sizes = [parse_number(size) if isinstance(size, str) else float(size) for size in given]
+    return Budgets(sizes, norm, quantize, [threat] if isinstance(threat, str | Threat) else threat or ())
 
 
 def as_baseline(given: AnyModel | Evaluation | None, context: Context) -> Baseline | None:

@@ -18,6 +18,7 @@ def command(
     suite: options.Suite = None,
     eps: options.Eps = None,
     norm: options.Norm = None,
+    threat: options.Threat = None,
     steps: options.Steps = None,
     step_size: options.StepSize = None,
     restarts: options.Restarts = None,
@@ -37,7 +38,7 @@ def command(
     from traso.steps.request import AttackRequest, Budgets
     from traso.store.kinds.adversarial import read_adversarial, write_adversarial
 
-    inputs, budgets = step.inputs, Budgets(options.numbers(eps), norm, quantize)
+    inputs, budgets = step.inputs, Budgets(options.numbers(eps), norm, quantize, threat or ())
     settings = options.attack_settings(param, steps=steps, step_size=step_size, restarts=restarts)
     request = AttackRequest(options.words(method) or None, budgets, settings, suite, target, first=first)
     header = ["attack", "budget", "success", "median distance"]

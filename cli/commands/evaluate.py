@@ -26,6 +26,11 @@ def command(
     suite: options.Suite = None,
     eps: options.Eps = None,
     norm: options.Norm = None,
+    threat: options.Threat = None,
+    curve: Annotated[
+        bool,
+        option("Also find accuracy at every ε, in the norm.", options.ATTACKS, name="--curve"),
+    ] = False,
     steps: options.Steps = None,
     step_size: options.StepSize = None,
     restarts: options.Restarts = None,
@@ -83,11 +88,11 @@ def command(
     detector = inputs.detector() if inputs.resolver.given("detector") else None
     stored = StoredBaseline(step, baseline) if baseline is not None else None
     model, dataset = inputs.model, inputs.dataset
-    names, budgets = options.words(attack) or None, Budgets(options.numbers(eps), norm, quantize)
+    names, budgets = options.words(attack) or None, Budgets(options.numbers(eps), norm, quantize, threat or ())
     rows = _read_rows(indices) if indices else None
     sets, other = inputs.sets(), stored.load() if stored else None
     request = EvaluationRequest(
-        names, budgets, settings, suite, first=first, sets=sets, gates=gates, rows=rows, baseline=other
+        names, budgets, settings, suite, first=first, sets=sets, gates=gates, curve=curve, rows=rows, baseline=other
     )
     request = replace(request, corruptions="all" if all_severities else corruptions)
     if detector:

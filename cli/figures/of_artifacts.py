@@ -75,6 +75,8 @@ def _of_evaluation(evaluation: Artifact, store: Store) -> dict[str, Figure]:
     figures = {"classes": robustness.draw_by_class(result, classes_of(evaluation, store))}
     if result.corruptions:
         figures["corruptions"] = corruptions.draw_corruptions(result.corruptions)
+    if result.curves:
+        figures["curve"] = robustness.draw_curves(result)
     if (detector := store.ancestor(evaluation, "detector")) and result.scores is not None:
         report = in_report(result.keys, read_seen_keys(detector))
         attacks = {

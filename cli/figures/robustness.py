@@ -42,6 +42,19 @@ def draw_against_eps(lines: Mapping[str, Mapping[float, Estimate]], norm: str) -
     return figure
 
 
+def draw_curves(result: Evaluation) -> Figure:
+    """Draw accuracy at every ε, in each norm in which the nearest examples were sought."""
+    figure, row = panels(len(result.curves), 2.8)
+    for panel, (norm, curve) in zip(row, result.curves.items(), strict=True):
+        sizes, kind = np.unique(np.append(curve[curve.isfinite()].numpy(), 0)), THREATS[norm]
+        scale, unit = (255, ", in 255ths") if kind.takes_signs else (1, "")
+        above = 1 - np.searchsorted(np.sort(curve.numpy()), sizes, "right") / len(curve)
+        panel.step(sizes * scale, above, where="post", color=COLOURS[0])
+        panel.set(xlabel=f"ε in {kind.title}{unit}", ylabel="accuracy", ylim=(0, 1.02), xlim=(0, None))
+        as_percent(panel.yaxis)
+    return figure
+
+
 def draw_by_class(result: Evaluation, classes: Sequence[str]) -> Figure:
     """Draw the accuracy of each class, the least robust first."""
     clean, robust = (rates_by_class(hits, result.labels) for hits in (result.correct, result.robust(result.budget)))

@@ -15,7 +15,7 @@ INPUTS, ATTACKS, RUNTIME, OUTPUT = "Inputs", "Attack", "Runtime", "Output"
 SEARCH, TRACKING, GATES = "Search", "MLflow", "Gates (exit status 3)"
 DEFAULT_STORE = Path("traso-store")
 METHODS_HELP = (
-    "fgsm, bim, pgd, apgd, apgd-t, cw, deepfool, ensemble, autoattack, fab, square, adaptive, "
+    "fgsm, bim, pgd, apgd, apgd-t, cw, deepfool, nearest, ensemble, autoattack, fab, square, adaptive, "
     "torchattacks:NAME or FILE.py:NAME, with commas between. pgd-20 takes 20 steps."
 )
 
@@ -134,7 +134,9 @@ Eps = Annotated[
     list[str] | None, option("Budgets, such as 8/255 or 2/255,4/255. By default the model's.", ATTACKS, "SIZES")
 ]
 OneEps = Annotated[float | None, number_option("The budget. By default the model's, else 8/255.", ATTACKS)]
-Norm = Annotated[str | None, option("linf or l2.", ATTACKS)]
+Norm = Annotated[str | None, option("linf, l2, l1 or l0. By default that of the inputs, or linf.", ATTACKS)]
+_THREAT = "linf:8/255, l2:0.5, l1:12, l0:10, patch:5, spatial:30,3 or any. Repeat it for a union."
+Threat = Annotated[list[str] | None, option(_THREAT, ATTACKS, "NAME:SIZE")]
 Steps = Annotated[int | None, option("Steps of an iterative attack.", ATTACKS)]
 StepSize = Annotated[float | None, number_option("Of BIM and PGD. By default ε/4.", ATTACKS)]
 Restarts = Annotated[int | None, option("Random starts of PGD and APGD.", ATTACKS)]

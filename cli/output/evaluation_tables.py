@@ -1,5 +1,6 @@
 """An evaluation as tables."""
 
+import math
 from collections.abc import Sequence
 
 from traso.cli.output.baseline_tables import baseline_tables
@@ -11,8 +12,10 @@ from traso.detect.evaluation.performance import Performance
 from traso.detect.transforms.variations import VARIATIONS
 from traso.evaluation.result import Evaluation
 from traso.rates import Rate
+from traso.threats import THREATS
 
 _CLASSES_SHOWN = 10
+_PERCENTILES = (10, 25, 50, 75, 90)
 
 
 def evaluation_tables(
@@ -23,6 +26,7 @@ def evaluation_tables(
     adaptive: Adaptive | None,
 ) -> list[Table]:
     tables = [_by_attack(result)] if result.columns else []
+    tables += [_nearest(result)] if result.curves else []
     if detector and guarded:
         tables += [_false_alarms(guarded, classes), _varied_alarms(guarded, detector.thresholds.fpr_bound)]
         tables += [_varied_examples(guarded)] if guarded.attacks else []
@@ -43,8 +47,18 @@ def _by_attack(result: Evaluation) -> Table:
     return Table("Accuracy under each attack", ["attack", "budget", "accuracy", "median distance"], rows)
 
 
+def _nearest(result: Evaluation) -> Table:
+    rows = []
+    for norm, curve in result.curves.items():
+        sizes, kind = curve[result.correct].sort().values, THREATS[norm]
+        shown = [float(sizes[(len(sizes) - 1) * share // 100]) if len(sizes) else math.inf for share in _PERCENTILES]
+        rows.append([kind.title, *(kind.format(own, roughly=True) if own < math.inf else None for own in shown)])
+    caption = "Of the images that are right. The true sizes can only be smaller."
+    return Table("The smallest perturbation that breaks", ["norm", *(f"{n}%" for n in _PERCENTILES)], rows, caption)
+
+
 def _by_budget(result: Evaluation, classes: Sequence[str]) -> Table:
-    robust = {str(budget): result.robust(budget) for budget in result.budgets if result.columns}
+    robust = {str(budget): result.robust(budget) for budget in (*result.budgets, result.budget) if result.columns}
     rows = []
     for name, hits in {"clean": result.correct, **robust}.items():
         worst, rate = result.worst_class(hits)

@@ -18,7 +18,7 @@ from traso.rates import Rate
 from traso.store.hdf5 import Artifact
 from traso.store.hdf5.digest import to_json
 from traso.store.kinds.evaluation import read_evaluation
-from traso.threats import Threat
+from traso.threats import Threat, Union
 
 AttackKey = tuple[str, str]  # its name, and its settings as JSON
 _TRANSFER = " from "
@@ -104,6 +104,11 @@ def _of_evaluation(artifact: Artifact, found: Collection) -> Iterator[Measuremen
     for budget in dict.fromkeys(tried or whole.budgets) if whole.columns else [None]:
         own = [label for label, column in whole.columns.items() if column.budget == budget or not column.budget.bounded]
         yield Measurement(artifact, whole, budget, {label: attacks[label] for label in own})
+    if whole.columns and isinstance(union := whole.budget, Union):
+        # Its attacks have one name under each threat.
+        own = [label for label, column in whole.columns.items() if column.budget in union.members]
+        named = {label: (f"{attacks[label][0]}/{whole.columns[label].budget}", attacks[label][1]) for label in own}
+        yield Measurement(artifact, whole, union, named)
 
 
 def _attacks(artifact: Artifact, result: Evaluation, found: Collection) -> dict[str, AttackKey]:

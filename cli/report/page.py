@@ -36,6 +36,7 @@ _START = "<!doctype html>\n<!-- A report from traso -->"
 # Of each kind of figure. The tables and the lineage leave nothing out.
 _MOST = 6
 _CAPTIONS = {
+    "curve": "An image counts until its nearest example is within ε. The true curve can only be lower.",
     "classes": "Accuracy by class, the least robust first.",
     "corruptions": "Per cent right. Unless all severities were tried, each cell has about a fifth of the images.",
     "training": "Validation accuracy after each epoch. The upright lines are the checkpoints that were kept.",
@@ -119,6 +120,9 @@ def _figure_jobs(found: Collection, tables: Sequence[Comparison]) -> Iterator[_J
     for own in _corrupted(found):
         heading = f"By severity: {found.member(own.model)}, on {own.scope.count:,} images"
         yield job("corruptions", heading, own.artifact, "corruptions")
+    curved = [each for each in evaluations if any(own["name"] == "nearest" for own in each.settings["attacks"])]
+    for evaluation in curved[-_MOST:]:
+        yield job("robustness", f"At every ε: {found.member(evaluation.inputs['model'][0])}", evaluation, "curve")
     trained, strategies = [m for m in found.of_kind("model") if is_trained(m)], found.of_kind("strategy")
     for model in _one_of_each(trained, lambda model: found.family(model.digest)):
         parts = [(model, name) for name in ("training", "trade-off", "strategy")]

@@ -134,7 +134,7 @@ def evaluate_adaptive(
 
     `ordinary` is the evaluation of `images`. The attacker also has its examples, so it never does worse.
     """
-    if count is None and runtime.model.access != "gradients":
+    if count is None and (runtime.model.access != "gradients" or not ordinary.budget.has_steps):
         return None
     if count is None:
         count = int(min(max(_WORK[runtime.device.type] / max(1, runtime.cost.multiply_adds), _FEWEST), _MOST))

@@ -114,7 +114,7 @@ def test_no_attack_is_trusted(tmp_path):
 def test_a_sticker_is_refused_and_not_cut_down_to_the_budget(tmp_path):
     (tmp_path / "mine.py").write_text("def sticker(task):\n    task.images[:, :, :6, :6] = 1\n    return task.images\n")
     model, method = small_model(), f"{tmp_path}/mine.py:sticker"
-    with pytest.raises(InputError, match=r"far outside the budget.*eps. 1"):
+    with pytest.raises(InputError, match=r"far outside the budget.*threat. any"):
         traso.attack(model, *batch(model), method)
     assert (traso.attack(model, *batch(model), method, eps=1)["images"][:, :, :6, :6] > 1 - 1e-6).all()
 

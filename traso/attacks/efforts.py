@@ -32,7 +32,7 @@ def cosine_step(steps: int, first: float = 2.0, momentum: float = _MOMENTUM) -> 
 
     def step(state: AttackState, value: Tensor, gradient: Tensor, number: int) -> Tensor:
         budget, point = state.task.budget, state.point
-        if not budget.takes_signs:
+        if isinstance(budget, L2):
             # Such a step wastes its length on a pixel that is already at the end of the range.
             gradient = gradient * (point != (gradient > 0))
         elif momentum:

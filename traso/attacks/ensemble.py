@@ -10,10 +10,12 @@ from traso.attacks.efforts import Steps, cosine_step
 from traso.attacks.entrants import Entrants, gap_left
 from traso.attacks.losses import likeliest_rivals, margin
 from traso.attacks.pgd_loop import pgd_loop
+from traso.attacks.placing import find_patches
+from traso.attacks.posing import find_poses
 from traso.attacks.task import Task
 from traso.attacks.trial import Choice, choose_surrogates
 from traso.runtime.surrogate import Surrogate
-from traso.threats import per_image
+from traso.threats import Patch, Spatial, per_image
 
 _OPENING_STEPS, _FINISHING_STEPS = 4, 20
 _SCREENED, _TARGETS, _RESTARTED_TARGETS = 24, 9, 4
@@ -27,7 +29,10 @@ _OUTSIDE_SHARE, _MILD = 0.6, 0.3
 
 def ensemble(task: Task) -> Tensor:
     """Follow the gradients that suit the model best, then spend restarts and queries on those nearest to breaking."""
-    images = find_examples(replace(task, stop_early=True))[0]
+    if isinstance(task.budget, Spatial):
+        return find_poses(task)
+    until_broken = replace(task, stop_early=True)
+    images = find_patches(until_broken) if isinstance(task.budget, Patch) else find_examples(until_broken)[0]
     # An example that is kept or shown to a detector is not left at the first point that fooled the model.
     return images if task.stop_early else finish_examples(task, images)
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -15,16 +15,18 @@ from traso.attacks.cw import cw
 from traso.attacks.deepfool import deepfool
 from traso.attacks.ensemble import ensemble
 from traso.attacks.method import AttackMethod
+from traso.attacks.nearest import nearest
 from traso.attacks.pgd import bim, fgsm, pgd
 from traso.attacks.torchattacks import torchattacks_method
 from traso.errors import InputError, look_up
 from traso.functions import check_type, is_number, name_of
-from traso.threats import L2, Ball, Linf, Threat, check_supported
+from traso.threats import L0, L1, L2, Anything, Ball, Linf, Patch, Spatial, Threat, check_supported
 from traso.usercode import names_file, read_reference
 
 AttackSpec = str | Callable[..., Tensor]  # a name, FILE.py:NAME, or a function of a task
 _following_gradients = partial(AttackMethod, needs_gradients=True)
 _in_linf_or_l2 = partial(AttackMethod, threats=(Linf, L2))
+NORMS = (Linf, L2, L1, L0)
 METHODS = {
     "fgsm": _following_gradients(fgsm, targeted=True),
     "bim": _following_gradients(bim, targeted=True),
@@ -33,7 +35,8 @@ METHODS = {
     "apgd-t": _following_gradients(apgd_t, threats=(Ball,)),
     "cw": _following_gradients(cw, bounded=False, targeted=True),
     "deepfool": _following_gradients(deepfool, bounded=False),
-    "ensemble": _in_linf_or_l2(ensemble, thorough=True, checks_gradients=True),
+    "ensemble": AttackMethod(ensemble, thorough=True, checks_gradients=True, threats=(*NORMS, Patch, Spatial)),
+    "nearest": _following_gradients(nearest, bounded=False, threats=NORMS),
     "autoattack": _in_linf_or_l2(autoattack, thorough=True),
     "fab": _in_linf_or_l2(fab, needs_gradients=True),
     "square": _in_linf_or_l2(square),
@@ -82,10 +85,11 @@ def plan_attacks(
             able = ", ".join(key for key, known in METHODS.items() if known.targeted)
             fix = f"If it follows task.targets, set {name}.targeted = True" if method.is_own else f"These do: {able}"
             raise InputError(f"{name} takes no target. {fix}.")
-        if method.bounded:
-            check_supported(name, budgets, method.threats)
+        check_supported(name, budgets, method.threats)
+        if method.bounded and method.needs_gradients and (flat := [own for own in budgets if not own.has_steps]):
+            raise InputError(f"{name} follows gradients, which {flat[0]} does not allow. Name no attack, or your own.")
         label = name if target is None else f"{name}-targeted"
-        threats = budgets if method.bounded else [L2(math.inf, budgets[0].quantize)]
+        threats = budgets if method.bounded else _unbounded(method, budgets)
         attacks += [Attack(label, method, threat, own, target) for threat in threats]
     taken = sorted({key for attack in attacks for key in attack.method.defaults})
     if unused := [key for key in settings if key not in taken]:
@@ -95,6 +99,13 @@ def plan_attacks(
     return attacks
 
 
+def _unbounded(method: AttackMethod, budgets: Sequence[Threat]) -> list[Threat]:
+    """The norms in which a method seeks the nearest example: those of the budgets if it has a choice, or else L2."""
+    if method.threats != NORMS:
+        return [L2(math.inf, budgets[0].quantize)]
+    return list(dict.fromkeys(replace(own, eps=math.inf) for own in budgets))
+
+
 def strongest_attack(budget: Threat) -> Attack:
     """The ensemble, or where that cannot run PGD, whose figure is marked unreliable."""
     return plan_attacks(["ensemble" if isinstance(budget, METHODS["ensemble"].threats) else "pgd-50"], [budget])[0]
@@ -102,7 +113,9 @@ def strongest_attack(budget: Threat) -> Attack:
 
 def without_thorough(attacks: Sequence[Attack], budgets: Sequence[Threat]) -> list[Threat]:
     """The budgets at which none of the attacks gives a figure that can be quoted."""
-    return [budget for budget in budgets if not any(a.method.thorough and a.budget.covers(budget) for a in attacks)]
+    # Under any change, the figure is that of the user's own attack, and no other could add to it.
+    open_to_more = [budget for budget in budgets if not isinstance(budget, Anything)]
+    return [own for own in open_to_more if not any(a.method.thorough and a.budget.covers(own) for a in attacks)]
 
 
 def column_names(named: Sequence[tuple[str, Threat]]) -> list[str]:
@@ -111,6 +124,8 @@ def column_names(named: Sequence[tuple[str, Threat]]) -> list[str]:
     labels: list[str] = []
     for name, budget in named:
         label = f"{name}/{budget.key}" if several and budget.bounded else name
+        if not budget.bounded and any(other == name and own.norm != budget.norm for other, own in named):
+            label = f"{name}/{budget.norm}"
         free = (label, *(f"{label}.{number}" for number in range(2, len(named) + 2)))
         labels.append(next(candidate for candidate in free if candidate not in labels))
     return labels

@@ -68,6 +68,11 @@ def _moved(task: Task, points: Tensor, largest_side: float) -> Tensor:
         # A window that is already at that corner goes to the other, so that no query is wasted.
         idle = per_image(Linf.size(trials - points) < 0.01 * eps)
         return task.project(trials.addcmul_(window, signs * idle, value=-2 * eps))
+    if task.budget.is_sparse:
+        # A few values go to black or white, at the cost of the least that have changed.
+        share = per_image(_log_uniform(task, 1, 1 + eps * largest_side)) / points[0].numel()
+        few = _uniform(task, *points.shape) < share
+        return task.project(points + 2 * few * _signs(task, *points.shape))
     # Some of the perturbation is taken from one window, and some is added in another.
     kept = 1 - _windows(task, largest_side) * per_image(_uniform(task))
     length = per_image(eps * _log_uniform(task, *_LENGTHS))

@@ -72,7 +72,7 @@ class Block:
             self.check_rounding(budget)
         rows = places[self.correct] if stop_early else places
         least_eps = budget.least_8_bit_eps if budget.quantize and torch.equal(examples, self.images) else 0
-        if len(rows) and budget.eps > least_eps:
+        if len(rows) and (budget.eps > least_eps or not budget.has_steps):
             # Asking also makes every twin go around whatever hides the gradients.
             whole.findings["bypassed"] += bool(self.runtime.gradients.surrogate)
             # The attack gets a copy of the images, which it may spoil.
@@ -117,7 +117,7 @@ def _check_near_budget(attack: Attack, task: Task, found: Tensor) -> None:
     if (size := float(budget.distance(found, task.images).max())) > _OVERSHOOT * budget.eps + SLACK:
         raise InputError(
             f"{attack.name} changed an image by {size:.3g}, far outside the budget of {budget}, and cut down to that "
-            "it would be another attack. Keep it within task.budget, or allow any change with `norm` linf and `eps` 1."
+            "it would be another attack. Keep it within task.budget, or allow any change with `threat` any."
         )
 
 

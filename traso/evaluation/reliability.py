@@ -35,21 +35,21 @@ def assess(
 ) -> dict[str, Finding]:
     """Add the checks on the whole result to what the attacks found out. `attacked_at` leaves transfers out."""
     found, budget = found.copy(), result.budget
-    # Some image is robust at the smallest budget if any does at all.
-    robust = images[result.robust(result.budgets[0])]
-    if result.columns and len(robust) and runtime.model.access != "gradients":
+    robust = images[torch.stack([result.robust(own) for own in result.budgets]).any(0)]
+    needs_gradients = any(own.has_steps for own in result.budgets)
+    if result.columns and len(robust) and needs_gradients and runtime.model.access != "gradients":
         found["no_gradients"], found["masked"] = 1, 0
     elif result.columns and len(robust):
         sample = robust.sample(min(_SAMPLE, runtime.block_size), seed=0)
         labels = sample.labels.to(runtime.device)
         task = Task(runtime, sample.read(runtime.device), labels, budget, generator("checks"))
         found["inner_gradients"] += differentiates_inside(runtime, task.images)
-        if not any(attack.method.checks_gradients for attack in attacks):
+        if needs_gradients and not any(attack.method.checks_gradients for attack in attacks):
             few = task[:_FEW]
             masked = not (runtime.gradients.usable and _unbounded_attack_succeeds(few))
             share = 1.0 if masked else float(_has_zero_gradient(task).float().mean())
             found["masked" if masked else "zero_gradients"] += round(share * len(robust))
-        found["not_attacked"] += not any(own.covers(budget) for own in attacked_at)
+        found["not_attacked"] += not all(any(own.covers(one) for own in attacked_at) for one in budget.members)
         found["without_ensemble"] += any(result.robust(own).any() for own in without_thorough(attacks, result.budgets))
     findings = explain(found, len(images))
     if not len(robust):

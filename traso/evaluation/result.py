@@ -11,7 +11,7 @@ from traso.attacks.findings import Finding
 from traso.evaluation.comparison import BaselineComparison
 from traso.evaluation.corruptions import CorruptionResult
 from traso.rates import Rate, balanced_rate, rates_by_class
-from traso.threats import SLACK, Threat
+from traso.threats import SLACK, Threat, Union
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Evaluation:
     predictions: Tensor  # on the clean images
     scores: Tensor | None
     columns: dict[str, Column]
-    budgets: list[Threat]  # smallest first; the last gives the headline
+    budgets: list[Threat]  # by kind, and then the smallest first
     findings: dict[str, Finding]
     attacks: Sequence[dict[str, Any]] = ()  # the name and settings of each that ran
     varied: Mapping[str, Varied] = field(default_factory=dict)  # of the clean images
@@ -72,7 +72,8 @@ class Evaluation:
 
     @property
     def budget(self) -> Threat:
-        return self.budgets[-1]
+        """That of the headline: the largest, or the union of the largest of each kind."""
+        return Union.of_largest(self.budgets)
 
     @property
     def correct(self) -> Tensor:
@@ -108,8 +109,28 @@ class Evaluation:
 
     def broken_within(self, column: Column, budget: Threat) -> Tensor:
         """The column's examples that this threat allows. Another evaluation's column may not know the threat."""
-        distances = column.distances.get(budget.norm, torch.tensor(torch.inf))
-        return self.broken_by(column) & (distances <= budget.eps + SLACK)
+        unknown = torch.full(self.labels.shape, torch.inf)
+        allowed = [column.distances.get(own.norm, unknown) <= own.eps + SLACK for own in budget.members]
+        return self.broken_by(column) & torch.stack(allowed).any(0)
+
+    @property
+    def curves(self) -> dict[str, Tensor]:
+        """By norm, the size of each image's nearest example from any attack: 0 if it is wrong, infinite if none.
+
+        Only the norms in which the nearest were sought have one. Accuracy at any ε is the share that is above it.
+        """
+        sought = [column.budget.norm for label, column in self.columns.items() if label.startswith("nearest")]
+
+        def sizes(column: Column, norm: str) -> Tensor:
+            return column.distances[norm].where(self.broken_by(column), torch.inf)
+
+        nearest = {norm: torch.stack([sizes(own, norm) for own in self.columns.values()]).amin(0) for norm in sought}
+        return {norm: own.where(self.correct, 0) for norm, own in nearest.items()}
+
+    def median_of(self, curve: Tensor) -> float | None:
+        """The median over the images that are right. None if half of them have no example."""
+        median = float(curve[self.correct].median()) if self.correct.any() else torch.inf
+        return median if median < torch.inf else None
 
     def robust(self, budget: Threat) -> Tensor:
         """Mark the images that are right, and that no example within the budget makes wrong, whatever its attack."""
@@ -132,7 +153,10 @@ class Evaluation:
         found: dict[str, float | None] = {"n": len(self.labels), **self._figures("clean_accuracy", self.correct)}
         found |= {f"accuracy/{label}": self.accuracy(column).value for label, column in self.columns.items()}
         if self.columns:
-            found |= self._figures("robust_accuracy", self.robust(self.budget)) | {"eps": self.budget.eps}
+            found |= self._figures("robust_accuracy", self.robust(self.budget))
+            found |= {} if isinstance(self.budget, Union) else {"eps": self.budget.eps}
+        for norm, curve in (curves := self.curves).items():
+            found["median_distance" + (f"/{norm}" if len(curves) > 1 else "")] = self.median_of(curve)
         if self.columns and len(self.budgets) > 1:
             found |= {f"robust_accuracy/{budget.key}": Rate.of(self.robust(budget)).value for budget in self.budgets}
         found |= self.corruptions.metrics() if self.corruptions else {}

@@ -18,7 +18,7 @@ from traso.steps.baseline import Baseline, compare, log_comparison
 from traso.steps.context import Context, Data, held_out_images, paired_runtime
 from traso.steps.corruptions import plan_corruptions, with_corruptions
 from traso.steps.request import AttackRequest, fingerprint
-from traso.threats import Threat
+from traso.threats import Threat, Union
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 class EvaluationRequest(AttackRequest):
     sets: Sequence[AdversarialSet] = ()
     gates: Gates = field(default_factory=Gates)
+    curve: bool = False  # also seek each image's nearest example
     rows: Tensor | None = None  # of the test split, to score only these
     baseline: Baseline | None = None
     corruptions: bool | str = False  # "all" for every severity, in place of a random one
@@ -35,7 +36,7 @@ class EvaluationRequest(AttackRequest):
 def evaluate(model: nn.Module, data: Data, request: EvaluationRequest, context: Context) -> Evaluation:
     """Score the test images under the attacks and the sets. `detect` has the same step with a detector."""
     images, attacks, budgets = plan_evaluation(model, data, request, context)
-    context.name_run(str(budgets[-1]))
+    context.name_run(str(Union.of_largest(budgets)))
     runtime = paired_runtime(model, data, images, context)
     compared = prepare_comparison(data, request, images, attacks, budgets)
     journal = context.journal(runtime, fingerprint(attacks), repr(budgets), images.index.tolist())
@@ -82,6 +83,8 @@ def _plan_attacks(model: nn.Module, images: Images, request: EvaluationRequest) 
         if baseline
         else request.plan(model, images, "ensemble", known)
     )
+    if request.curve and all(one.name != "nearest" for one in attacks):
+        attacks += plan_attacks(["nearest"], budgets)
     if gates.min_robust_accuracy is not None and not attacks and not request.sets:
         raise InputError("`min_robust_accuracy` needs an attack. Leave `attack` none out.")
     gates_robust_drop = gates.max_drop is not None and request.attacks != ["none"]

@@ -14,7 +14,7 @@ from traso.data.images import Images
 from traso.errors import InputError, check_choice, look_up
 from traso.models.classifier import Classifier
 from traso.models.examination import access_of
-from traso.threats import Threat, choose_budgets, in_order
+from traso.threats import L0, Anything, Patch, Spatial, Threat, choose_budgets, in_order, ordered_budgets, read_threat
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +26,15 @@ class Budgets:
     eps: Sequence[float] = ()
     norm: str | Threat | None = None
     quantize: bool = False
+    threats: Sequence[str | Threat] = ()  # each with its size, in place of the first two
 
     def resolve(self, model: nn.Module, known: Sequence[Threat] = ()) -> list[Threat]:
         """Fill in the rest: from the `known` budgets of other inputs, else the model's own, else L∞ 8/255."""
+        if self.threats:
+            if self.eps or self.norm:
+                raise InputError("`norm` and `eps` are the short form of `threat`. Give one or the other.")
+            given = [read_threat(own) if isinstance(own, str) else own for own in self.threats]
+            return ordered_budgets([own for threat in given for own in threat.members], quantize=self.quantize)
         if isinstance(self.norm, Threat):
             return choose_budgets(self.eps, None, [self.norm], quantize=self.quantize or self.norm.quantize)
         trained_for = [model.card.budget] if isinstance(model, Classifier) and model.card.budget else []
@@ -37,7 +43,7 @@ class Budgets:
 
     def one(self, model: nn.Module, known: Sequence[Threat] = ()) -> Threat:
         if len(budgets := self.resolve(model, known)) > 1:
-            raise InputError("This step takes one `eps`. Run it once for each.")
+            raise InputError("This step takes one `eps` and one `threat`. Run it once for each.")
         return budgets[0]
 
 
@@ -81,9 +87,15 @@ class AttackRequest:
                 "The adaptive attack needs a detector to get past. Give `detector`, or use evaluate_guard."
             )
         budgets = self.budgets.resolve(model, known)
+        for budget in budgets:
+            budget.check_fits(images.shape)
         attacks = look_up(self.suite, SUITES, "suite")(budgets) if self.suite else []
         named = [name for name in self.attacks or () if name != "none"]
         if self.attacks is None and not self.suite:
+            if any(isinstance(budget, Anything) for budget in budgets):
+                raise InputError("The threat any is for an attack of your own. Name one.")
+            # Plain PGD does poorly outside a ball.
+            default = "ensemble" if any(isinstance(own, L0 | Patch | Spatial) for own in budgets) else default
             named = {"gradients": [default], "scores": ["square"], "labels": []}[access_of(model, images)]
             if not named:
                 log.warning("The model gives only labels, by which no attack of traso's can steer, so none is run.")

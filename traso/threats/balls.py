@@ -81,7 +81,7 @@ class Linf(Ball):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.eps > self.max_eps:
+        if self.bounded and self.eps > self.max_eps:
             raise InputError(
                 f"An L∞ budget of {self.eps:g} exceeds the pixel range [0, 1]. Did you mean {self.eps:g}/255?"
             )
@@ -98,7 +98,8 @@ class Linf(Ball):
         return torch.empty(shape, device=generator.device).uniform_(-1, 1, generator=generator)
 
     def shrink(self, change: Tensor) -> Tensor:
-        return change.clamp(-self.eps, self.eps)
+        eps = per_image(self.eps) if isinstance(self.eps, Tensor) else self.eps
+        return change.clamp(-eps, eps)
 
     def round(self, images: Tensor, clean: Tensor) -> Tensor:
         # The allowance keeps a level that float32 puts a hair outside the budget.

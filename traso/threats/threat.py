@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -43,6 +44,8 @@ class Threat(ABC):
     max_eps: ClassVar[float] = math.inf  # at which it allows any image
     least_8_bit_eps: ClassVar[float] = 0.0  # up to which an 8-bit image cannot change
     takes_signs: ClassVar[bool] = False  # whether a step moves every pixel equally far
+    is_sparse: ClassVar[bool] = False  # whether pixels compete for the budget
+    has_steps: ClassVar[bool] = True  # whether a gradient can be followed within it
 
     def __post_init__(self) -> None:
         if not self.eps >= 0:
@@ -60,9 +63,29 @@ class Threat(ABC):
     def sample(self, clean: Tensor, generator: torch.Generator) -> Tensor:
         """Random allowed images. The generator may be on another device than the images."""
 
-    @abstractmethod
     def step(self, images: Tensor, gradient: Tensor, size: float | Tensor, clean: Tensor) -> Tensor:
         """Step along the gradient, within the set. A `size` of `eps` is the way from the clean image to its edge."""
+        raise InputError(f"No gradient can be followed under {self}.")
+
+    @classmethod
+    def of(cls, sizes: list[float]) -> Self:
+        """The threat with the numbers that follow its name, or the standard one without any."""
+        if len(sizes) > 1:
+            raise InputError(f"The threat {cls.norm} takes one size. Name it once for each.")
+        return cls(*sizes or [cls.standard_eps])  # type: ignore[arg-type]
+
+    def check_fits(self, shape: tuple[int, ...]) -> None:  # noqa: B027
+        """Refuse images of this shape, if the threat makes no sense for them."""
+
+    @property
+    def members(self) -> tuple[Threat, ...]:
+        """The threats of which it is the union."""
+        return (self,)
+
+    def for_each(self, sizes: Tensor) -> Self:
+        """The threat with an `eps` for each image, to `project` and `step` by. Only the norms take one."""
+        object.__setattr__(threat := copy(self), "eps", sizes)
+        return threat
 
     def jitter(self, images: Tensor, clean: Tensor, generator: torch.Generator) -> Tensor:
         """Move allowed images at random off the clean ones, at which some losses have no gradient."""
@@ -102,6 +125,9 @@ class Threat(ABC):
         """A label that MLflow accepts in a metric's name."""
         return f"{self.norm}-{self.format(self.eps).replace('/', '_').replace('+', '')}"
 
+    @property
+    def size_in_words(self) -> str:
+        return self.format(self.eps) if self.bounded else "unbounded"
+
     def __str__(self) -> str:
-        size = self.format(self.eps) if self.bounded else "unbounded"
-        return f"{self.title} {size}{', 8-bit' if self.quantize else ''}"
+        return f"{self.title} {self.size_in_words}".strip() + (", 8-bit" if self.quantize else "")
