@@ -35,10 +35,10 @@ def command(
     """
     from traso.detect.evaluation.guarded import attack_guarded, undetected_rate
     from traso.steps.attack import attack
-    from traso.steps.request import AttackRequest, Budgets
+    from traso.steps.request import AttackRequest
     from traso.store.kinds.adversarial import read_adversarial, write_adversarial
 
-    inputs, budgets = step.inputs, Budgets(options.numbers(eps), norm, quantize, threat or ())
+    inputs, budgets = step.inputs, step.asked.budgets
     settings = options.attack_settings(param, steps=steps, step_size=step_size, restarts=restarts)
     request = AttackRequest(options.words(method) or None, budgets, settings, suite, target, first=first)
     header = ["attack", "budget", "success", "median distance"]

@@ -28,8 +28,7 @@ def command(
     norm: options.Norm = None,
     threat: options.Threat = None,
     curve: Annotated[
-        bool,
-        option("Also find accuracy at every ε, in the norm.", options.ATTACKS, name="--curve"),
+        bool, option("Also find accuracy at every ε, in the norm.", options.ATTACKS, name="--curve")
     ] = False,
     steps: options.Steps = None,
     step_size: options.StepSize = None,
@@ -70,7 +69,6 @@ def command(
     from traso.detect.evaluation.guarded import evaluate_guarded
     from traso.evaluation.gates import Gates
     from traso.steps.evaluate import EvaluationRequest, evaluate
-    from traso.steps.request import Budgets
     from traso.store.kinds.evaluation import write_evaluation
 
     inputs = step.inputs
@@ -88,7 +86,7 @@ def command(
     detector = inputs.detector() if inputs.resolver.given("detector") else None
     stored = StoredBaseline(step, baseline) if baseline is not None else None
     model, dataset = inputs.model, inputs.dataset
-    names, budgets = options.words(attack) or None, Budgets(options.numbers(eps), norm, quantize, threat or ())
+    names, budgets = options.words(attack) or None, step.asked.budgets
     rows = _read_rows(indices) if indices else None
     sets, other = inputs.sets(), stored.load() if stored else None
     request = EvaluationRequest(

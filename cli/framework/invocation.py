@@ -3,13 +3,17 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
+from traso.cli.framework.options import numbers
 from traso.cli.framework.pipe import Record
 from traso.errors import InputError, check_choice
 from traso.sizes import format_size, parse_number
+
+if TYPE_CHECKING:
+    from traso.steps.request import Budgets
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,17 @@ class Invocation:
     @property
     def skips_broken(self) -> bool:
         return self.values.get("on_error") == "skip"
+
+    @property
+    def budgets(self) -> Budgets:
+        """The threats asked for. Either way to name one goes before the other way in traso.toml."""
+        from traso.steps.request import Budgets
+
+        values = dict(self.values)
+        for typed, other in (({"threat"}, {"eps", "norm"}), ({"eps", "norm"}, {"threat"})):
+            if any(self.values[name] for name in typed - self.from_file):
+                values |= dict.fromkeys(other & self.from_file)
+        return Budgets(numbers(values["eps"]), values["norm"], values["quantize"], values["threat"] or ())
 
     def after(self, piped: Record) -> Invocation:
         """Apply the step before: a pipe keeps its experiment and tags, and what is in it goes before a default."""

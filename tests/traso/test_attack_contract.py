@@ -19,6 +19,7 @@ from traso.runtime import RuntimeOptions
 from traso.seeds import seeded
 from traso.threats import STANDARD, THREATS, Linf
 
+SIZES = {"linf": 0.2, "l2": 3.0, "l1": 30, "l0": 20, "patch": 7, "spatial": 60}
 QUICK = {"apgd": {"steps": 10}, "apgd-t": {"steps": 10}, "fab": {"steps": 5}, "square": {"queries": 60}}
 
 
@@ -40,7 +41,7 @@ def batch(model, count=5, shape=(3, 9, 13)):
 def assert_contract(method, norm="linf", count=5, shape=(3, 9, 13), **settings):
     model = small_model(shape[0])
     images, labels = batch(model, count, shape)
-    before, pixels, eps = copy.deepcopy(model.state_dict()), images.clone(), {"linf": 0.2, "l2": 3.0}[norm]
+    before, pixels, eps = copy.deepcopy(model.state_dict()), images.clone(), SIZES[norm]
     states = torch.get_rng_state(), np.random.get_state()[1].copy()  # noqa: NPY002
     found = traso.attack(
         model, images, labels, method, eps=eps, norm=norm, options=RuntimeOptions(batch_size=4), **settings
@@ -51,7 +52,9 @@ def assert_contract(method, norm="linf", count=5, shape=(3, 9, 13), **settings):
     assert examples.dtype == torch.float32
     assert 0 <= examples.min() <= examples.max() <= 1
     if plan_attacks([method], [THREATS[norm](eps)])[0].budget.bounded:
-        assert THREATS[norm].size(examples.double() - images.double()).max() <= eps + 1e-6
+        kind = torch.float32 if norm == "spatial" else torch.float64
+        threat = THREATS[norm](eps, settings.get("quantize", False))
+        assert threat.distance(examples.to(kind), images.to(kind)).max() <= eps + 1e-6
     assert model.training
     assert all(weight.grad is None and weight.requires_grad for weight in model.parameters())
     assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())
@@ -78,6 +81,22 @@ def test_quantized_examples_fit_an_8_bit_file(method, norm):
     found = assert_contract(method, norm, quantize=True, **QUICK.get(method, {}))
     assert torch.equal((found["images"] * 255).round().to(torch.uint8) / 255, found["images"])
     assert found["success"].any()
+
+
+@pytest.mark.parametrize(("shape", "count", "quantize"), [((1, 13, 9), 5, False), ((3, 9, 13), 5, True)])
+@pytest.mark.parametrize("norm", ["l1", "l0", "patch", "spatial"])
+def test_the_other_threats_keep_the_contract(norm, shape, count, quantize):
+    found = assert_contract("ensemble", norm, count, shape, quantize=quantize)
+    assert found["success"].any()
+    assert not quantize or torch.equal((found["images"] * 255).round() / 255, found["images"])
+
+
+@pytest.mark.parametrize(
+    ("method", "norm"), [("pgd-2", "l1"), ("pgd-2", "l0"), ("pgd-2", "patch"), ("ensemble", "spatial")]
+)
+def test_the_other_threats_take_large_images(method, norm, monkeypatch):
+    monkeypatch.setattr("traso.threats.spatial._ANGLES", 1)
+    assert assert_contract(method, norm, 1, (3, 224, 224))["distance"].isfinite().all()
 
 
 @pytest.mark.parametrize("method", ["pgd", "apgd", "ensemble", "square", "torchattacks:PGD"])

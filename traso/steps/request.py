@@ -100,7 +100,7 @@ class AttackRequest:
             if not named:
                 log.warning("The model gives only labels, by which no attack of traso's can steer, so none is run.")
         attacks += plan_attacks(named, budgets, self.settings, self._target(model), self.more)
-        if self.suite and not self.budgets.eps:
+        if self.suite and not (self.budgets.eps or self.budgets.threats):
             budgets = sorted({one.budget for one in attacks if one.budget.bounded}, key=in_order)
         return attacks, budgets
 
