@@ -96,7 +96,9 @@ class AttackRequest:
                 raise InputError("The threat any is for an attack of your own. Name one.")
             # Plain PGD does poorly outside a ball.
             default = "ensemble" if any(isinstance(own, L0 | Patch | Spatial) for own in budgets) else default
-            named = {"gradients": [default], "scores": ["square"], "labels": []}[access_of(model, images)]
+            named = {"gradients": [default], "scores": ["square"], "labels": []}[
+                access_of(model, images) if any(own.has_steps for own in budgets) else "gradients"
+            ]
             if not named:
                 log.warning("The model gives only labels, by which no attack of traso's can steer, so none is run.")
         attacks += plan_attacks(named, budgets, self.settings, self._target(model), self.more)
