@@ -96,7 +96,8 @@ class Step(Context):
         """Name the run by its command, its model and this. MLflow's table shows only the start."""
         models = [artifact for artifact in self.inputs.used if artifact.kind == "model"]
         if len(models) == 1:
-            name, (_, seed) = " ".join(reversed(model_name(models[0]).split(", "))), training_of(models[0], self.store)
+            name = models[0].settings.get("name") or " ".join(reversed(model_name(models[0]).split(", ")))
+            _, seed = training_of(models[0], self.store)
             detail = f"{name}: {detail}" if seed is None else f"{name}, seed {seed}: {detail}"
             # A step that makes a model logs that one, and MLflow takes no second value.
             if self.asked.writes != "model":
