@@ -1,7 +1,9 @@
 """Errors that a user can act on."""
 
 import errno
+import logging
 import re
+import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -54,6 +56,18 @@ def suppress_failure() -> Iterator[None]:
     except Exception as error:
         if is_out_of_memory(error):
             raise
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Keep a library's warnings and logs from the user, who could do nothing about them."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
 
 
 def is_disk_full(error: BaseException) -> bool:

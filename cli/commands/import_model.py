@@ -66,7 +66,7 @@ def command(
     from traso.models.checkpoint_files import read_weights
     from traso.models.classifier import Classifier, ModelCard
     from traso.models.examination import takes
-    from traso.models.weights import load_weights
+    from traso.models.formats.table import load_into
     from traso.store.kinds import model as stored
 
     given: dict[str, Any] = {"mean": tuple(options.numbers(mean)), "std": tuple(options.numbers(std))}
@@ -90,7 +90,7 @@ def command(
             raise InputError(f"{spec} is of kind {parent.kind}, and no model.")
         original, source = stored.read_model(step.inputs.use(parent), store=step.store.root), None
         if state or checkpoint:
-            load_weights(original.network, state or stored.read_weights(parent, checkpoint))
+            load_into(original.network, original.card, state or stored.read_weights(parent, checkpoint))
         name = name or parent.settings.get("name")
         card = replace(original.card, reading=None, is_published=False) if output or weights else original.card
         model, seen = Classifier(original.network, told(card)), parent.keys("seen_keys")

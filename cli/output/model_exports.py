@@ -51,6 +51,7 @@ def _export_weights(step: Step, out: Path, form: str) -> Outcome:
 def _export_onnx(step: Step, out: Path, form: str) -> Outcome:
     require_libraries("onnx", "onnxscript")
     from traso.models.formats.onnx_export import as_onnx
+    from traso.models.formats.onnx_files import Session
 
     if part := opaque_part(model := step.inputs.model):
         raise InputError(f"The model cannot be written as ONNX, since {part.why}.")
@@ -59,9 +60,10 @@ def _export_onnx(step: Step, out: Path, form: str) -> Outcome:
     content, difference = as_onnx(examine(model, images), model.card, images.read())
     with step.file(out) as draft:
         draft.write_bytes(content)
-    rows = [("input", f"pixels: float32 in [0, 1], N×{'×'.join(map(str, images.shape))}"), ("output", "logits")]
+    sides = "×".join(str(side or "N") for side in Session(content).input.sides)
+    rows = [("input", f"pixels: float32 in [0, 1], {sides}"), ("output", "logits")]
     rows += [(key, value) for key, value in model.card.describe().items() if key in ("resize", "classes")]
-    caption = f"On {len(images)} images, onnxruntime's logits are within {difference:.1g} of torch's."
+    caption = f"On {len(images)} images, onnxruntime's logits are within {difference:.1g} of the model's."
     return Outcome({"n": len(images), "largest_difference": difference}, [Table("ONNX", ["", ""], rows, caption)])
 
 

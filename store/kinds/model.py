@@ -15,8 +15,8 @@ from traso.errors import InputError, check_choice
 from traso.models.building import build
 from traso.models.classifier import Classifier, ModelCard, keep_seen_keys
 from traso.models.examination import Examination
-from traso.models.formats.table import form_of
-from traso.models.weights import State, load_weights
+from traso.models.formats.table import PROGRAMS, form_of, load_into
+from traso.models.weights import State
 from traso.steps.train import Trained
 from traso.store import trust
 from traso.store.hdf5 import Arrays, Artifact, Kind, Layouts, Writer, each, require, under
@@ -174,8 +174,11 @@ def read_model(artifact: Artifact, recall: trust.Recall | None = None, store: Pa
     for source in (recall or trust.recall)(*needed) if needed else [None]:
         try:
             network = build(card, source)
-            if weights or form_of(card) != "onnx":
-                load_weights(network, weights)
+            if form_of(card) in PROGRAMS:
+                # It has all of its own. Which constants and unused weights are among them depends on its rewriting.
+                load_into(network, card, {key: weights.get(key, own) for key, own in network.state_dict().items()})
+            elif weights or form_of(card) != "onnx":
+                load_into(network, card, weights)
         except InputError as error:
             errors.append(error)
             continue

@@ -17,8 +17,9 @@ import traso
 from tests.pictures import save_digits
 from traso.data.sources import read_dataset
 from traso.models.pairing import framed_images
+from traso.training.fresh import fresh_model
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::torch.jit.TracerWarning")
 SQUARE = {"height": 24, "width": 24}
 PROCESSORS = {
     "crop_pct": lambda: transformers.ConvNextImageProcessor(size={"shortest_edge": 24}),
@@ -75,6 +76,24 @@ def test_a_fine_tuned_model_is_exported_with_its_new_classes_and_size(cli, digit
     assert "name v2" in cli("list", "model").stdout
 
 
+def test_a_grey_transformer_takes_saved_weights_and_is_trained_at_another_size(cli):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    for folder, labels in (("hub", 2), ("tuned", 3)):
+        config = transformers.ViTConfig(image_size=24, patch_size=4, num_channels=1, num_labels=labels, **sizes)
+        (network := transformers.ViTForImageClassification(config).eval()).save_pretrained(folder)
+    transformers.ViTImageProcessor(size=SQUARE, image_mean=[0.5], image_std=[0.5]).save_pretrained("hub")
+    model = traso.load_model(cli("import-model", "hf:hub", "--weights", "tuned/model.safetensors").output)
+    images = torch.rand(2, 1, 24, 24)
+    assert torch.allclose(model(images).logits, network(2 * images - 1).logits, atol=1e-5)
+    assert fresh_model("hf:hub", read_dataset("digits"), None, seed=0)[0].card.input_size == (1, 8, 8)
+
+
+def test_a_folder_does_not_take_a_built_in_name(cli):
+    Path("small-cnn").mkdir()
+    Path("small-cnn/config.json").write_text("{}")
+    assert traso.load_model("small-cnn").card.architecture == "small-cnn"
+
+
 def test_no_code_of_a_folder_runs(cli):
     save_hub_model("hub")
     Path("hub/own.py").write_text("open('ran', 'w')")
@@ -127,6 +146,15 @@ def test_a_program_runs_only_for_a_user_who_named_it(cli, digits_model, tmp_path
     assert cli(*how).refused("net.pt", "--trust")
     assert cli(*how, "--trust", "net.pt").metrics["clean_accuracy"] > 0.9
     assert cli(*how).status == 0
+
+
+def test_a_script_loads_once_its_size_lets_it_be_rewritten(cli):
+    (network := torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(15, 3))).register_forward_hook(
+        lambda _, __, logits: logits + torch.tensor([0.0, 1.0, 2.0])
+    )
+    _serialization.save(_trace.trace(network, torch.rand(1, 1, 3, 5)), "net.pt")
+    sized = cli("import-model", "--input-size", "1,3,5", after=cli("import-model", "net.pt"))
+    assert traso.load_model(sized.output).card.input_size == (1, 3, 5)
 
 
 def test_a_function_in_a_file_goes_through_the_pipe(cli, digits_model):

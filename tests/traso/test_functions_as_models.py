@@ -45,12 +45,18 @@ def test_scores_are_attacked_by_square_and_the_figure_is_not_called_reliable(fun
     [
         lambda x: logits(x).argmax(1),
         lambda x: tuple(logits(x).argmax(1).tolist()),
+        lambda x: {"version": "2", "label": logits(x).argmax(1), "confidence": logits(x).max(1)},
         traso.classifier(lambda x: [NAMES[label] for label in logits(x).argmax(1)], classes=NAMES),
     ],
 )
 def test_labels_give_clean_accuracy_alone(model):
     result = traso.evaluate(model, *DATA)
     assert (result.clean_accuracy.count, result.robust_accuracy) == (12, None)
+
+
+def test_a_function_that_returns_nothing_is_told_so():
+    with pytest.raises(InputError, match="returned None"):
+        traso.evaluate(lambda x: None, *DATA)
 
 
 def test_a_service_is_asked_little_beyond_the_job():

@@ -1,15 +1,19 @@
 """ONNX files, against a linear model's closed form and against onnxruntime."""
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
 import torch
+from onnx import TensorProto
 
 import traso
 from tests.models import Linear
-from tests.onnx_graphs import linear_graph
+from tests.onnx_graphs import graph_of, linear_graph
 from traso import InputError
 from traso.data.images import Images
+from traso.models.examination import examine
+from traso.models.formats.onnx_export import as_onnx
 from traso.models.formats.onnx_files import Session
 from traso.runtime import Runtime
 
@@ -34,6 +38,61 @@ def test_robust_accuracy_is_the_closed_forms_in_any_layout_and_batch(load, batch
     assert model.card.input_size == (3, 6, 6)
     assert torch.equal(result.robust(result.budget), LINEAR.radius("linf") > EPS)
     assert Runtime(model, Images.of(LINEAR.images)).batch_size > 12
+
+
+STEP = LINEAR.weight.abs().max().numpy() / 127
+WEIGHTS = {"half": np.float32(0.5), "step": STEP, "bytes": (LINEAR.weight.T / STEP).round().char().numpy()}
+WEIGHTS |= {"level": np.float32(1 / 255), "zero": np.int8(0), "halves": LINEAR.weight.T.half().numpy()}
+ROUNDING = {
+    "static": [
+        ("QuantizeLinear", "flat level zero", "q", {}),
+        ("DequantizeLinear", "q level zero", "rounded", {}),
+        ("DequantizeLinear", "bytes step zero", "w", {}),
+        ("MatMul", "rounded w", "scores", {}),
+    ],
+    "dynamic": [
+        ("DynamicQuantizeLinear", "flat", "q scale offset", {}),
+        ("MatMulInteger", "q bytes offset zero", "sums", {}),
+        ("Cast", "sums", "floats", {"to": TensorProto.FLOAT}),
+        ("Mul", "scale step", "both", {}),
+        ("Mul", "floats both", "scores", {}),
+    ],
+    # Out of order, as onnxruntime's converter leaves them.
+    "half": [
+        ("MatMul", "cast halves", "z", {}),
+        ("Cast", "z", "scores", {"to": TensorProto.FLOAT}),
+        ("Cast", "flat", "cast", {"to": TensorProto.FLOAT16}),
+    ],
+}
+
+
+@pytest.mark.parametrize("kind", ROUNDING)
+def test_a_graph_that_rounds_has_the_gradients_of_floats_and_each_verdict_is_an_images_own(load, kind):
+    nodes = [("Sub", "x half", "centred", {}), ("Flatten", "centred", "flat", {}), *ROUNDING[kind]]
+    model, images = load(graph_of(nodes, WEIGHTS, ["N", 3, 6, 6])), LINEAR.images
+    runtime = Runtime(model, Images.of(images))
+    _, gradient = runtime.gradient(images, lambda logits, rows: logits[:, 0], exact=True)
+    assert torch.allclose(gradient.flatten(1), LINEAR.weight[0], atol=float(STEP))
+    assert torch.equal(runtime.logits(images)[:1], runtime.logits(images[:1]))
+
+
+def test_other_outputs_and_free_sides_cost_no_gradients(load):
+    end = [("TopK", "z two", "best places", {}), ("Softmax", "z", "scores", {})]
+    graph = linear_graph(LINEAR, end=end, outputs=("places", "centred", "scores"))
+    graph.graph.initializer.append(onnx.numpy_helper.from_array(np.array([2]), "two"))
+    for batch in (1, -1):
+        graph.graph.input[0].type.tensor_type.shape.dim[0].dim_value = batch
+        assert Runtime(load(graph), Images.of(LINEAR.images)).model.access == "gradients"
+    # At 32 pixels, which is tried first, this gives many rows for each image.
+    nodes = [("Reshape", "x rows", "flat", {}), ("MatMul", "flat w", "scores", {})]
+    weights = {"rows": np.array([-1, 64]), "w": torch.randn(64, 4).numpy()}
+    assert load(graph_of(nodes, weights, ["N", 1, "H", "W"])).network.original
+
+
+def test_a_conversion_is_written_as_onnx_again(load):
+    model = load(linear_graph(LINEAR))
+    content, difference = as_onnx(examine(model, Images.of(LINEAR.images)), model.card, LINEAR.images)
+    assert (difference < 1e-4, Session(content).input.batch) == (True, None)
 
 
 def test_a_graph_that_takes_bytes_has_gradients(load):

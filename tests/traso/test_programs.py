@@ -57,6 +57,9 @@ SAVE = {
     "free.pt2": exported(None),
     "one.pt2": exported(1),
     "three.pt2": exported(3),
+    "decomposed.pt2": lambda net, path: torch.export.save(
+        torch.export.export(net, (IMAGES[:2],)).run_decompositions(), path
+    ),
 }
 
 
@@ -94,13 +97,21 @@ def test_programs_are_taken_as_objects_and_left_as_they_are():
     assert torch.equal(network.embed.weight, before)
 
 
-def test_a_program_from_training_mode_is_refused(tmp_path):
+@pytest.mark.parametrize("name", ["one.pt2", "traced.pt"])
+def test_a_program_from_training_mode_is_refused(name, tmp_path):
     with pytest.raises(InputError, match="training mode"):
-        saved(Tokens, "one.pt2", tmp_path, training=True)
+        saved(Tokens, name, tmp_path, training=True)
+
+
+def test_an_exported_dict_keeps_its_keys():
+    (network := Tokens().eval()).register_forward_hook(lambda _, __, z: {"other": -z, "logits": z})
+    program = torch.export.export(network, (IMAGES,))
+    assert traso.evaluate(program, IMAGES, network(IMAGES)["logits"].argmax(1), "none").clean_accuracy.count == 7
 
 
 @pytest.mark.parametrize(
-    ("name", "other", "words"), [("traced.pt", "net.onnx", "TorchScript.*any code"), ("one.pt2", "net.onnx", "export")]
+    ("name", "other", "words"),
+    [("traced.pt", "net.safetensors", "TorchScript.*any code"), ("one.pt2", "net.onnx", "export")],
 )
 def test_a_mislabelled_or_cut_program_is_called_what_it_is(name, other, words, tmp_path):
     saved(Tokens, name, tmp_path)

@@ -15,10 +15,10 @@ from traso.models.classifier import Classifier, ModelCard
 from traso.models.examination import takes
 from traso.models.file_formats import MODEL_SUFFIXES
 from traso.models.formats.objects import as_network, is_model
-from traso.models.formats.table import build_defined, describe_file, describe_hub_model, form_of
+from traso.models.formats.table import build_defined, describe_file, describe_hub_model, form_of, load_into
 from traso.models.libraries import timm_facts, timm_with, torchvision_facts, torchvision_with
 from traso.models.opaque import Opaque
-from traso.models.weights import State, load_weights, renamed_for
+from traso.models.weights import State, renamed_for
 from traso.seeds import seeded
 from traso.usercode import SourceFile, names_file, read_reference
 
@@ -38,9 +38,11 @@ def describe(spec: str) -> tuple[ModelCard, SourceFile | None]:
         return ModelCard(spec, **timm_facts(name)), None
     if library == "torchvision":
         return ModelCard(spec, **torchvision_facts(name)), None
+    if spec in ARCHITECTURES:
+        return ModelCard(spec), None
     if library == "hf" or ((path := home_path(spec)) / "config.json").is_file():
         return describe_hub_model(name if library == "hf" else spec), None
-    if spec not in ARCHITECTURES and (path.exists() or path.suffix in MODEL_SUFFIXES):
+    if path.exists() or path.suffix in MODEL_SUFFIXES:
         return describe_file(path), None
     if "." in spec or ":" in spec or "/" in spec:
         raise InputError(
@@ -110,7 +112,7 @@ def replace_head(network: nn.Module, name: str, outputs: int) -> None:
     old = network.get_submodule(name)
     new: nn.Module
     if isinstance(old, nn.Linear):
-        new = nn.Linear(old.in_features, outputs, old.bias is not None)
+        new = nn.Linear(old.weight.shape[1], outputs, old.bias is not None)
     elif isinstance(old, nn.Conv2d):
         sizes: Any = (old.kernel_size, old.stride, old.padding, old.dilation)
         new = nn.Conv2d(old.in_channels, outputs, *sizes, bias=old.bias is not None)  # type: ignore[misc]
@@ -170,7 +172,7 @@ def assemble(card: ModelCard, source: SourceFile | None, weights: State | None, 
                 # The factory takes no number of classes, so whoever fine-tuned it replaced its last layer.
                 card = replace(card, head=head, classes=card.classes or tuple(map(str, range(sizes["num_classes"]))))
                 network = build(card, source, seed=seed)
-        load_weights(network, weights)
+        load_into(network, card, weights)
     if card.architecture.startswith("torchvision:"):
         kept = {key: int(getattr(network, key)) for key in _SET_BY_WEIGHTS if hasattr(network, key)}
         card = replace(card, arguments=card.arguments | kept)

@@ -46,8 +46,9 @@ _MODELS = {
     "pt2": ("a program from torch.export", ".pt2"),
     "torchscript": ("a TorchScript program", ".pt"),
 }
-# The formats that a file with each of these endings may have.
-MODEL_SUFFIXES = {".onnx": ("onnx",), ".pt2": ("pt2",)} | dict.fromkeys((".pt", ".pth", ".ts"), tuple(_PROGRAMS))
+# The formats that a file with each of these endings may have. Under any other, nobody expects a file to run code.
+MODEL_SUFFIXES = {".onnx": ("onnx",), ".pt2": ("pt2",)}
+MODEL_SUFFIXES |= dict.fromkeys((".pt", ".pth", ".ts", ".jit", ".ptl", ".torchscript"), tuple(_PROGRAMS))
 _OF_ARCHIVES = [
     (r"(^|/)model\.weights\.h5$", "is a Keras model", _SAVE),
     (
@@ -82,7 +83,7 @@ def model_format(path: Path) -> str:
             f"{path} is {what}, and no model by itself. "
             f"Import it first: traso import-model ARCHITECTURE --weights {path}"
         )
-    if kind not in MODEL_SUFFIXES.get(path.suffix.lower(), _MODELS):
+    if kind not in MODEL_SUFFIXES.get(path.suffix.lower(), ("onnx",)):
         what, ending = _MODELS[kind]
         condition = "Such a file can run any code. If you trust it, rename" if kind in _PROGRAMS else "Rename"
         raise InputError(f"{path} is {what}, despite its name. {condition} it to end in {ending}.")

@@ -45,11 +45,17 @@ class Opaque(nn.Module):
             is_several = isinstance(answer, tuple) and all(hasattr(part, "ndim") and part.ndim for part in answer)
             named = answer if isinstance(answer, Mapping) else dict(enumerate(answer)) if is_several else {0: answer}
             parts = {name: _as_array(part) for name, part in named.items()}
-            scores = {name: part for name, part in parts.items() if not _are_labels(part)}
+            # Such as a version, which a service sends along.
+            parts = {name: part for name, part in parts.items() if part.ndim} or parts
+            if all(part.dtype == object for part in parts.values()):
+                raise TypeError(f"it must return scores or a label for each image, but returned {answer!r:.60}")
+            labels = [part for part in parts.values() if _are_labels(part)]
+            # One number beside a label is the confidence in that label, and no score of class 1.
+            scores = {name: part for name, part in parts.items() if not (labels and _is_column(part))}
             self.source.gives_labels = not scores
             if not scores:
-                return self._one_hot(next(iter(parts.values()))).to(images.device)
-            numbers = {name: part for name, part in scores.items() if part.dtype.kind in "fiu"} or scores
+                return self._one_hot(labels[0]).to(images.device)
+            numbers = _of_kind(scores, "f") or _of_kind(scores, "iu") or scores
             return {name: torch.from_numpy(part.astype(np.float32)).to(images.device) for name, part in numbers.items()}
 
     def _one_hot(self, labels: np.ndarray) -> Tensor:
@@ -114,4 +120,12 @@ def _is_text(array: np.ndarray) -> bool:
 
 
 def _are_labels(part: np.ndarray) -> bool:
-    return part.dtype.kind in "iubU" and part.shape[1:] in ((), (1,))
+    return part.dtype.kind in "iubU" and _is_column(part)
+
+
+def _is_column(part: np.ndarray) -> bool:
+    return part.shape[1:] in ((), (1,))
+
+
+def _of_kind(parts: dict[Any, np.ndarray], kinds: str) -> dict[Any, np.ndarray]:
+    return {name: part for name, part in parts.items() if part.dtype.kind in kinds}

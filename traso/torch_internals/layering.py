@@ -14,8 +14,14 @@ aten = torch.ops.aten
 Arguments = dict[str, Any]
 
 
+class TrainingModeError(InputError):
+    """A program's BatchNorms use each batch's statistics, in place of those that they hold."""
+
+
 def with_layers(module: fx.GraphModule, images: Tensor) -> fx.GraphModule:
     """Make a layer of each convolution, BatchNorm and product in the module, which must take these images."""
+    if any(map(_learns_statistics, module.graph.nodes)):
+        raise TrainingModeError("The model was saved in training mode. Call its eval(), and save it again.")
     with torch.no_grad():
         ShapeProp(module).propagate(images)
     for node in list((graph := module.graph).nodes):
@@ -23,9 +29,7 @@ def with_layers(module: fx.GraphModule, images: Tensor) -> fx.GraphModule:
         node.meta = {}
         if node.op != "call_function" or node.target not in _LAYERS:
             continue
-        names = [argument.name for argument in node.target._schema.arguments]
-        defaults = {argument.name: argument.default_value for argument in node.target._schema.arguments}
-        given = defaults | dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+        given = _arguments(node)
         source, places = given.pop("input"), {name: own for name, own in given.items() if isinstance(own, fx.Node)}
         if not (owner := _owner(module, places)):
             continue
@@ -41,6 +45,18 @@ def with_layers(module: fx.GraphModule, images: Tensor) -> fx.GraphModule:
             graph.erase_node(node)
     module.recompile()
     return module.eval()
+
+
+def _arguments(node: fx.Node) -> Arguments:
+    """All those of an operator's node, by name. Any other node has none."""
+    declared = node.target._schema.arguments if hasattr(node.target, "_schema") else ()
+    defaults = {argument.name: argument.default_value for argument in declared}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
+def _learns_statistics(node: fx.Node) -> bool:
+    given = _arguments(node)
+    return "batch_norm" in str(node.target) and given.get("training") is True and given.get("running_mean") is not None
 
 
 def _owner(module: nn.Module, places: dict[str, fx.Node]) -> str | None:
@@ -81,8 +97,6 @@ def _linear(given: Arguments) -> nn.Module | None:
 def _batch_norm(given: Arguments) -> nn.Module | None:
     if given["axes"] != 4 or given["running_mean"] is None or (given["weight"] is None) != (given["bias"] is None):
         return None
-    if given["training"]:
-        raise InputError("The model was saved in training mode. Call its eval(), and save it again.")
     return nn.BatchNorm2d(len(given["running_mean"]), given["eps"], affine=given["weight"] is not None)
 
 

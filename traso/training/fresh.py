@@ -45,6 +45,7 @@ def fresh_model(
     if size is None:
         raise InputError("The images differ in size. Say which to train at, with --input-size C,H,W.")
     arguments = {"num_classes": len(dataset.classes), "in_chans": size[0]}
+    arguments |= {"height": size[1], "width": size[2]} if form_of(known) == "hf" else {}
     resize = None if size == dataset.shape else min(size[1:])
     card = ModelCard(
         known.architecture, arguments, known.source, input_size=size, resize=resize, classes=dataset.classes

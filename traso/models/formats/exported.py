@@ -1,8 +1,9 @@
 """Programs from torch.export."""
 
 import io
-import warnings
+import operator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -10,16 +11,16 @@ from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
 from traso.data.dataset import Shape
-from traso.errors import InputError, blame_input
+from traso.errors import InputError, blame_input, silenced
 from traso.models.copying import copy_model
 from traso.models.formats.free_batch import OpenCat, OpenReshape, for_any_batch
-from traso.torch_internals.layering import with_layers
+from traso.torch_internals.layering import aten, with_layers
 
 _RESHAPES = ("aten.view.default", "aten.reshape.default", "aten._unsafe_view.default")
 
 
 def load_exported(content: bytes) -> fx.GraphModule:
-    with blame_input("Cannot load the exported program"), warnings.catch_warnings(action="ignore"):
+    with blame_input("Cannot load the exported program"), silenced():
         return module_of(move_to_device_pass(torch.export.load(io.BytesIO(content)), "cpu"))
 
 
@@ -46,9 +47,34 @@ def exported_network(module: fx.GraphModule) -> nn.Module:
         if not (node.target == "_guards_fn" or str(node.target).startswith("aten._assert")):
             copies[node] = graph.node_copy(node, copies.__getitem__)
             copies[node].meta = {}
+    _name_outputs(graph, getattr(module, "_out_spec", None))
+    _recompose(graph)
     network, shape = copy_model(fx.GraphModule(module, graph)).float().cpu(), [int(side) for side in shape]
     network = with_layers(network, torch.zeros(size if isinstance(size, int) else 2, *shape))
     return for_any_batch(network, partial(_opened, network), size, shape) if isinstance(size, int) else network
+
+
+def _name_outputs(graph: fx.Graph, layout: Any) -> None:
+    """Return a dict where the program did, so that its `logits` are known as such."""
+    (end,) = graph.find_nodes(op="output")
+    keys = getattr(layout, "context", None)
+    if isinstance(keys, list) and len(keys) == len(end.args[0]):
+        end.args = (dict(zip(keys, end.args[0], strict=True)),)
+
+
+def _recompose(graph: fx.Graph) -> None:
+    """Put back the BatchNorms and linear layers that run_decompositions() took apart."""
+    for node in graph.find_nodes(op="call_function", target=operator.getitem):
+        whole = node.args[0]
+        if whole.target == aten._native_batch_norm_legit_no_training.default and list(whole.users) == [node]:
+            node.target, node.args = aten.batch_norm.default, (*whole.args[:5], False, *whole.args[5:], True)
+            graph.erase_node(whole)
+    for node in graph.find_nodes(op="call_function", target=aten.addmm.default):
+        bias, rows, turned = node.args
+        is_turned = turned.target == aten.permute.default and turned.args[1] == [1, 0]
+        if is_turned and len(turned.users) == 1 and not node.kwargs:
+            node.target, node.args = aten.linear.default, (rows, turned.args[0], bias)
+            graph.erase_node(turned)
 
 
 def _example(module: fx.GraphModule) -> Tensor:

@@ -75,11 +75,13 @@ def for_any_batch(network: nn.Module, opened: Callable[[], nn.Module], size: int
     return network if size == 1 else looping
 
 
-def same_scores(output: Any, reference: Any, count: int, tolerance: float = 1e-3) -> bool:
+def are_close(scores: Tensor, reference: Tensor) -> bool:
+    # With a column of zeros, since a model may give a single score.
+    return same_logits(F.pad(scores, (1, 0)), F.pad(reference, (1, 0)), 1e-3)
+
+
+def same_scores(output: Any, reference: Any, count: int, agree: Callable[[Tensor, Tensor], bool] = are_close) -> bool:
     """Whether two outputs for so many images agree in every part that could be the scores."""
     found, expected = (possible_scores(parts_of(own), count).values() for own in (output, reference))
-    # With a column of zeros, since a model may give a single score.
-    return [own.shape for own in found] == [own.shape for own in expected] and all(
-        same_logits(F.pad(own, (1, 0)), F.pad(other, (1, 0)), tolerance)
-        for own, other in zip(found, expected, strict=True)
-    )
+    are_alike = [own.shape for own in found] == [own.shape for own in expected]
+    return are_alike and all(map(agree, found, expected, strict=True))

@@ -15,10 +15,11 @@ from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassi
 from transformers.utils import cached_file
 
 from traso.disk import home_path
-from traso.errors import InputError, blame_input
+from traso.errors import InputError, blame_input, suppress_failure
 from traso.models.classifier import Classifier, ModelCard
 from traso.models.file_formats import checkpoint_format
 from traso.models.formats.processors import processor_for, with_processor
+from traso.models.weights import State
 
 log = logging.getLogger(__name__)
 # These would have transformers fetch or read something else. So may any key that begins with an underscore.
@@ -39,11 +40,13 @@ def describe_hub_model(name: str) -> ModelCard:
             f"hf:{folder.resolve().name if is_folder else name}", classes=() if names[0] == "LABEL_0" else names,
             definition=json.dumps(_harmless(settings), sort_keys=True).encode(), location=place,
         )  # fmt: skip
+        channels = getattr(config, "num_channels", 3)
         if cached_file(place, "preprocessor_config.json", _raise_exceptions_for_missing_entries=False):
-            return with_processor(card, AutoImageProcessor.from_pretrained(place, trust_remote_code=False))
+            processor = AutoImageProcessor.from_pretrained(place, trust_remote_code=False)
+            return with_processor(card, processor, grey=channels == 1)
     log.warning("%s has no preprocessor_config.json, so give its `mean`, `std` and `resize`, if it has any.", name)
     side = getattr(config, "image_size", None)
-    size = (getattr(config, "num_channels", 3), side, side) if isinstance(side, int) else None
+    size = (channels, side, side) if isinstance(side, int) else None
     return replace(card, input_size=size, like_transformers=True)
 
 
@@ -54,6 +57,9 @@ def hub_network(card: ModelCard, *, pretrained: bool) -> nn.Module:
         config.num_channels = card.arguments.get("in_chans", getattr(config, "num_channels", 3))
         if (labels := card.arguments.get("num_classes", config.num_labels)) != config.num_labels:
             config.num_labels = labels
+        if "height" in card.arguments and hasattr(config, "image_size"):
+            height, width = card.arguments["height"], card.arguments["width"]
+            config.image_size = height if height == width else (height, width)
         if not pretrained:
             return AutoModelForImageClassification.from_config(config, dtype=torch.float32, trust_remote_code=False)
         if (folder := Path(card.location)).is_dir():
@@ -68,6 +74,18 @@ def hub_network(card: ModelCard, *, pretrained: bool) -> nn.Module:
     if missing:
         log.warning("%s has no trained classifier, so its answers are random. Fine-tune it.", card.architecture)
     return network
+
+
+def under_present_names(network: Any, weights: State) -> State:
+    """Rename weights as `from_pretrained` does: transformers saves many under other names than its modules have."""
+    if weights.keys() != network.state_dict().keys():
+        with suppress_failure(), _quietly():
+            loaded, found = type(network).from_pretrained(
+                None, config=network.config, state_dict=dict(weights), dtype=torch.float32, output_loading_info=True
+            )
+            if not any(found.values()):
+                return loaded.state_dict()
+    return weights
 
 
 def save_for_transformers(model: Classifier, folder: Path, outputs: int) -> None:

@@ -1,6 +1,5 @@
 """An ONNX model as a network: converted to torch for its gradients, if the conversion agrees with onnxruntime."""
 
-import re
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -16,14 +15,17 @@ from torch import Tensor, nn
 
 from traso.errors import InputError, first_line, is_out_of_memory, suppress_failure
 from traso.models.copying import copy_model
-from traso.models.formats.free_batch import OpenCat, OpenReshape, for_any_batch, same_scores
+from traso.models.formats.free_batch import OpenCat, OpenReshape, are_close, for_any_batch, same_scores
 from traso.models.formats.onnx_files import Input, Session, parts_in
+from traso.models.formats.onnx_floats import to_float32
 from traso.models.opaque import Converted, Opaque
+from traso.models.parts import parts_of, possible_scores
 from traso.models.probe import probe_images, usual_shapes
 
-# As a share of the scores. Integer and half-precision kernels round in their own ways.
-_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.05
-_ROUNDING = re.compile("Quantize|QLinear|Integer")
+# As a share of each score; and of their norm, for a graph whose rounding the conversion leaves out.
+_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.1
+# These would pass on no gradient, or only that of a scale.
+_ON_INTEGERS = ("QuantizeLinear", "QLinearConv", "QLinearMatMul")
 
 
 class _StoppedError(Exception):
@@ -49,7 +51,9 @@ def onnx_network(content: bytes, shape: Sequence[int] | None) -> Converted | Opa
     """The model with gradients, or else without them. `shape` is that of an image, if it is known."""
     (session := Session(content)).start()
     original = Opaque(session)
-    shape = session.input.shape or shape or _usual_shape(session)
+    shape = session.input.shape or shape or _usual_shape(original)
+    # A resize says nothing of the channels.
+    shape = [own or given for own, given in zip(session.input.image_sides, shape, strict=True)]
     images = probe_images(shape)[torch.arange(session.input.batch or 2) % 4]
     with warnings.catch_warnings(action="ignore"):
         expected = original(images)
@@ -65,19 +69,17 @@ def onnx_network(content: bytes, shape: Sequence[int] | None) -> Converted | Opa
     return Converted(graph, original)
 
 
-def _usual_shape(session: Session) -> Sequence[int]:
+def _usual_shape(original: Opaque) -> Sequence[int]:
     for shape in usual_shapes():
         with suppress_failure():
-            session(probe_images(shape)[:1])
+            possible_scores(parts_of(original(probe_images(shape)[:2])), 2)
             return shape
     raise InputError("The ONNX model takes images of no usual size. Give its `input_size`.")
 
 
 def _checked_conversion(content: bytes, takes: Input, images: Tensor, expected: Any) -> _Graph:
     model = onnx.load_from_string(content)
-    outputs, model = [output.name for output in model.graph.output], _simplified(model)
-    is_rounded = any(_ROUNDING.search(node.op_type) for node in model.graph.node)
-    is_rounded |= any(tensor.data_type == tensor.FLOAT16 for tensor in model.graph.initializer)
+    outputs, (model, is_rounded) = [output.name for output in model.graph.output], _simplified(model)
     graph, started = _Graph(_convert(model), takes, outputs).eval(), list[str]()
     with ExitStack() as hooks:
         for name, layer in graph.layers.named_children():
@@ -91,10 +93,14 @@ def _checked_conversion(content: bytes, takes: Input, images: Tensor, expected: 
     except Exception as error:
         raise _stopped_at("", error) from error
     with suppress_failure():
-        if same_scores(found, expected, len(images), _ROUNDED_TOLERANCE if is_rounded else _TOLERANCE):
+        if same_scores(found, expected, len(images), _are_near if is_rounded else are_close):
             return graph
-    operator = _first_to_differ(_simplified(onnx.load_from_string(content)), graph, images.detach())
+    operator = _first_to_differ(_simplified(onnx.load_from_string(content))[0], graph, images.detach())
     raise _StoppedError(f"in torch, {operator} answers otherwise than in onnxruntime")
+
+
+def _are_near(scores: Tensor, reference: Tensor) -> bool:
+    return bool((scores - reference).norm() <= _ROUNDED_TOLERANCE * reference.norm())
 
 
 def _stopped_at(operator: str, error: Exception) -> _StoppedError:
@@ -104,9 +110,13 @@ def _stopped_at(operator: str, error: Exception) -> _StoppedError:
     return _StoppedError(f"{what} cannot be converted to torch ({first_line(error).rstrip('.')})")
 
 
-def _simplified(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Inline its functions, and give its values names that can be those of layers."""
+def _simplified(model: onnx.ModelProto) -> tuple[onnx.ModelProto, bool]:
+    """The graph in one piece and in float32, with names that can be those of layers; and whether it used to round."""
     model = onnx.inliner.inline_local_functions(model) if model.functions else model
+    try:
+        is_rounded = to_float32(model)
+    except Exception as error:
+        raise _stopped_at("", error) from error
     names = {"": ""}
 
     def plain(name: str) -> str:
@@ -116,11 +126,13 @@ def _simplified(model: onnx.ModelProto) -> onnx.ModelProto:
         # The converter takes any other operator for the function of torch that has its name.
         if node.domain not in ("", "ai.onnx") or not onnx.defs.has(node.op_type):
             raise _StoppedError(f"its operator {node.domain}.{node.op_type} cannot be converted to torch")
+        if node.op_type in _ON_INTEGERS:
+            raise _StoppedError(f"its operator {node.op_type} gives integers")
         node.input[:], node.output[:] = list(map(plain, node.input)), list(map(plain, node.output))
     for graph in parts_in(model, onnx.GraphProto):
         for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
             value.name = plain(value.name)
-    return model
+    return model, is_rounded
 
 
 def _convert(model: onnx.ModelProto) -> ConvertModel:

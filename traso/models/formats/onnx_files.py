@@ -126,13 +126,19 @@ class Session:
         if any(tensor.data_location == tensor.EXTERNAL for tensor in parts_in(model, onnx.TensorProto)):
             raise InputError("The ONNX model names other files, which are not read. Import the file itself.")
         self.input = Input.of(model)
+        # It scales by the extremes of its whole batch, and an image's verdict must be its own.
+        is_dynamic = any(node.op_type.startswith("DynamicQuantize") for node in parts_in(model, onnx.NodeProto))
+        self._batch = self.input.batch or int(is_dynamic)
 
     def __call__(self, images: Tensor) -> dict[str, np.ndarray]:
-        arrays, size = self.input.arranged(images).to(self.input.dtype).numpy(), self.input.batch or len(images)
+        arrays, size = self.input.arranged(images).to(self.input.dtype).numpy(), self._batch or len(images)
         filled = arrays[np.minimum(np.arange(len(arrays) + -len(arrays) % size), len(arrays) - 1)]
         outputs = [self.run(batch) for batch in np.split(filled, len(filled) // size)]
-        # A graph for one image may leave the batch's axis out.
-        rows = (lambda own: own.reshape(1, -1)) if size == 1 else np.atleast_1d
+
+        def rows(output: np.ndarray) -> np.ndarray:
+            # A graph for one image may leave the batch's axis out.
+            return output if output.shape[:1] == (size,) else output[None]
+
         return {name: np.concatenate([rows(own[name]) for own in outputs])[: len(arrays)] for name in outputs[0]}
 
     def run(self, batch: np.ndarray) -> dict[str, np.ndarray]:

@@ -1,6 +1,6 @@
 """Between a transformers image processor and a model's card."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,9 +21,10 @@ _TRIED_SIDES = ((307, 413), (130, 97))
 _USUAL_CROP = 224 / 256
 
 
-def with_processor(card: ModelCard, processor: Any) -> ModelCard:
+def with_processor(card: ModelCard, processor: Any, *, grey: bool) -> ModelCard:
     """Add the preprocessing that gives this processor's pixels. One that none does is refused."""
-    black, white, red = (_processed(processor, Image.new("RGB", (64, 64), own)) for own in ("black", "white", "red"))
+    plain = (Image.new("L" if grey else "RGB", (64, 64), colour) for colour in ("black", "white", "red"))
+    black, white, red = (_processed(processor, image) for image in plain)
     low, high, of_red = (own.flatten(1).median(1).values.double() for own in (black, white, red))
     mean, std = (tuple(own.round(decimals=6).add(0.0).tolist()) for own in (low / (low - high), 1 / (high - low)))
     channels, height, width = black.shape
@@ -43,14 +44,15 @@ def with_processor(card: ModelCard, processor: Any) -> ModelCard:
 
 def processor_for(card: ModelCard) -> Any:
     """A processor that gives the card's pixels."""
-    _, height, width = card.input_size or (0, 0, 0)
+    channels, height, width = card.input_size or (3, 0, 0)
     shorter, crop = card.resize or min(height, width), {"height": height, "width": width}
     squashed = {name: side * shorter // max(1, min(height, width)) for name, side in crop.items()}
     kind = transformers.MobileViTImageProcessor if card.bgr else transformers.BitImageProcessor
-    mean, std = (list(own) * (3 if len(own) == 1 else 1) for own in (card.mean, card.std))
+    mean, std = (list(own) * (channels if len(own) == 1 else 1) for own in (card.mean, card.std))
     processor = kind(
         size=squashed if card.squash else {"shortest_edge": shorter}, crop_size=crop, do_center_crop=bool(height),
         do_resize=bool(height), resample=Image.Resampling[card.interpolation.upper()], image_mean=mean, image_std=std,
+        do_convert_rgb=channels == 3,
     )  # fmt: skip
     if card.input_size and not _gives_pixels_of(card, processor):
         raise InputError("No processor of transformers gives this model's pixels. Export it as ONNX or safetensors.")
@@ -64,9 +66,10 @@ def _resizes(processor: Any, side: int) -> Iterator[tuple[int, bool]]:
 
 
 def _gives_pixels_of(card: ModelCard, processor: Any) -> bool:
-    normalise, frame = Classifier(torch.nn.Identity(), card), card.framing(card.input_size or ())
+    shape: Sequence[int] = card.input_size or ()
+    normalise, frame = Classifier(torch.nn.Identity(), card), card.framing(shape)
     for sides in _TRIED_SIDES:
-        image = to_image(as_bytes(probe_images((3, *sides))[-1].numpy()))
+        image = to_image(as_bytes(probe_images((shape[0], *sides))[-1].numpy()))
         own, expected = normalise(torch.from_numpy(np.array(frame(image)))[None] / 255)[0], _processed(processor, image)
         # Within a tenth of a grey level.
         if own.shape != expected.shape or ((own - expected).abs() * normalise.std).max() > 0.1 / 255:

@@ -9,6 +9,7 @@ from torch import nn
 from traso.errors import InputError, blame_input
 from traso.models.classifier import ModelCard
 from traso.models.file_formats import model_format
+from traso.models.weights import State, load_weights
 
 # By the prefix of their architecture: the libraries that each needs, which the extra of that name installs.
 LIBRARIES = {"hf": ("transformers",), "onnx": ("onnx", "onnxruntime", "onnx2pytorch"), "pt2": (), "torchscript": ()}
@@ -49,6 +50,15 @@ def describe_file(path: Path) -> ModelCard:
     from traso.models.formats.exported import exported_shape, load_exported
 
     return replace(card, input_size=exported_shape(load_exported(content)))
+
+
+def load_into(network: nn.Module, card: ModelCard, weights: State) -> None:
+    """Load all of the weights or none, under any names that the card's form has for them."""
+    if form_of(card) == "hf":
+        from traso.models.formats.huggingface import under_present_names
+
+        weights = under_present_names(network, weights)
+    load_weights(network, weights)
 
 
 def build_defined(form: str, card: ModelCard, *, pretrained: bool) -> nn.Module:
