@@ -178,6 +178,7 @@ def train(
     method: str = "traso",
     eps: float | str | None = None,
     norm: Norm = None,
+    threat: Threats = None,
     validation: Source | tuple[Tensor, Tensor] | None = None,
     extra_data: Source | tuple[Tensor, Tensor] | None = None,
     label_model: AnyModel | None = None,
@@ -192,7 +193,7 @@ def train(
     """Harden a copy of the model.
 
     Args:
-        model, images, labels, eps, norm, seed, options, progress: As for `evaluate`, but every image is used.
+        model, images, labels, eps, norm, threat, seed, options, progress: As for `evaluate`, but every image is used.
         method, preset: The training method, and "paper" or "common" for its settings.
         validation: The images that choose the checkpoint. By default a part of `images`.
         extra_data: More training images, with labels or without. `extra_share` of each batch is from them.
@@ -213,8 +214,8 @@ def train(
     # A script comes back as a script.
     model = model if isinstance(model, ScriptModule) else as_model(model)
     return training.train(
-        model, as_images(images, labels), as_budgets(eps, norm), settings, context, clock, method=method,
-        preset=preset, checkpoint=checkpoint, fine_tune=fine_tune, validation=optional(validation),
+        model, as_images(images, labels), as_budgets(eps, norm, threat=threat), settings, context, clock,
+        method=method, preset=preset, checkpoint=checkpoint, fine_tune=fine_tune, validation=optional(validation),
         extra_data=optional(extra_data), label_model=None if label_model is None else as_model(label_model),
     )  # fmt: skip
 

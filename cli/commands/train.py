@@ -48,6 +48,7 @@ def command(
     ] = None,
     eps: options.OneEps = None,
     norm: options.Norm = None,
+    threat: options.Threat = None,
     attack_eps: Annotated[
         float | None, number_option("Of the training attack. By default the budget.", options.ATTACKS)
     ] = None,
@@ -102,7 +103,6 @@ def command(
     Example: traso train --data cifar10 --eps 8/255 --time 10m
     """
     from traso.cli.framework.resuming import ResumableEpochs
-    from traso.steps.request import Budgets
     from traso.steps.train import NotHardenedError, train
     from traso.store.kinds.dataset import read_dataset
     from traso.store.kinds.model import read_model
@@ -125,7 +125,7 @@ def command(
     failure = None
     try:
         trained = train(
-            model, dataset, Budgets([] if eps is None else [eps], norm), settings, step, step.clock, method=method,
+            model, dataset, step.asked.budgets, settings, step, step.clock, method=method,
             preset=preset, checkpoint=checkpoint, fine_tune=fine_tune, new_head=new_head, max_time=limit,
             extra_data=read_dataset(extra) if extra else None, run_epochs=run_epochs,
             label_model=read_model(labeller, store=step.store.root) if labeller else None,
@@ -195,4 +195,4 @@ def _checkpoint_table(trained: Trained) -> Table:
             robust = f"{robust}, unreliable"
         rows.append([f"{name} (passed on)" if name == trained.checkpoint else name, kept.epoch, clean, pgd, robust])
     header = ["", "epoch", "clean", "PGD-10", "final attack"]
-    return Table(f"Checkpoints, on validation images at {trained.recipe.budget}", header, rows)
+    return Table(f"Checkpoints, on validation images at {trained.recipe.union}", header, rows)

@@ -56,7 +56,7 @@ def _of_training(model: Artifact) -> dict[str, Figure]:
     chosen = model.settings.get("checkpoint", "")
     figures = {"training": training.draw_curves(history, epochs, chosen)}
     if all(history.get(f"strategy/{key}", history["epoch"][:0]).any() for key in ("eps", "step_size", "steps")):
-        norm = (model.settings["model"]["budget"] or {}).get("norm", STANDARD.norm)
+        norm = (model.settings["recipe"].get("budget") or {}).get("norm", STANDARD.norm)
         figures["strategy"] = training.draw_strategy(history, norm)
     if len(history["epoch"]) > 1:
         floor = model.settings["recipe"].get("min_clean_accuracy")

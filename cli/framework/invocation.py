@@ -57,9 +57,10 @@ class Invocation:
 
         values = dict(self.values)
         for typed, other in (({"threat"}, {"eps", "norm"}), ({"eps", "norm"}, {"threat"})):
-            if any(self.values[name] for name in typed - self.from_file):
+            if any(self.values[name] not in (None, []) for name in typed - self.from_file):
                 values |= dict.fromkeys(other & self.from_file)
-        return Budgets(numbers(values["eps"]), values["norm"], values["quantize"], values["threat"] or ())
+        sizes = [eps] if isinstance(eps := values["eps"], float) else numbers(eps)
+        return Budgets(sizes, values["norm"], values.get("quantize", False), values["threat"] or ())
 
     def after(self, piped: Record) -> Invocation:
         """Apply the step before: a pipe keeps its experiment and tags, and what is in it goes before a default."""

@@ -30,7 +30,7 @@ class ResumableEpochs:
         saved = step.team.broadcast(self.snapshot.load() if step.team.is_main_process else {})
         if step.asked.values["resume"]:
             step.begin(saved.get("run_id"))
-        title = f"{recipe.method} at {recipe.budget}, seed {step.seed}"
+        title = f"{recipe.method} at {recipe.union}, seed {step.seed}"
         step.name_run(title if self._fine_tuning else f"{title}, {card.architecture}")
         # A snapshot has the weights, their average, the momentum and the checkpoints, and is written beside the last.
         step.reserve(4 * stored_size(model), meanwhile=18 * stored_size(model))

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field
 
 from traso.errors import check_choice
-from traso.store.hdf5.schema import Schema
-from traso.threats import THREATS, Threat
+from traso.store.hdf5.schema import NonEmpty, Schema
+from traso.threats import THREATS, Threat, Union
 
 
 class StoredBudget(Schema):
@@ -17,10 +17,18 @@ class StoredBudget(Schema):
     quantize: bool
 
 
+class StoredUnion(Schema):
+    threats: Annotated[list[StoredBudget], NonEmpty]
+
+
 def encode_budget(budget: Threat) -> dict[str, Any]:
+    if isinstance(budget, Union):
+        return {"threats": list(map(encode_budget, budget.members))}
     return {"norm": budget.norm, **vars(budget), "eps": budget.eps if budget.bounded else None}
 
 
 def decode_budget(saved: dict[str, Any]) -> Threat:
+    if "threats" in saved:
+        return Union.of_largest(list(map(decode_budget, saved["threats"])))
     kind, saved = THREATS[saved["norm"]], saved | {"eps": math.inf if saved["eps"] is None else saved["eps"]}
     return kind(**{field.name: saved[field.name] for field in fields(kind) if field.name in saved})

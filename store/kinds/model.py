@@ -21,7 +21,7 @@ from traso.steps.train import Trained
 from traso.store import trust
 from traso.store.hdf5 import Arrays, Artifact, Kind, Layouts, Writer, each, require, under
 from traso.store.hdf5.schema import Count, Digest, Number, Results, Schema, Shape
-from traso.store.kinds.budgets import StoredBudget, decode_budget, encode_budget
+from traso.store.kinds.budgets import StoredBudget, StoredUnion, decode_budget, encode_budget
 from traso.store.kinds.examinations import encode_examination, examination_in
 from traso.training.recipe import Recipe
 
@@ -38,7 +38,7 @@ class _Card(BaseModel):
     interpolation: str
     squash: bool = False
     classes: Annotated[list[str], Field(max_length=MAX_CLASSES)]
-    budget: StoredBudget | None
+    budget: StoredBudget | StoredUnion | None
     head: str | None = None
     neighbours: dict[str, Digest] = {}
     pad: bool = False

@@ -17,3 +17,12 @@ def test_sets_of_several_threats_are_judged_as_a_union_and_reported(cli, chain):
     assert cli("report", evaluated.output, curved.output, "--out", "report.html").status == 0
     page = Path("report.html").read_text(encoding="utf-8")
     assert all(words in page for words in ("the union of L1 0.5, patch 1", "At every ε", "spatial 4° and 0.2 px"))
+
+
+def test_a_model_that_is_trained_for_a_union_is_evaluated_under_it(cli, chain):
+    threats = ("--threat", "linf:0.1", "--threat", "l2:0.3", "--threat", "l1:2")
+    how = ("--data", "digits", "--limit", 300)
+    trained = cli("train", "--model", chain["train"].output, *how, *threats, "--epochs", 2, "--steps", 2)
+    found = cli("evaluate", "--attack", "pgd", "--limit", 50, after=trained).metrics
+    assert found["robust_accuracy"] <= found["robust_accuracy/l1-2"] <= found["robust_accuracy/l2-0.3"]
+    assert cli("calibrate", "--transform", "flip", after=trained).status == 0

@@ -9,7 +9,10 @@ from torchvision.transforms.v2 import functional as T
 
 import traso
 from tests.models import Linear
-from traso import L0, L1, InputError, Patch, Spatial
+from traso import L0, L1, L2, InputError, Linf, Patch, Spatial
+from traso.search.strategy import Strategy
+from traso.threats import Union
+from traso.training.turns import Turns
 
 LINEAR = Linear(count=20)
 DATA = LINEAR.model, LINEAR.images, LINEAR.labels
@@ -128,3 +131,14 @@ def test_the_projection_in_l1_spends_what_the_pixel_range_cuts_off():
 def test_a_threat_that_makes_no_sense_is_refused(how, words):
     with pytest.raises(InputError, match=words):
         traso.evaluate(*DATA, **how)
+
+
+def test_each_batch_of_a_union_gets_a_threat_by_its_running_error():
+    linf, l1, random = Linf(8 / 255), L1(12), torch.Generator().manual_seed(0)
+    turns, drawn = Turns(Union.of_largest([linf, L2(0.5), l1])), []
+    for _ in range(600):
+        threat, strategy = turns.draw(Strategy(linf.eps / 2, linf.eps, 1), random)
+        assert strategy.eps == pytest.approx(threat.eps / 2)
+        turns.note(threat, torch.arange(10) < {linf: 2, l1: 6}[threat])
+        drawn.append(threat == l1)
+    assert sum(drawn[300:]) / 300 == pytest.approx(0.75, abs=0.06)

@@ -14,7 +14,18 @@ from traso.data.images import Images
 from traso.errors import InputError, check_choice, look_up
 from traso.models.classifier import Classifier
 from traso.models.examination import access_of
-from traso.threats import L0, Anything, Patch, Spatial, Threat, choose_budgets, in_order, ordered_budgets, read_threat
+from traso.threats import (
+    L0,
+    Anything,
+    Patch,
+    Spatial,
+    Threat,
+    Union,
+    choose_budgets,
+    in_order,
+    ordered_budgets,
+    read_threat,
+)
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +53,16 @@ class Budgets:
         return choose_budgets(self.eps, self.norm, known, quantize=self.quantize)
 
     def one(self, model: nn.Module, known: Sequence[Threat] = ()) -> Threat:
-        if len(budgets := self.resolve(model, known)) > 1:
+        """Resolve a single budget. Of a model that was trained for a union, that is by default the first."""
+        if len(budgets := self.resolve(model, known)) > 1 and (self.eps or self.threats):
             raise InputError("This step takes one `eps` and one `threat`. Run it once for each.")
         return budgets[0]
+
+    def union(self, model: nn.Module, known: Sequence[Threat] = ()) -> Threat:
+        """Resolve one budget of each kind."""
+        if len((union := Union.of_largest(budgets := self.resolve(model, known))).members) < len(budgets):
+            raise InputError("This step takes one `eps` of each kind. Run it once for each.")
+        return union
 
 
 @dataclass(frozen=True)

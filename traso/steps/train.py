@@ -99,9 +99,11 @@ def train(
     )
     settings = _with_defaults(settings, data, options)
     strategy = given_strategy(settings)
-    budget = budgets.one(model, [strategy.budget] if isinstance(strategy, FoundStrategy) else [])
+    union = budgets.union(model, [strategy.budget] if isinstance(strategy, FoundStrategy) else [])
+    budget, *others = union.members
     fine_tuning = method != "rift" and has_learnt(model) if fine_tune is None else fine_tune
     recipe = recipe_for(start, budget, settings, method, preset, fine_tuning=fine_tuning)
+    recipe = replace(recipe, other_threats=tuple(others))
     checkpoint = check_choice(checkpoint or recipe.checkpoints[0], recipe.checkpoints, "checkpoint")
     if not recipe.epochs and start is not model:
         raise InputError("RiFT needs a model that is trained on these classes. Fine-tune it by another `method` first.")
@@ -110,6 +112,8 @@ def train(
     # A larger part would take in images that an earlier run has trained this model on.
     most = MOST_FOR_A_FLOOR if recipe.min_clean_accuracy and not len(seen_keys(model)) else None
     images, validation = training_images(start, data, validation, most)
+    for threat in union.members:
+        threat.check_fits(images.shape)
     if fine_tune and start is model:
         # Refused now, if the pairing is wrong: the weights would learn it.
         paired_runtime(model, data, images, context)
@@ -121,7 +125,7 @@ def train(
     sample, before = images.sample(context.limit, seed), None
     if fine_tuning and recipe.epochs:
         before = Start.of(
-            start, sample, validation, budget, options, as_it_is=preset == "paper", may_fit_head=new_head is not False
+            start, sample, validation, union, options, as_it_is=preset == "paper", may_fit_head=new_head is not False
         )
         start = before.model
         if before.is_robust and settings.get("warm_up") is None and settings.get("clean_phase") is None:
@@ -142,7 +146,7 @@ def train(
     seen = [images.keys, held_out_keys, seen_keys(model), *([] if training.extra is None else [training.extra.keys])]
     keep_seen_keys(trained, torch.cat(seen).unique())
     if isinstance(trained, Classifier):
-        trained.card = replace(trained.card, budget=budget)
+        trained.card = replace(trained.card, budget=union)
     scores = training.checkpoints[checkpoint].scores
     searches = [search.found_for(budget) for search in training.searches]
     result = Trained(

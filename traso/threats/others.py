@@ -1,7 +1,6 @@
 """The threat that allows anything, and several threats as one."""
 
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -35,7 +34,7 @@ class Anything(Threat):
 
 @dataclass(frozen=True)
 class Union(Threat):
-    """Whatever one of several threats allows. Attacks run under each of those, and `eps` scales them all."""
+    """Whatever one of several threats allows. Attacks run under each of those. Its own `eps` is 1."""
 
     threats: tuple[Threat, ...] = ()
     norm, title, standard_eps, has_steps = "union", "union", 1.0, False
@@ -48,10 +47,7 @@ class Union(Threat):
 
     @property
     def members(self) -> tuple[Threat, ...]:
-        return tuple(replace(own, quantize=self.quantize).times(self.eps) for own in self.threats)
-
-    def times(self, factor: float) -> Self:
-        return replace(self, eps=factor * self.eps)
+        return self.threats
 
     def distance(self, images: Tensor, clean: Tensor) -> Tensor:
         return torch.stack([own.distance(images, clean) / own.eps for own in self.threats]).nan_to_num(0.0).amin(0)

@@ -35,14 +35,18 @@ def conclude(training: Training | Rift, checkpoint: str, progress: Progress, *, 
         log.warning("No time was left for the ensemble, so the robust accuracy is PGD-10's. Repeat the command for it.")
         chosen.scores["val/reliable"] = False
         return trained
-    validation, budget = training.validation, training.recipe.budget
+    validation, budget = training.validation, training.recipe.union
     if isinstance(training, Training):
-        affordable = training.pace.passes_left / ensemble_passes(chosen.scores["val/robust_accuracy"])
+        affordable = (
+            training.pace.passes_left / ensemble_passes(chosen.scores["val/robust_accuracy"]) / len(budget.members)
+        )
         validation = validation.sample(int(min(max(affordable, _FEWEST_IMAGES), len(validation))), seed=0)
     if len(validation) < len(training.validation):
         log.info("The time that is left lets the ensemble attack %d of the validation images.", len(validation))
     runtime = Runtime(trained, validation, training.options)
-    result = evaluate(runtime, validation, [strongest_attack(budget)], [budget], progress=progress)
+    result = evaluate(
+        runtime, validation, list(map(strongest_attack, budget.members)), budget.members, progress=progress
+    )
     for finding in result.doubts:
         log.warning("The robust accuracy on the validation images is unreliable. %s", finding.text)
     for figures in (*same, *rows):

@@ -17,6 +17,7 @@ from traso.runtime import Runtime
 from traso.runtime.graphs import Replayed
 from traso.runtime.training import TrainingRuntime
 from traso.search.strategy import Strategy
+from traso.threats import Threat
 from traso.training.addons import AWP_FROM, averaging_share, perturbed_weights, update_average
 from traso.training.augmentation import AUGMENTATIONS
 from traso.training.batchnorm import with_own_batchnorm
@@ -25,6 +26,7 @@ from traso.training.losses import Batch
 from traso.training.optimizers import Optimizer
 from traso.training.pace import Pace
 from traso.training.recipe import Recipe
+from traso.training.turns import Turns
 
 # The images, their examples, and the share of the attack that each survived.
 _Made = tuple[Tensor, Tensor, Tensor]
@@ -53,11 +55,13 @@ class Learner:
         alone = runtime.team.size == 1
         self._shared_loss = self._loss if alone else DistributedDataParallel(_WholeLoss(self._models, self._loss))
         # A graph fixes every Python value, so another strategy needs another graph.
-        self._attackers, self._descender = lru_cache(1)(self._new_attackers), lru_cache(1)(self._new_descender)
+        self._attackers = lru_cache(len(recipe.union.members))(self._new_attackers)
+        self._descender = lru_cache(1)(self._new_descender)
+        self._turns = Turns(recipe.union)
 
     @torch.enable_grad()
     def step(self, pace: Pace, images: Tensor, labels: Tensor, strategy: Strategy, strength: float = 1) -> Tensor:
-        """Train on a batch, augmented at this `strength`. Nothing here waits for the device.
+        """Train on a batch, augmented at this `strength`. Under one threat, nothing here waits for the device.
 
         The loss that it returns holds until the next step.
         """
@@ -66,11 +70,15 @@ class Learner:
         fraction, rate, share, changing = (images.new_full((), number) for number in numbers)
         loads, descend = self._descender(recipe.awp if done >= AWP_FROM else 0)
         made: list[Tensor] = []
-        for load, attack, pixels in zip(loads, self._attackers(strategy), images.tensor_split([len(labels)])):  # noqa: B905
+        threat, strategy = self._turns.draw(strategy, self.random)
+        attackers = self._attackers(threat, strategy)
+        for load, attack, pixels in zip(loads, attackers, images.tensor_split([len(labels)])):  # noqa: B905
             if recipe.loss.make and strategy.eps:
                 # The attack sees the model in eval mode, so it moves no BatchNorm statistics.
                 load()
             made += attack(pixels, labels, fraction, changing)
+        if self._turns.has_choice and recipe.loss.make and strategy.eps:
+            self._turns.note(threat, self._runtime.logits(made[1], exact=False).argmax(1) != labels)
         return descend(labels, done if recipe.loss.is_own else fraction, rate, share, *made)
 
     def go_back(self, weights: State) -> None:
@@ -89,15 +97,18 @@ class Learner:
 
     def state_dict(self) -> dict[str, Any]:
         parts = {"models": self._models, "result": self.result, "optimizer": self._optimizer}
-        return {name: part.state_dict() for name, part in parts.items()}  # type: ignore[attr-defined]
+        state = {name: part.state_dict() for name, part in parts.items()}  # type: ignore[attr-defined]
+        return state | ({"errors": self._turns.errors.clone()} if self._turns.has_choice else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._models.load_state_dict(state["models"])
         self.result.load_state_dict(state["result"])
         self._optimizer.load_state_dict(state["optimizer"])
+        if self._turns.has_choice:
+            self._turns.errors = state["errors"].cpu()
 
-    def _new_attackers(self, strategy: Strategy) -> list[Replayed[_Made]]:
-        size, attack = self._recipe.batch_size // self._runtime.team.size, partial(self._attack, strategy)
+    def _new_attackers(self, threat: Threat, strategy: Strategy) -> list[Replayed[_Made]]:
+        size, attack = self._recipe.batch_size // self._runtime.team.size, partial(self._attack, threat, strategy)
         return [Replayed(self._training.recorder(None, size), attack, self.random) for _ in self._models]
 
     def _new_descender(self, awp: float) -> tuple[list[Replayed[None]], Callable[..., Tensor]]:
@@ -107,7 +118,9 @@ class Learner:
         loads = [Replayed(recorder, partial(self._training.load, model, for_verdicts=False)) for model in self._models]
         return loads, Replayed(recorder, partial(self._descend, awp))
 
-    def _attack(self, strategy: Strategy, images: Tensor, labels: Tensor, done: Tensor, strength: Tensor) -> _Made:
+    def _attack(
+        self, threat: Threat, strategy: Strategy, images: Tensor, labels: Tensor, done: Tensor, strength: Tensor
+    ) -> _Made:
         recipe, labels = self._recipe, labels.repeat(len(images) // len(labels))
         if recipe.augment:
             images = AUGMENTATIONS[recipe.augmentation or "shift"](
@@ -116,7 +129,7 @@ class Learner:
         unbroken = images.new_ones(len(images))
         if not (recipe.loss.make and strategy.eps):
             return images, images, unbroken
-        task = Task(self._runtime, images, labels, replace(recipe.budget, eps=strategy.eps), self.random)
+        task = Task(self._runtime, images, labels, replace(threat, eps=strategy.eps), self.random)
         made = recipe.loss.make(task, strategy, done)
         return images, made.images, unbroken if made.survival is None else made.survival
 

@@ -111,7 +111,7 @@ class Training(TrainingJob):
             if self._floor and pace.done >= 1:
                 self._floor.land(result)
             TrainingRuntime(self._runtime).load(result)
-            scores = validate(self._runtime, self.validation, recipe.budget)
+            scores = validate(self._runtime, self.validation, recipe.union)
             pace.passes += len(self.validation) * VALIDATION_PASSES
             counts = share == 1 or not attacks or bool(self._floor) or recipe.any_checkpoint
             self.checkpoints.offer(epoch + 1, scores, result.model, at_full_size=counts)

@@ -61,7 +61,7 @@ METHODS = {
 def setting_names(method: str, loss: str | Callable[..., Any] | None) -> list[str]:
     """The names of all that a user may set in a run of this method and loss."""
     objective = find_objective(look_up(method, METHODS, "training method").loss if loss is None else loss)
-    fields = [key for key in Recipe.__dataclass_fields__ if key not in ("method", "budget")]
+    fields = [key for key in Recipe.__dataclass_fields__ if key not in ("method", "budget", "other_threats")]
     return [*fields, "loss_settings", *settings_of(objective.function)]
 
 

@@ -10,14 +10,23 @@ import numpy as np
 from traso.errors import InputError, check_choice
 from traso.search.rules import TRAINING, Rules
 from traso.search.strategy import Strategy
-from traso.threats import STANDARD, Threat, check_supported
+from traso.threats import STANDARD, Threat, Union, check_supported
 from traso.training.augmentation import AUGMENTATIONS
 from traso.training.losses import Objective
 
 ATTACK_SCHEDULES = ("fixed", "linear", "adaptive")
 CHECKPOINTS = ("sum", "adv", "final", "early")
 # The fields that also hold for RiFT's own stage.
-SHARED_WITH_RIFT = ("budget", "batch_size", "augment", "augmentation", "flips", "balance", "extra_share")
+SHARED_WITH_RIFT = (
+    "budget",
+    "other_threats",
+    "batch_size",
+    "augment",
+    "augmentation",
+    "flips",
+    "balance",
+    "extra_share",
+)
 OPTIMIZERS = ("sgd", "adamw", "muon")
 # A growing attack takes so many sizes, each of which needs a CUDA graph.
 _STAGES = 16
@@ -52,6 +61,7 @@ class Recipe:
     loss: Objective
     attack_schedule: str
     budget: Threat = STANDARD
+    other_threats: tuple[Threat, ...] = ()  # of a union. The search and the guard against a collapse see the first
     epochs: int = 30
     time: float | None = None  # seconds to train for, in place of `epochs`
     most_epochs: int | None = None  # of a timed run
@@ -91,7 +101,9 @@ class Recipe:
         check_choice(self.attack_schedule, ATTACK_SCHEDULES, "attack schedule")
         if self.attack_schedule == "adaptive" and not self.loss.uses_pgd:
             raise InputError(f"The {self.loss.name} loss has no strategy to search for. Add `attack_schedule` fixed.")
-        check_supported(f"The {self.loss.name} loss", [self.budget], self.loss.threats)
+        check_supported(f"The {self.loss.name} loss", self.union.members, self.loss.threats)
+        if flat := [own for own in self.union.members if not own.has_steps]:
+            raise InputError(f"Training follows gradients, which {flat[0]} does not allow. Give a norm or a patch.")
         if not (0 <= self.label_smoothing < 1 and 0 <= self.awp < 1 and 0 <= self.warm_up <= 1):
             raise InputError("`label_smoothing`, `awp` and `warm_up` are fractions, such as 0.1, 0.005 and 0.2.")
         if not 0 <= self.clean_phase <= self.warm_up or self.clean_phase == 1:
@@ -119,6 +131,11 @@ class Recipe:
             raise InputError("`lr` must be above 0, and `weight_decay` and `tolerance` 0 or more.")
 
     @property
+    def union(self) -> Threat:
+        """All that it trains for."""
+        return Union.of_largest([self.budget, *self.other_threats])
+
+    @property
     def all_epochs(self) -> int:
         return self.epochs + self.rift_epochs
 
@@ -132,6 +149,9 @@ class Recipe:
     def describe(self) -> dict[str, Any]:
         """Its fields but the budget as plain values. A user's loss is known by its file's name and hash."""
         found = vars(self) | {"rules": asdict(self.rules), "strategy": self.strategy and asdict(self.strategy)}
+        found |= {"other_threats": list(map(str, found["other_threats"]))}
+        if not self.other_threats:
+            del found["other_threats"]
         found |= {"loss": self.loss.name, "loss_source": self.loss.source}
         return found | {"loss_settings": dict(self.loss.settings)} if self.loss.settings else found
 

@@ -123,7 +123,7 @@ class Rift(TrainingJob):
         for number, share in enumerate(_SHARES, 1):
             mixed.model.load_state_dict(mixed_weights(robust, tuned, share))
             training.load(mixed)
-            scores = validate(runtime, self.validation, self.recipe.budget) | {"rift/share": share}
+            scores = validate(runtime, self.validation, self.recipe.union) | {"rift/share": share}
             accuracy = mixtures.accuracies(scores)[1]
             least = accuracy - _TOLERATED_LOSS if share == 0 else least
             if accuracy >= least:

@@ -76,11 +76,11 @@ def ensemble_passes(pgd_accuracy: float = 0.5) -> float:
 
 def validate(runtime: Runtime, images: Images, budget: Threat) -> dict[str, float]:
     """Measure clean and PGD-10 accuracy, plain and balanced."""
-    (attack,) = plan_attacks(["pgd-10"], [budget])
+    attacks = plan_attacks(["pgd-10"], budget.members)
 
     def right_and_robust(source: Images) -> tuple[Tensor, Tensor]:
         block = Block.of(runtime, source)
-        broken = block.attack(attack, seed=0, stop_early=True)["success"]
+        broken = torch.stack([block.attack(one, seed=0, stop_early=True)["success"] for one in attacks]).any(0)
         return block.correct.cpu(), (block.correct & ~broken).cpu()
 
     clean, robust = zip(*runtime.team.share(right_and_robust, runtime.blocks(images)), strict=True)
