@@ -55,7 +55,8 @@ def _minimise(
         distance = L2.size(shown - task.images)
         worth_asking = (shortfall == 0) & ((distance < nearest[rows]) | ~fooled[rows])
         asked = worth_asking.nonzero().squeeze(1)
-        exact = logits[asked] if task.model is task.runtime.module(exact=True) else task.runtime.logits(shown[asked])
+        is_exact = task.model is task.runtime.module(exact=True) and not task.runtime.model.original
+        exact = logits[asked] if is_exact else task.runtime.logits(shown[asked])
         sure = asked[task[asked].is_adversarial(exact) & (task[asked].margin(exact) >= confidence)]
         fooled[rows[sure]] = True
         closer = sure[distance[sure] < nearest[rows[sure]]]

@@ -24,6 +24,7 @@ class Model(ABC):
     cost: Cost
     access: Access = "scores"  # the most that it gives
     is_random = False
+    original: nn.Module | None = None  # gives the verdicts, where `module` is only a conversion of it
     device = torch.device("cpu")
     batch_size = 64
 

@@ -65,7 +65,6 @@ class TorchModel(Model):
         checked = _CHECKED_IMAGES // 2 if self.cost.multiply_adds > _FEWER_CHECKS_PAY else _CHECKED_IMAGES
         self.sample = sample[: min(checked, self.batch_size)]
         self.exact, self._response = self._exact_twin()
-        # What a converted model was made from. It then gives the verdicts in place of `exact`.
         self.original = with_originals(self.plain)
 
     def answer(self, images: Tensor, *, exact: bool) -> Tensor:
