@@ -157,6 +157,19 @@ def test_a_script_loads_once_its_size_lets_it_be_rewritten(cli):
     assert traso.load_model(sized.output).card.input_size == (1, 3, 5)
 
 
+def test_a_factorys_script_takes_its_own_checkpoint(cli):
+    (network := torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3072, 3)))[0].unused = torch.nn.Linear(1, 1)
+    _serialization.save(_trace.trace(network, torch.rand(1, 3, 32, 32)), "net.pt")
+    save_file(network.state_dict(), "net.safetensors")
+    Path("own.py").write_text("from torch.jit import _serialization\nbuild = lambda: _serialization.load('net.pt')\n")
+    assert cli("import-model", "own.py:build", "--weights", "net.safetensors").status == 0
+
+
+def test_a_factory_that_is_taken_for_a_function_is_told_why(cli):
+    Path("own.py").write_text("from torch import nn\ndef build(outputs):\n    return nn.Linear(64, outputs)\n")
+    assert cli("import-model", "own.py:build").refused("'outputs'", "factory")
+
+
 def test_a_function_in_a_file_goes_through_the_pipe(cli, digits_model):
     torch.save(digits_model, "whole.pt")
     code = f"import torch\nnet = torch.load({str(Path('whole.pt').resolve())!r}, weights_only=False)\n"

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch import nn
+from torch.jit import ScriptModule
 
 from traso.disk import home_path
 from traso.errors import InputError, blame_input, check_choice, look_up
@@ -100,12 +101,16 @@ def _own_network(named: Any, architecture: str, arguments: dict[str, int]) -> nn
     given = {key: value for key, value in arguments.items() if key in accepted}
     needed = [own for own in accepted.values() if own.default is own.empty and own.kind <= own.POSITIONAL_OR_KEYWORD]
     if len(needed) == 1 and needed[0].name not in _ARGUMENTS and not isinstance(named, type):
-        return as_network(named)
+        hint = f"The images were given as {needed[0].name!r}. If this is a factory, give that parameter a default."
+        return as_network(named) if isinstance(named, nn.Module) else Opaque(named, hint=hint)
     with blame_input(f"Cannot call {architecture}", "Name a function that makes the model by itself."):
         signature_of(named).bind(**given)
     if not is_model(made := named(**given)):
         raise InputError(f"{architecture} returned {type(made).__name__}; expected a torch.nn.Module or a function.")
-    return as_network(made)
+    network = as_network(made)
+    # A script's checkpoints must still fit, and its rewriting may add constants or leave weights out.
+    is_changed = isinstance(made, ScriptModule) and made.state_dict().keys() != network.state_dict().keys()
+    return made if is_changed else network
 
 
 def replace_head(network: nn.Module, name: str, outputs: int) -> None:

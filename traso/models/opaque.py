@@ -31,14 +31,16 @@ class _Source:
 class Opaque(nn.Module):
     """A function from a batch of images on the CPU to scores or labels. Labels come out as one-hot rows."""
 
-    def __init__(self, function: Callable[[Tensor], Any], why: str = "it is a function") -> None:
+    def __init__(self, function: Callable[[Tensor], Any], why: str = "it is a function", hint: str = "") -> None:
         super().__init__()
         self.source, self.why = _Source(function), why  # why it has no gradients
+        self.hint = hint  # for a failure before its first answer
         self.classes: Sequence[str] = ()
 
     @torch.no_grad()
     def forward(self, images: Tensor) -> Any:
-        with blame_input(f"The model fails on images of shape {tuple(images.shape[1:])}"):
+        hint = self.hint if self.source.gives_labels is None else ""
+        with blame_input(f"The model fails on images of shape {tuple(images.shape[1:])}", hint):
             answer = self.source.function(images.detach().cpu().contiguous())
             if isinstance(answer, nn.Module):
                 raise TypeError("it takes an argument and returns a module. A factory must make the model by itself")

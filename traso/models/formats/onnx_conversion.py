@@ -95,6 +95,8 @@ def _checked_conversion(content: bytes, takes: Input, images: Tensor, expected: 
     with suppress_failure():
         if same_scores(found, expected, len(images), _are_near if is_rounded else are_close):
             return graph
+    if is_rounded:
+        raise _StoppedError(f"in torch, without its rounding, its scores move by over {_ROUNDED_TOLERANCE:.0%}")
     operator = _first_to_differ(_simplified(onnx.load_from_string(content))[0], graph, images.detach())
     raise _StoppedError(f"in torch, {operator} answers otherwise than in onnxruntime")
 
