@@ -47,7 +47,7 @@ _MODELS = {
     "torchscript": ("a TorchScript program", ".pt"),
 }
 # The formats that a file with each of these endings may have. Under any other, nobody expects a file to run code.
-MODEL_SUFFIXES = {".onnx": ("onnx",), ".pt2": ("pt2",)}
+MODEL_SUFFIXES: dict[str, tuple[str, ...]] = {".onnx": ("onnx",), ".pt2": ("pt2",)}
 MODEL_SUFFIXES |= dict.fromkeys((".pt", ".pth", ".ts", ".jit", ".ptl", ".torchscript"), tuple(_PROGRAMS))
 _OF_ARCHIVES = [
     (r"(^|/)model\.weights\.h5$", "is a Keras model", _SAVE),

@@ -96,9 +96,9 @@ class _Rewriting:
             yield make_node("Identity", [first], [output])
         elif kind in _OF_INTEGERS:
             factors = [f"{output}_{place}" for place in (0, 1)]
-            for factor, name, zero in zip(factors, node.input, [*node.input[2:], "", ""], strict=False):
+            for factor, name, point in zip(factors, node.input, [*node.input[2:], "", ""], strict=False):
                 yield make_node("Cast", [name], [f"{factor}_float"], to=TensorProto.FLOAT)
-                offset = self._value(zero) if self._is_known(zero) else np.zeros(())
+                offset = self._value(point) if self._is_known(point) else np.zeros(())
                 offset_name = self._constant(f"{factor}_zero", offset.astype(np.float32))
                 yield make_node("Sub", [f"{factor}_float", offset_name], [factor])
             (layer := make_node(_OF_INTEGERS[kind], factors, [output])).attribute.extend(node.attribute)
@@ -120,7 +120,8 @@ class _Rewriting:
         node = self._makers[name]
         # It has no quantisation of older opsets, which the newest includes.
         evaluator = ReferenceEvaluator(node, opsets={"": onnx.defs.onnx_opset_version()})
-        return np.asarray(evaluator.run(None, {own: self._value(own) for own in node.input if own})[0])
+        (value,) = evaluator.run(None, {own: self._value(own) for own in node.input if own})
+        return np.asarray(value)
 
     def _constant(self, name: str, value: np.ndarray | np.generic) -> str:
         if name not in self._tensors:
