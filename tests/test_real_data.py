@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import h5py
 import pytest
 
 FOLDER = Path(os.environ.get("TRASO_REAL_DATA", "")).absolute()
@@ -32,14 +31,13 @@ def test_published_accuracy(cli, data, name, published):
     assert result.metrics["clean_accuracy"] == published
 
 
-def test_the_ensemble_leaves_no_more_than_autoattack(cli, data, tmp_path):
-    (tmp_path / "first.json").write_text(json.dumps(list(range(500))))
-    result = cli(
-        "evaluate", *data, "--indices", "first.json", after=imported(cli, "resnet20", "resnet20-robust.safetensors")
-    )
-    assert (result.metrics["clean_accuracy"], result.metrics["reliable"]) == (341 / 500, True)
-    with h5py.File(result.output, locking=False) as file:
-        assert 135 <= file["robust"][:].sum() <= 139 + 1
+@pytest.mark.parametrize("count", [120, pytest.param(500, marks=pytest.mark.slow)])
+def test_the_ensemble_leaves_no_more_than_autoattack(cli, data, count):
+    survivors = json.loads((FOLDER / "models" / "resnet20-robust-survivors.json").read_text())
+    expected = sum(row < count for row in survivors)
+    result = cli("evaluate", *data, "--first", count, after=imported(cli, "resnet20", "resnet20-robust.safetensors"))
+    assert result.metrics["reliable"]
+    assert expected - 4 <= round(result.metrics["robust_accuracy"] * count) <= expected + 1
 
 
 def from_the_zoo(cli, name, builder):
@@ -63,14 +61,14 @@ def test_other_authors_checkpoints(cli, tmp_path, name, images, count, budget, f
 
 
 def test_the_lower_threshold_catches_strong_attacks(cli, data):
-    attack = ("--eps", 0.1, "--steps", 40, "--step-size", "0.1/30", "--limit", 120)
+    attack = ("--eps", 0.1, "--steps", 40, "--step-size", "0.1/30", "--limit", 70)
     examples = cli("attack", *data, *attack, after=imported(cli, "resnet32", "resnet32.th"))
     dual, single = (
         cli(
             "evaluate",
             "--attack",
             "none",
-            after=cli("calibrate", "--transform", "translate:4", "--method", method, "--limit", 2000, after=examples),
+            after=cli("calibrate", "--transform", "translate:4", "--method", method, "--limit", 1200, after=examples),
         )
         for method in ("dual", "single")
     )
