@@ -1,5 +1,6 @@
 """The search for a patch: many places get a few steps, and the most promising get more."""
 
+from functools import partial
 from typing import cast
 
 import torch
@@ -61,12 +62,14 @@ def _starts(task: Task, surrogate: Surrogate) -> tuple[Tensor, Tensor]:
     patch, clean, each = cast(Patch, task.budget), task.images, _ROUNDS[0][0] // _TARGETS
     points, targets = [], []
     for rivals in likeliest_rivals(task.runtime.logits(clean), task.labels, _TARGETS).T:
-        gradient = task.runtime.gradient(
-            clean, lambda z, rows, own=rivals: margin(z, task.labels[rows], own[rows]), surrogate=surrogate
-        )[1]
+        gradient = task.runtime.gradient(clean, partial(_margins, task.labels, rivals), surrogate=surrogate)[1]
         promise = patch.totals(patch.promise(gradient, clean))
         worth, places = F.max_pool2d(promise, max(1, round(_REGION * patch.eps)), ceil_mode=True, return_indices=True)
         for place in places.flatten(1).gather(1, worth.flatten(1).topk(min(each, worth[0].numel())).indices).T:
             points.append(torch.where(patch.square_at(place, clean), (gradient > 0).to(clean), clean))
             targets.append(rivals)
     return torch.stack(points, 1), torch.stack(targets, 1)
+
+
+def _margins(labels: Tensor, targets: Tensor, logits: Tensor, rows: slice) -> Tensor:
+    return margin(logits, labels[rows], targets[rows])

@@ -149,9 +149,9 @@ class Recipe:
     def describe(self) -> dict[str, Any]:
         """Its fields but the budget as plain values. A user's loss is known by its file's name and hash."""
         found = vars(self) | {"rules": asdict(self.rules), "strategy": self.strategy and asdict(self.strategy)}
-        found |= {"other_threats": list(map(str, found["other_threats"]))}
-        if not self.other_threats:
-            del found["other_threats"]
+        # Only where there are some, so that other runs keep their digests.
+        del found["other_threats"]
+        found |= {"other_threats": list(map(str, self.other_threats))} if self.other_threats else {}
         found |= {"loss": self.loss.name, "loss_source": self.loss.source}
         return found | {"loss_settings": dict(self.loss.settings)} if self.loss.settings else found
 
