@@ -67,6 +67,7 @@ def evaluate_guard(
     suite: str | None = None,
     adversarial: Results = (),
     quantize: bool = False,
+    access: str | None = None,
     adaptive_limit: int | None = None,
     seed: int = 0,
     options: RuntimeOptions | None = None,
@@ -78,10 +79,12 @@ def evaluate_guard(
     Args:
         guard: From `calibrate` or `load_guard`.
         adaptive_limit: The report images for that attack. By default from 20 to 100, by the model's size.
-        images, labels, attacks, eps, norm, suite, adversarial, quantize, seed, options, progress: As for `evaluate`.
+        images, labels, attacks, eps, norm, suite, adversarial: As for `evaluate`.
+        quantize, access, seed, options, progress: Likewise.
     """
     data, budgets = as_images(images, labels), as_budgets(eps, norm, quantize)
-    request = EvaluationRequest(listed(attacks), budgets, settings, suite, sets=as_sets(adversarial, guard.model, data))
+    sets = as_sets(adversarial, guard.model, data)
+    request = EvaluationRequest(listed(attacks), budgets, settings, suite, access=access, sets=sets)
     context = Context(seed, options, progress)
     return evaluate_guarded(guard.model, guard.detector, data, request, context, adaptive_limit)
 

@@ -95,6 +95,7 @@ def attack(
     threat: Norm = None,
     target: int | str | None = None,
     quantize: bool = False,
+    access: str | None = None,
     seed: int = 0,
     options: RuntimeOptions | None = None,
     progress: Progress = no_progress,
@@ -103,7 +104,7 @@ def attack(
     """Make adversarial examples. Returns arrays on the CPU: `images`, `predictions`, `success`, `distance` and more.
 
     Args:
-        model, images, eps, norm, threat, quantize, seed, options, progress: As for `evaluate`.
+        model, images, eps, norm, threat, quantize, access, seed, options, progress: As for `evaluate`.
         labels: Without them, the attack is on the model's own answers.
         method, **settings: One attack, and its settings.
         target: A class to reach, by index or name, or "random".
@@ -112,7 +113,7 @@ def attack(
     methods, budget = listed(method) or [], as_budgets(eps, norm, quantize, threat).one(model)
     if len(methods) != 1:
         raise InputError("This function takes one `method`. Call it once for each.")
-    request = AttackRequest(methods, Budgets(norm=budget), settings, target=target)
+    request = AttackRequest(methods, Budgets(norm=budget), settings, target=target, access=access)
     streams = attacking.attack(model, as_images(images, labels), request, Context(seed, options, progress))
     (result,) = map(AdversarialExamples, streams)
     return result
@@ -134,6 +135,7 @@ def evaluate(
     baseline: AnyModel | Evaluation | None = None,
     corruptions: bool | str = False,
     quantize: bool = False,
+    access: str | None = None,
     seed: int = 0,
     options: RuntimeOptions | None = None,
     progress: Progress = no_progress,
@@ -156,6 +158,8 @@ def evaluate(
         corruptions: Also measure accuracy under the common corruptions: at a random severity for each image and
             kind, or with "all" at all five. Asked for alone, they replace the default attack.
         quantize: Keep examples to what an 8-bit file can carry.
+        access: What the attacker gets: "gradients", "scores" or "labels". By default the most that the model gives.
+            Without gradients, the setting `queries` is its limit for each image, 5,000 by default.
         seed: Decides every random choice.
         options: The device, precision, batch size and compilation.
         progress: Called with a job's name, the work done and the total.
@@ -164,8 +168,9 @@ def evaluate(
     context = Context(seed, options, progress)
     sets, other = as_sets(adversarial, model, data), as_baseline(baseline, context)
     request = evaluating.EvaluationRequest(
-        listed(attacks), budgets, settings, suite, sets=sets, curve=curve, baseline=other, corruptions=corruptions
-    )
+        listed(attacks), budgets, settings, suite, sets=sets, curve=curve, baseline=other, corruptions=corruptions,
+        access=access,
+    )  # fmt: skip
     return evaluating.evaluate(model, data, request, context)
 
 

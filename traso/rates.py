@@ -107,3 +107,7 @@ def balanced_rate(hits: Tensor, labels: Tensor) -> float:
     """The mean over the classes that are present."""
     rates = rates_by_class(hits, labels).values()
     return sum(rate.count / rate.total for rate in rates) / len(rates)
+
+
+def median_of(values: Tensor) -> float | None:
+    return float(values.median()) if len(values) else None

@@ -35,6 +35,8 @@ def command(
     restarts: options.Restarts = None,
     param: options.Param = None,
     quantize: options.Quantize = False,
+    access: options.Access = None,
+    queries: options.Queries = None,
     corruptions: Annotated[bool, option(_CORRUPTIONS, options.ATTACKS, name="--corruptions")] = False,
     all_severities: Annotated[
         bool,
@@ -79,7 +81,7 @@ def command(
         max_drop=max_drop,
         min_corruption_accuracy=min_corruption_accuracy,
     )
-    settings = options.attack_settings(param, steps=steps, step_size=step_size, restarts=restarts)
+    settings = options.attack_settings(param, steps=steps, step_size=step_size, restarts=restarts, queries=queries)
     asks_adaptive = adaptive_limit and "adaptive_limit" not in step.asked.from_file
     if (max_undetected_rate is not None or asks_adaptive) and not inputs.resolver.given("detector"):
         raise InputError("--max-undetected-rate and --adaptive-limit need a detector. Give one with --detector.")
@@ -92,7 +94,7 @@ def command(
     request = EvaluationRequest(
         names, budgets, settings, suite, first=first, sets=sets, gates=gates, curve=curve, rows=rows, baseline=other
     )
-    request = replace(request, corruptions="all" if all_severities else corruptions)
+    request = replace(request, access=access, corruptions="all" if all_severities else corruptions)
     if detector:
         both = evaluate_guarded(model, detector, dataset, request, step, adaptive_limit)
         result, guarded, adaptive, metrics = both.model, both.detector, both.adaptive, both.metrics()

@@ -15,7 +15,7 @@ INPUTS, ATTACKS, RUNTIME, OUTPUT = "Inputs", "Attack", "Runtime", "Output"
 SEARCH, TRACKING, GATES = "Search", "MLflow", "Gates (exit status 3)"
 DEFAULT_STORE = Path("traso-store")
 METHODS_HELP = (
-    "fgsm, bim, pgd, apgd, apgd-t, cw, deepfool, nearest, ensemble, autoattack, fab, square, adaptive, "
+    "fgsm, bim, pgd, apgd, apgd-t, cw, deepfool, nearest, ensemble, autoattack, fab, square, rays, walk, adaptive, "
     "torchattacks:NAME or FILE.py:NAME, with commas between. pgd-20 takes 20 steps."
 )
 
@@ -145,4 +145,9 @@ Engine = Annotated[str, option("The genetic algorithm's library: pymoo or geatpy
 FitnessWeights = Annotated[str | None, option("Of the loss under attack, and of the clean loss.", SEARCH, "A,B")]
 EpsFloor = Annotated[float | None, number_option("The least ε to try, as a multiple of the budget.", SEARCH)]
 Suite = Annotated[str | None, option("paper-training or paper-detection.", ATTACKS)]
+Access = Annotated[
+    str | None,
+    option("What the attacker gets. By default the most that the model gives.", ATTACKS, "gradients|scores|labels"),
+]
+Queries = Annotated[int | None, option("For each image, of an attack that only asks. By default 5,000.", ATTACKS)]
 Quantize = Annotated[bool, option("Keep examples to what an 8-bit file can carry.", ATTACKS, name="--quantize")]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from traso.cli.output.baseline_tables import baseline_tables
 from traso.cli.output.corruption_tables import corruption_tables
+from traso.cli.output.query_tables import with_queries
 from traso.cli.output.terminal import Table, percent
 from traso.detect.detector import Detector
 from traso.detect.evaluation.guarded import Adaptive
@@ -44,7 +45,8 @@ def _by_attack(result: Evaluation) -> Table:
         [label, column.budget, result.accuracy(column), result.median_distance(column)]
         for label, column in result.columns.items()
     ]
-    return Table("Accuracy under each attack", ["attack", "budget", "accuracy", "median distance"], rows)
+    table = Table("Accuracy under each attack", ["attack", "budget", "accuracy", "median distance"], rows)
+    return with_queries(table, [result.median_queries(own) for own in result.columns.values()], result.budget.attacker)
 
 
 def _nearest(result: Evaluation) -> Table:

@@ -148,19 +148,19 @@ def _across_models(tables: Sequence[Comparison]) -> Iterator[_Job]:
         points = {row.marked: (row.cells[names.CLEAN].estimate, row.cells[names.WORST].estimate) for row in table.rows}
         draw = partial(robustness.draw_trade_off, points, str(table.scope.budget))
         yield "robustness", f"Clean against robust accuracy, on {table.sample}", bars, draw
-    curves: dict[tuple[str, str, bool], dict[str, dict[float, robustness.Estimate]]] = {}
+    curves: dict[tuple[str, str, bool, str], dict[str, dict[float, robustness.Estimate]]] = {}
     marked = {row.model: row.marked for table in tables for row in table.rows if row.marks}
     for table in tables:
         budget = table.scope.budget
         assert budget
         for row in table.rows:
-            lines = curves.setdefault((table.sample, budget.norm, budget.quantize), {})
+            lines = curves.setdefault((table.sample, budget.norm, budget.quantize, budget.attacker.suffix), {})
             line = lines.setdefault(marked.get(row.model, row.model), {})
             line |= {0.0: row.cells[names.CLEAN].estimate, budget.eps: row.cells[names.WORST].estimate}
-    for (sample, norm, _), lines in curves.items():
+    for (sample, norm, _, attacker), lines in curves.items():
         if any(len(line) > 2 for line in lines.values()):
             draw = partial(robustness.draw_against_eps, lines, norm)
-            yield "robustness", f"Accuracy against ε, on {sample}", bars, draw
+            yield "robustness", f"Accuracy against ε{attacker}, on {sample}", bars, draw
 
 
 def _corrupted(found: Collection) -> list[UnderCorruptions]:

@@ -33,7 +33,8 @@ def summarise(tables: Sequence[Comparison]) -> tuple[list[Card], int]:
         (table, row), budget = pair, pair[0].scope.budget
         guarded = any(own.scope == table.scope for own, _ in _guards(tables, row))
         size = (-in_order(budget)[0], budget.eps) if budget else (-len(THREATS), 0)
-        return bool(budget), names.WEAK not in row.marks, row.seeds, guarded, table.scope.count, size
+        with_gradients = bool(budget and not budget.attacker.only_asks)
+        return bool(budget), with_gradients, names.WEAK not in row.marks, row.seeds, guarded, table.scope.count, size
 
     def place(pair: _Placed) -> tuple[int, float]:
         return tables.index(pair[0]), -pair[1].cells.get(names.WORST, pair[1].cells[names.CLEAN]).mean

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from traso.attacks.findings import ONLY_ASKED
 from traso.cli.report.measurements import Scope
 from traso.detect.transforms.variations import VARIATIONS
 from traso.rates import Rate
@@ -118,7 +119,8 @@ class Comparison:
     def caption(self) -> str:
         marks = [f"{mark} {text}" for mark, text in MARKS.items() if any(mark in row.marks for row in self.rows)]
         seeds = ["± is the standard deviation over seeds."] if any(row.seeds > 1 for row in self.rows) else []
-        return " ".join([CAPTIONS[self.kind], *seeds, *marks])
+        asked = [ONLY_ASKED.text] if self.scope.budget and self.scope.budget.attacker.only_asks else []
+        return " ".join([CAPTIONS[self.kind], *asked, *seeds, *marks])
 
     def best(self) -> set[tuple[int, str]]:
         """Find the best cells of each column, by row number and heading. Those that print alike are tied."""

@@ -97,6 +97,8 @@ def evaluate_guarded(
     wants_none = request.attacks == ["none"] and request.gates.max_undetected_rate is None
     if adaptive_limit is not None and adaptive_limit < 0:
         raise InputError("`adaptive_limit` must be 0 or more.")
+    if adaptive_limit and budgets[0].attacker.only_asks:
+        raise InputError(f"`adaptive_limit` needs an attacker with gradients, and this one gets {budgets[0].attacker}.")
     if adaptive_limit is None and (request.names_adaptive or wants_none):
         adaptive_limit = 0
     context.name_run(f"{budgets[-1]} with {detector.fitted.method.name}")
@@ -134,7 +136,7 @@ def evaluate_adaptive(
 
     `ordinary` is the evaluation of `images`. The attacker also has its examples, so it never does worse.
     """
-    if count is None and (runtime.model.access != "gradients" or not ordinary.budget.has_steps):
+    if ordinary.budget.attacker.only_asks or (count is None and not ordinary.budget.has_steps):
         return None
     if count is None:
         count = int(min(max(_WORK[runtime.device.type] / max(1, runtime.cost.multiply_adds), _FEWEST), _MOST))

@@ -54,6 +54,7 @@ def _layout(settings: Mapping[str, Any], arrays: Arrays) -> Layouts:
     norms = {budget["norm"] for budget in (*settings["budgets"], *(own["budget"] for own in settings["columns"]))}
     for n in range(len(settings["columns"])):
         yield from {f"columns/{n}/predictions": "int n", f"columns/{n}/detector_distance": scores}.items()
+        yield f"columns/{n}/queries", "?int n"
         yield from ((f"columns/{n}/distance_{norm}", "float n") for norm in norms)
     for group in ("", *(f"columns/{n}/" for n in range(len(settings["columns"])))):
         for kind in {path.removeprefix(group).split("/")[1] for path in under(arrays, f"{group}varied")}:
@@ -83,6 +84,8 @@ def write_evaluation(
         arrays = {"predictions": column.predictions, **{f"distance_{n}": d for n, d in column.distances.items()}}
         if column.scores is not None:
             arrays["detector_distance"] = column.scores
+        if column.queries is not None:
+            arrays["queries"] = column.queries
         writer.put_all(f"columns/{number}/", arrays | Varied.to_arrays(column.varied))
     if adaptive:
         writer.put_all("adaptive/", {"source_index": adaptive.source_index, "undetected": adaptive.evaded})
@@ -90,6 +93,8 @@ def write_evaluation(
         _write_comparison(writer, result.comparison)
     write_corruptions(writer, result.corruptions)
     writer.settings["columns"] = [{"label": k, "budget": encode_budget(c.budget)} for k, c in result.columns.items()]
+    if result.columns and result.budget.attacker.only_asks:
+        writer.settings["access"] = result.budget.attacker.access
     writer.settings["attacks"] = result.attacks
     writer.settings["budgets"] = [encode_budget(budget) for budget in result.budgets]
     writer.results |= {**metrics, "findings": {key: finding.text for key, finding in result.findings.items()}}
@@ -103,7 +108,8 @@ def read_evaluation(artifact: Artifact) -> Evaluation:
         own = artifact.group(f"columns/{number}/")
         distances = artifact.group(f"columns/{number}/distance_")
         budget, varied = decode_budget(column["budget"]), Varied.from_arrays(own)
-        columns[column["label"]] = Column(budget, own["predictions"], distances, own.get("detector_distance"), varied)
+        own_scores, queries = own.get("detector_distance"), own.get("queries")
+        columns[column["label"]] = Column(budget, own["predictions"], distances, own_scores, varied, queries)
     findings = {
         key: Finding(text, key in FINDINGS and FINDINGS[key].unreliable)
         for key, text in artifact.results["findings"].items()
@@ -149,6 +155,6 @@ KIND = Kind(
     _Settings,
     _Results,
     required_inputs=("model", "dataset"),
-    summary=("n", "clean_accuracy", "robust_accuracy", "eps"),
+    summary=("n", "clean_accuracy", "robust_accuracy", "eps", "access"),
     has_figures=lambda artifact: True,
 )

@@ -7,7 +7,7 @@ _KEY = "traso-accuracy"
 TAG = f"mlflow.sharedViewState.{_KEY}"
 _PARAMETERS = ("training_method", "architecture", "training_seed")
 _CHARTED = ("clean_accuracy", "robust_accuracy")
-_METRICS = (*_CHARTED, "eps", "n", "reliable")
+_METRICS = (*_CHARTED, "eps", "n", "reliable", "query_limit")
 _NAME, _DATE = "attributes.`Run Name`", "runDateAndNestInfo"
 _SECTION = "accuracy"
 

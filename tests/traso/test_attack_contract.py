@@ -21,6 +21,7 @@ from traso.threats import STANDARD, THREATS, Linf
 
 SIZES = {"linf": 0.2, "l2": 3.0, "l1": 30, "l0": 20, "patch": 7, "spatial": 60}
 QUICK = {"apgd": {"steps": 10}, "apgd-t": {"steps": 10}, "fab": {"steps": 5}, "square": {"queries": 60}}
+QUICK |= {"rays": {"queries": 60}, "walk": {"queries": 60}}
 
 
 def small_model(channels=3, classes=5):
@@ -39,6 +40,8 @@ def batch(model, count=5, shape=(3, 9, 13)):
 
 
 def assert_contract(method, norm="linf", count=5, shape=(3, 9, 13), **settings):
+    if method in METHODS and not issubclass(THREATS[norm], METHODS[method].threats):
+        (norm,) = (kind.norm for kind in METHODS[method].threats)
     model = small_model(shape[0])
     images, labels = batch(model, count, shape)
     before, pixels, eps = copy.deepcopy(model.state_dict()), images.clone(), SIZES[norm]

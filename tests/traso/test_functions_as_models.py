@@ -49,9 +49,10 @@ def test_scores_are_attacked_by_square_and_the_figure_is_not_called_reliable(fun
         traso.classifier(lambda x: [NAMES[label] for label in logits(x).argmax(1)], classes=NAMES),
     ],
 )
-def test_labels_give_clean_accuracy_alone(model):
-    result = traso.evaluate(model, *DATA)
-    assert (result.clean_accuracy.count, result.robust_accuracy) == (12, None)
+def test_labels_are_attacked_by_rays(model):
+    result = traso.evaluate(model, *DATA, eps=0.1, queries=20)
+    assert (list(result.columns), result.budget.attacker.access) == (["rays"], "labels")
+    assert result.robust_accuracy.count < result.clean_accuracy.count == 12
 
 
 def test_a_function_that_returns_nothing_is_told_so():

@@ -32,7 +32,7 @@ class InNumPy(Model):
 @pytest.mark.parametrize("access", ["scores", "labels"])
 def test_a_model_without_gradients_is_judged_and_queried(access):
     eps = 3 * LINEAR.middle_budget("linf")
-    result = traso.evaluate(InNumPy(access), LINEAR.images, LINEAR.labels, "square", eps=eps, queries=100)
+    result = traso.evaluate(InNumPy(access), LINEAR.images, LINEAR.labels, eps=eps, queries=100)
     robust = result.robust(result.budget)
     assert result.clean_accuracy.count == 12
     assert robust[LINEAR.radius("linf") > eps].all()

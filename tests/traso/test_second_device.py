@@ -115,6 +115,8 @@ def test_attacks_succeed_as_on_the_cpu(method, norm, model, mac):
         "apgd": {"steps": 5, "target": "random"},
     }
     settings |= {"apgd-t": {"steps": 5}, "cw": {"steps": 20, "lr": 0.05}, "pgd": {"restarts": 2, "quantize": True}}
+    settings |= {"rays": {"queries": 30, "eps": 0.5, "norm": "linf", "quantize": norm == "l2"}}
+    settings |= {"walk": {"queries": 60, "eps": 6.0, "norm": "l2", "quantize": norm == "l2"}}
     how = {"eps": {"linf": 0.2, "l2": 2.0}[norm], "norm": norm} | settings.get(method, {})
     found, expected = (traso.attack(model, PIXELS[:4], LABELS[:4], method, options=o, **how) for o in (None, CPU))
     assert not any(map(is_on_device, found.values()))

@@ -64,7 +64,7 @@ def square(task: Task, queries: int = SQUARE_QUERIES) -> Tensor:
     height, width = task.images.shape[2:]
 
     def judge(images: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        logits = task.runtime.logits(images[:, :, :height, :width])
+        logits = task[rows].runtime.logits(images[:, :, :height, :width])
         gap = -margin(logits, task.labels[rows])
         # A gap of exactly zero or NaN would leave the library an empty batch, which it cannot take.
         gap = gap.nan_to_num(-1.0) + (gap == 0) * 1e-30
@@ -72,7 +72,8 @@ def square(task: Task, queries: int = SQUARE_QUERIES) -> Tensor:
 
     with library_run(task) as seed, torch.no_grad():
         attack, canvas = _standard(task, seed).square, F.pad(task.images, _square_padding(task), value=0.5)
-        attack.margin_and_loss, attack.n_queries = judge, queries
+        # Its start is a query too.
+        attack.margin_and_loss, attack.n_queries = judge, queries - 1
         # A short run goes through the whole schedule of square sizes.
         attack.rescale_schedule = queries < SQUARE_QUERIES
         attack.init_hyperparam(canvas)

@@ -10,6 +10,10 @@ class Finding:
     unreliable: bool = False
 
 
+ONLY_ASKED = Finding(
+    "The attacker could only ask the model. That is no bound on an attacker with gradients, who can break more images.",
+    unreliable=True,
+)
 FINDINGS = {
     "margin_for_dlr": Finding("The model has too few classes for the DLR loss, so the logit margin was used."),
     "untargeted_for_dlr": Finding(
@@ -24,10 +28,7 @@ FINDINGS = {
         "can miss examples, so the true accuracy may be lower.",
         unreliable=True,
     ),
-    "no_gradients": Finding(
-        "The model gives no gradients, so it was only queried. An attacker who has its weights can break more images.",
-        unreliable=True,
-    ),
+    "no_gradients": ONLY_ASKED,
     "zero_gradients": Finding(
         "Some images have a zero gradient, so attacks that follow gradients may have missed examples.", unreliable=True
     ),

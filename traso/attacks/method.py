@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from traso.functions import as_function, settings_of, unwrapped
+from traso.models.outputs import Access
 from traso.threats import Threat
 
 
@@ -19,6 +20,7 @@ class AttackMethod:
     thorough: bool = False  # whether its figure alone can be trusted
     checks_gradients: bool = False  # whether it looks for masked gradients itself
     needs_gradients: bool = False  # whether it is helpless without them
+    asks_for: Access | None = None  # scores or labels, if it needs no more and lets its queries be counted
     threats: tuple[type[Threat], ...] = (Threat,)  # those that it can attack under
     settings: Mapping[str, Any] | None = None  # with their defaults; None: those of `run`
     is_own: bool = False  # a user's: it is seeded, held near the budget, and blamed for its errors

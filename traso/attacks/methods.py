@@ -17,10 +17,13 @@ from traso.attacks.ensemble import ensemble
 from traso.attacks.method import AttackMethod
 from traso.attacks.nearest import nearest
 from traso.attacks.pgd import bim, fgsm, pgd
+from traso.attacks.rays import rays
 from traso.attacks.torchattacks import torchattacks_method
+from traso.attacks.walk import walk
 from traso.errors import InputError, look_up
 from traso.functions import check_type, is_number, name_of
 from traso.threats import L0, L1, L2, Anything, Ball, Linf, Patch, Spatial, Threat, check_supported
+from traso.threats.attacker import QUERIES, Attacker, gives
 from traso.usercode import names_file, read_reference
 
 AttackSpec = str | Callable[..., Tensor]  # a name, FILE.py:NAME, or a function of a task
@@ -39,7 +42,9 @@ METHODS = {
     "nearest": _following_gradients(nearest, bounded=False, threats=NORMS),
     "autoattack": _in_linf_or_l2(autoattack, thorough=True),
     "fab": _in_linf_or_l2(fab, needs_gradients=True),
-    "square": _in_linf_or_l2(square),
+    "square": _in_linf_or_l2(square, asks_for="scores"),
+    "rays": AttackMethod(rays, asks_for="labels", threats=(Linf,), settings={"queries": QUERIES}),
+    "walk": AttackMethod(walk, asks_for="labels", threats=(L2,), settings={"queries": QUERIES}),
 }
 _COUNTS = ("steps", "restarts", "rivals", "candidates", "queries", "search")
 _MAX_COUNT = 1_000_000
@@ -54,6 +59,13 @@ class Attack:
     budget: Threat
     settings: Mapping[str, Any] = field(default_factory=dict)
     target: int | str | None = None  # a class, "random", or "column" for the data's own
+
+    @property
+    def asker(self) -> Attacker | None:
+        """What its oracle allows, if it only asks."""
+        if self.method.asks_for:
+            return Attacker(self.method.asks_for, {**self.method.defaults, **self.settings}["queries"])
+        return self.budget.attacker if self.budget.attacker.only_asks else None
 
     def describe(self) -> dict[str, Any]:
         """All that decides its examples, apart from the budget and the seed."""
@@ -76,6 +88,7 @@ def plan_attacks(
         if fixed and settings.get("steps", fixed["steps"]) != fixed["steps"]:
             raise InputError(f"{name} takes {fixed['steps']} steps, and `steps` is {settings['steps']}. Give only one.")
         own = {key: value for key, value in settings.items() if key in method.defaults} | fixed
+        own |= _within_access(name, method, budgets)
         for key, value in own.items():
             # In a user's attack a name may mean anything.
             if not method.is_own:
@@ -104,6 +117,19 @@ def _unbounded(method: AttackMethod, budgets: Sequence[Threat]) -> list[Threat]:
     if method.threats != NORMS:
         return [L2(math.inf, budgets[0].quantize)]
     return list(dict.fromkeys(replace(own, eps=math.inf) for own in budgets))
+
+
+def asking_attack(budget: Threat) -> str:
+    """Name the default attack of an attacker who only asks."""
+    if not isinstance(budget, Linf | L2):
+        raise InputError(f"No built-in attack serves under {budget}. Take `norm` linf or l2, or an attack of your own.")
+    return "square" if budget.attacker.access == "scores" else "walk" if isinstance(budget, L2) else "rays"
+
+
+def plan_asking(
+    budgets: Sequence[Threat], settings: Mapping[str, Any] | None = None, target: int | str | None = None
+) -> list[Attack]:
+    return [one for budget in budgets for one in plan_attacks([asking_attack(budget)], [budget], settings, target)]
 
 
 def strongest_attack(budget: Threat) -> Attack:
@@ -146,6 +172,18 @@ def _find_method(spec: AttackSpec, methods: Mapping[str, AttackMethod]) -> tuple
     if counted and "steps" not in method.defaults:
         raise InputError(f"{counted[1]} takes no number of steps. Use {counted[1]!r}.")
     return name, method, {"steps": int(counted[2])} if counted else {}
+
+
+def _within_access(name: str, method: AttackMethod, budgets: Sequence[Threat]) -> dict[str, Any]:
+    """Refuse a method that needs more than the attacker has. Returns the settings that the attacker decides."""
+    if not budgets or not (attacker := budgets[0].attacker).only_asks:
+        return {}
+    if not (method.is_own or gives(attacker.access, needed := method.asks_for or "gradients")):
+        fix = asking_attack(budgets[0])
+        raise InputError(
+            f"{name} needs {needed}, and this attacker gets no {needed}: only {attacker.access}. Use {fix}."
+        )
+    return {"queries": attacker.queries} if "queries" in method.defaults else {}
 
 
 def _check_range(attack: str, key: str, value: Any) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from traso.attacks.methods import Attack
+from traso.attacks.oracle import Oracle
 from traso.attacks.task import Judged, Task
 from traso.callbacks import Journal, Progress, no_journal, no_progress
 from traso.data.dataset import NO_LABEL
@@ -70,26 +71,32 @@ class Block:
         examples = whole.project_and_round(self.images)
         if budget.quantize:
             self.check_rounding(budget)
-        rows = places[self.correct] if stop_early else places
+        # Queries may cost money, so none is spent on an image that is wrong already.
+        skips_wrong = stop_early or (budget.attacker.only_asks and targets is None)
+        rows, queries = places[self.correct] if skips_wrong else places, torch.zeros_like(places)
         least_eps = budget.least_8_bit_eps if budget.quantize and torch.equal(examples, self.images) else 0
         if len(rows) and (budget.eps > least_eps or not budget.has_steps):
+            oracle = attack.asker and Oracle(whole[rows], attack.asker)
             # Asking also makes every twin go around whatever hides the gradients.
-            whole.findings["bypassed"] += bool(self.runtime.gradients.surrogate)
+            whole.findings["bypassed"] += not oracle and bool(self.runtime.gradients.surrogate)
             # The attack gets a copy of the images, which it may spoil.
             with true_float32(self.runtime.device), ExitStack() as stack:
                 if attack.method.is_own:
                     stack.enter_context(blame_input(f"The attack {attack.name} failed"))
                     stack.enter_context(seeded(seed, "own attack", int(self.source.index[0])))
-                found, task = attack.method.run(whole[rows], **attack.settings), whole[rows]
+                run, task = attack.method.run, whole[rows]
+                found = oracle.run(run, attack.settings) if oracle else run(whole[rows], **attack.settings)
             if not torch.is_tensor(found) or found.shape != task.images.shape:
                 raise InputError(f"{attack.name} must return a tensor of shape {tuple(task.images.shape)}.")
             found = found.detach().to(task.images)
+            if oracle:
+                found, queries[rows] = oracle.with_examples(found), oracle.used
             if attack.method.is_own:
                 _check_near_budget(attack, task, found)
             examples[rows] = task.project_and_round(found)
         # As arrays, so that a journal keeps them with their block.
         findings = {_FINDING + key: torch.tensor([count]) for key, count in whole.findings.items()}
-        return self.judge(examples, targets, judged) | findings
+        return self.judge(examples, targets, judged) | findings | ({"queries": queries} if attack.asker else {})
 
     def check_rounding(self, budget: Threat) -> None:
         if not budget.contains(round_to_bytes(self.images), self.images).all():

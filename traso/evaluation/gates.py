@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from traso.attacks.findings import ONLY_ASKED
 from traso.errors import InputError
 from traso.evaluation.result import Evaluation
 from traso.rates import Rate
+from traso.threats.attacker import Attacker
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,16 @@ class Gates:
     def need_reliable_attack(self) -> bool:
         return self.min_robust_accuracy is not None or self.max_undetected_rate is not None
 
+    def check_meant_for(self, attacker: Attacker, *, stated: bool) -> None:
+        """Refuse to gate on an attacker who only asks, unless the user `stated` that access."""
+        if self.max_undetected_rate is not None:
+            raise InputError(f"`max_undetected_rate` needs an attacker with gradients, and this one gets {attacker}.")
+        if not stated:
+            raise InputError(
+                f"This attacker gets {attacker}, so the gate would be no bound on one with gradients. "
+                f"To gate on it all the same, give `access` {attacker.access}."
+            )
+
     def unmet_by_evaluation(self, result: Evaluation, metrics: Mapping[str, float | None]) -> Iterator[str]:
         """Yield the reason for each gate that is not met. A figure that cannot be believed meets none."""
         yield from _reasons_of_drop(result, met=False)
@@ -42,7 +54,7 @@ class Gates:
                 yield f"the {kind} accuracy means nothing: the model is right about as often as chance."
             elif rate.count / rate.total < least:
                 yield f"the {kind} accuracy is {rate}, below {least:.2%}."
-            elif kind == "robust" and not result.reliable:
+            elif kind == "robust" and not result.reliable and result.doubts != [ONLY_ASKED]:
                 yield "the robust accuracy is unreliable."
         if self.max_undetected_rate is None:
             return

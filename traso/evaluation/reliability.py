@@ -37,9 +37,11 @@ def assess(
     found, budget = found.copy(), result.budget
     robust = images[torch.stack([result.robust(own) for own in result.budgets]).any(0)]
     needs_gradients = any(own.has_steps for own in result.budgets)
-    if result.columns and len(robust) and needs_gradients and runtime.model.access != "gradients":
-        found["no_gradients"], found["masked"] = 1, 0
-    elif result.columns and len(robust):
+    lacks_gradients = budget.attacker.only_asks or (needs_gradients and runtime.model.access != "gradients")
+    only_asked = bool(result.columns) and lacks_gradients
+    if result.columns:
+        found["not_attacked"] += not all(any(own.covers(one) for own in attacked_at) for one in budget.members)
+    if result.columns and len(robust) and not only_asked:
         sample = robust.sample(min(_SAMPLE, runtime.block_size), seed=0)
         labels = sample.labels.to(runtime.device)
         task = Task(runtime, sample.read(runtime.device), labels, budget, generator("checks"))
@@ -49,7 +51,6 @@ def assess(
             masked = not (runtime.gradients.usable and _unbounded_attack_succeeds(few))
             share = 1.0 if masked else float(_has_zero_gradient(task).float().mean())
             found["masked" if masked else "zero_gradients"] += round(share * len(robust))
-        found["not_attacked"] += not all(any(own.covers(one) for own in attacked_at) for one in budget.members)
         found["without_ensemble"] += any(result.robust(own).any() for own in without_thorough(attacks, result.budgets))
     findings = explain(found, len(images))
     if not len(robust):
@@ -57,7 +58,8 @@ def assess(
         findings = {key: finding for key, finding in findings.items() if not finding.unreliable}
     one_answer = len(result.predictions.unique()) == 1 < len(result.labels.unique())
     near_chance = not one_answer and Agreement.of(result.predictions, result.labels, runtime.classes).is_near_chance
-    return findings | explain({"one_answer": one_answer, "near_chance": near_chance}, len(images))
+    of_any_figure = {"no_gradients": only_asked, "one_answer": one_answer, "near_chance": near_chance}
+    return findings | explain(of_any_figure, len(images))
 
 
 def _unbounded_attack_succeeds(task: Task) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 from traso.attacks.findings import Finding
 from traso.evaluation.comparison import BaselineComparison
 from traso.evaluation.corruptions import CorruptionResult
-from traso.rates import Rate, balanced_rate, rates_by_class
+from traso.rates import Rate, balanced_rate, median_of, rates_by_class
 from traso.threats import SLACK, Threat, Union
 
 
@@ -44,6 +44,7 @@ class Column:
     distances: dict[str, Tensor]  # by norm
     scores: Tensor | None = None  # a detector's
     varied: Mapping[str, Varied] = field(default_factory=dict)  # by the kind of change
+    queries: Tensor | None = None  # that each image took, if the attack only asked
 
 
 @dataclass(frozen=True)
@@ -104,11 +105,18 @@ class Evaluation:
         return Rate.of(self.correct & ~self.broken_by(column))
 
     def median_distance(self, column: Column) -> float | None:
-        distances = column.distances[column.budget.norm][self.broken_by(column)]
-        return float(distances.median()) if len(distances) else None
+        return median_of(column.distances[column.budget.norm][self.broken_by(column)])
+
+    def median_queries(self, *columns: Column) -> float | None:
+        """Of the images that these attacks broke, each by the one that took the fewest."""
+        counts = [own.queries.where(self.broken_by(own), torch.inf) for own in columns if own.queries is not None]
+        fewest = torch.stack(counts).amin(0) if counts else torch.empty(0)
+        return median_of(fewest[fewest.isfinite()])
 
     def broken_within(self, column: Column, budget: Threat) -> Tensor:
         """The column's examples that this threat allows. Another evaluation's column may not know the threat."""
+        if column.budget.attacker != budget.attacker:
+            return torch.zeros_like(self.correct)
         unknown = torch.full(self.labels.shape, torch.inf)
         allowed = [column.distances.get(own.norm, unknown) <= own.eps + SLACK for own in budget.members]
         return self.broken_by(column) & torch.stack(allowed).any(0)
@@ -160,7 +168,17 @@ class Evaluation:
         if self.columns and len(self.budgets) > 1:
             found |= {f"robust_accuracy/{budget.key}": Rate.of(self.robust(budget)).value for budget in self.budgets}
         found |= self.corruptions.metrics() if self.corruptions else {}
+        found |= self._of_queries()
         return found | {"reliable": self.reliable} | (self.comparison.metrics() if self.comparison else {})
+
+    def _of_queries(self) -> dict[str, float | None]:
+        counted = {label: column for label, column in self.columns.items() if column.queries is not None}
+        found = {f"median_queries/{label}": self.median_queries(column) for label, column in counted.items()}
+        if self.columns and (attacker := self.budget.attacker).only_asks:
+            at_budget = [own for own in counted.values() if any(map(own.budget.covers, self.budget.members))]
+            found |= attacker.metrics() | {"median_queries": self.median_queries(*at_budget)}
+            found[f"robust_accuracy/{attacker.access}"] = Rate.of(self.robust(self.budget)).value
+        return found
 
     def _figures(self, name: str, hits: Tensor) -> dict[str, float | None]:
         rate = Rate.of(hits)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
+import torch
 from torch import Tensor
 
 from traso.attacks.methods import Attack, column_names
@@ -31,6 +32,7 @@ class AdversarialSet:
     budget: Threat
     images: Images
     transfer: bool = False  # made on another model
+    queries: Tensor | None = None  # that each image took of this model, if they were counted
 
 
 def evaluate(
@@ -52,6 +54,9 @@ def evaluate(
     """
     if budgets[0].quantize:
         sets = [replace(stored, budget=replace(stored.budget, quantize=True)) for stored in sets]
+    # Examples from another model take no access to this one, so any attacker may have them.
+    attacker = budgets[0].attacker
+    sets = [replace(own, budget=replace(own.budget, attacker=attacker)) if own.transfer else own for own in sets]
     sources: list[Attack | AdversarialSet] = [*attacks, *sets]
     labels = column_names([(source.name, source.budget) for source in sources])
     # An example counts under any of the threats that allows it. The two norms are always recorded.
@@ -64,7 +69,10 @@ def evaluate(
         if isinstance(source, Attack):
             return scored(block(), block().attack(source, seed, stop_early=scorer is None))
         stored = replace(source.images, index=block().source.index).read(runtime.device)
-        return scored(block(), block().judge(source.budget.project_and_round(stored, block().images)))
+        arrays = block().judge(source.budget.project_and_round(stored, block().images))
+        if source.queries is not None:
+            arrays["queries"] = source.queries[torch.searchsorted(source.images.index, block().source.index)]
+        return scored(block(), arrays)
 
     def scored(block: Block, arrays: Arrays, *, is_clean: bool = False) -> Arrays:
         pixels, logits = arrays.pop("images"), arrays.pop("logits")
@@ -100,7 +108,9 @@ def evaluate(
     for label, source in zip(labels, sources, strict=True):
         own = parts[label]
         distances, varied = {norm: own[norm] for norm in measures}, Varied.from_arrays(own)
-        columns[label] = Column(source.budget, own["predictions"], distances, own.get("scores"), varied)
+        columns[label] = Column(
+            source.budget, own["predictions"], distances, own.get("scores"), varied, own.get("queries")
+        )
     predictions, scores = parts[None]["predictions"], parts[None].get("scores")
     result = Evaluation(images.index, images.keys, images.labels, predictions, scores, columns, list(budgets), {})
     attacked_at = [source.budget for source in sources if isinstance(source, Attack) or not source.transfer]

@@ -61,7 +61,7 @@ class AdversarialExamples(dict[str, Tensor]):
             raise InputError("An `adversarial` set was made from other images. Give the same ones, in the same order.")
         images = Images(lambda rows: pixels[index.numpy().searchsorted(rows)], index, self["labels"], keys)
         if self._made_on and self._made_on.holds_for(model):
-            return AdversarialSet(self.name, self.budget, images)
+            return AdversarialSet(self.name, self.budget, images, queries=self.get("queries"))
         return AdversarialSet(f"transfer-{self.name}", self.budget, images, transfer=True)
 
 

@@ -20,9 +20,11 @@ from traso.evaluation.comparison import BaselineComparison, Paired
 from traso.evaluation.matching import UNPAIRED
 from traso.evaluation.result import Evaluation
 from traso.models.classifier import Classifier
+from traso.steps.access import check_same_attacker, most_access
 from traso.steps.context import Context, Data, held_out_images, paired_runtime
 from traso.steps.request import AttackRequest, fingerprint
 from traso.threats import Threat
+from traso.threats.attacker import gives
 
 log = logging.getLogger(__name__)
 # Returns an evaluation that was kept and that the first function accepts; else that of the second, which it keeps.
@@ -63,9 +65,11 @@ class EvaluatedBaseline(Baseline):
         if earlier.budget.quantize and not request.budgets.eps:
             request = replace(request, budgets=replace(request.budgets, quantize=True))
         known = earlier.budgets if earlier.columns else known
+        budgets = request.budgets_for(model, images, known)
+        if earlier.columns and request.attacks != ["none"]:
+            check_same_attacker("The baseline", earlier.budget.attacker, budgets[0].attacker)
         if request.attacks is not None or request.suite or request.settings:
             return request.plan(model, images, "ensemble", known)
-        budgets = request.budgets.resolve(model, known)
         return matching.repeat_attacks(earlier, budgets), budgets
 
     def shared_images(self, model: nn.Module, data: Data, images: Images) -> Images:
@@ -112,6 +116,10 @@ class ModelBaseline(Baseline):
     def measure(self, data: Data, images: Images, attacks: Sequence[Attack], budgets: Sequence[Threat]) -> Evaluation:
         # The adaptive attack is aimed at the other model's detector.
         attacks = [attack for attack in attacks if not attack.name.startswith("adaptive")]
+        if attacks and any(budget.has_steps for budget in budgets):
+            most = most_access(self.model, held_out_images(self.model, data))
+            if not gives(most, budgets[0].attacker.access):
+                raise InputError(f"The baseline gives only {most}. To attack both models alike, give `access` {most}.")
 
         def fits(kept: Evaluation) -> bool:
             has_images = bool(torch.isin(images.index, kept.source_index).all())
@@ -161,8 +169,11 @@ def log_comparison(comparison: BaselineComparison) -> None:
 def _doubts(result: Evaluation, earlier: Evaluation, figures: dict[str, Paired]) -> Iterator[str]:
     ours, theirs = set(result.findings), set(earlier.findings)
     robust = figures.get("robust")
+    if result.budget.attacker.only_asks:
+        # Both met the same attacker, so that is only a note.
+        ours, theirs = ours - {"no_gradients"}, theirs - {"no_gradients"}
     # Releases before 0.4.0 did not record this finding.
-    if robust and robust.old.any() and not matching.has_thorough(matching.attacks_of(earlier), result.budget):
+    elif robust and robust.old.any() and not matching.has_thorough(matching.attacks_of(earlier), result.budget):
         theirs.add("without_ensemble")
     for key, finding in FINDINGS.items():
         if key in ours | theirs and finding.unreliable and (robust or key in _OF_ANY_FIGURE):
@@ -177,6 +188,8 @@ def _notes(result: Evaluation, earlier: Evaluation, figures: dict[str, Paired]) 
         if result.columns or earlier.columns:
             yield "no attack was run on both models, so only clean accuracy is compared."
         return
+    if result.budget.attacker.only_asks:
+        yield f"both models met an attacker with {result.budget.attacker}, which is no bound on one with gradients."
     more = matching.further_attacks(matching.attacks_of(earlier), matching.attacks_of(result), result.budget)
     more += ["its adversarial sets"] if len(result.columns) > len(result.attacks) else []
     if more:

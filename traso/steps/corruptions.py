@@ -20,7 +20,9 @@ def plan_corruptions(request: EvaluationRequest) -> EvaluationRequest:
     if request.corruptions not in (False, True, "all"):
         raise InputError(f"`corruptions` takes True, or 'all' for every severity; got {request.corruptions!r}.")
     of_attacks = (request.attacks, request.suite, request.settings, request.sets, request.baseline, request.more)
-    wants_attack = any([*of_attacks, *vars(request.budgets).values(), request.gates.need_reliable_attack])
+    wants_attack = any(
+        [*of_attacks, request.access, *vars(request.budgets).values(), request.gates.need_reliable_attack]
+    )
     return replace(request, attacks=["none"]) if _wants_corruptions(request) and not wants_attack else request
 
 

@@ -7,18 +7,20 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
-from traso.attacks.methods import Attack, plan_attacks, without_thorough
+from traso.attacks.methods import Attack, plan_asking, plan_attacks, without_thorough
 from traso.data.images import Images
 from traso.errors import InputError
 from traso.evaluation import run
 from traso.evaluation.gates import Gates
 from traso.evaluation.result import Evaluation
 from traso.evaluation.run import AdversarialSet
+from traso.steps.access import check_same_attacker
 from traso.steps.baseline import Baseline, compare, log_comparison
 from traso.steps.context import Context, Data, held_out_images, paired_runtime
 from traso.steps.corruptions import plan_corruptions, with_corruptions
 from traso.steps.request import AttackRequest, fingerprint
 from traso.threats import Threat, Union
+from traso.threats.attacker import WHITE_BOX
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +77,8 @@ def plan_evaluation(
 
 
 def _plan_attacks(model: nn.Module, images: Images, request: EvaluationRequest) -> tuple[list[Attack], list[Threat]]:
-    baseline, gates, known = request.baseline, request.gates, [stored.budget for stored in request.sets]
+    baseline, gates = request.baseline, request.gates
+    known = [replace(own.budget, attacker=WHITE_BOX) if own.transfer else own.budget for own in request.sets]
     if gates.max_drop is not None and baseline is None:
         raise InputError("`max_drop` needs something to compare with. Give `baseline` a model or an evaluation.")
     attacks, budgets = (
@@ -88,7 +91,14 @@ def _plan_attacks(model: nn.Module, images: Images, request: EvaluationRequest) 
     if gates.min_robust_accuracy is not None and not attacks and not request.sets:
         raise InputError("`min_robust_accuracy` needs an attack. Leave `attack` none out.")
     gates_robust_drop = gates.max_drop is not None and request.attacks != ["none"]
-    if (gates.need_reliable_attack or gates_robust_drop) and (lacking := without_thorough(attacks, budgets)):
+    for stored in request.sets:
+        if not stored.transfer:
+            check_same_attacker(f"The set {stored.name}", stored.budget.attacker, budgets[0].attacker)
+    if budgets[0].attacker.only_asks:
+        if gates.need_reliable_attack or gates_robust_drop:
+            gates.check_meant_for(budgets[0].attacker, stated=request.access is not None)
+            attacks += [attack for attack in plan_asking(budgets) if attack not in attacks]
+    elif (gates.need_reliable_attack or gates_robust_drop) and (lacking := without_thorough(attacks, budgets)):
         log.info("A gate needs a figure that can be quoted, so the ensemble runs too.")
         attacks += plan_attacks(["ensemble"], lacking)
     return attacks, budgets

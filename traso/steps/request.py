@@ -2,18 +2,18 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
 
 from traso.attacks.method import AttackMethod
-from traso.attacks.methods import Attack, plan_attacks
+from traso.attacks.methods import Attack, plan_asking, plan_attacks
 from traso.attacks.suites import SUITES
 from traso.data.images import Images
 from traso.errors import InputError, check_choice, look_up
 from traso.models.classifier import Classifier
-from traso.models.examination import access_of
+from traso.steps.access import choose_attacker, most_access
 from traso.threats import (
     L0,
     Anything,
@@ -26,6 +26,7 @@ from traso.threats import (
     ordered_budgets,
     read_threat,
 )
+from traso.threats.attacker import WHITE_BOX
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +75,7 @@ class AttackRequest:
     target: int | str | None = None  # a class's index or name, "random" or "column"
     more: Mapping[str, AttackMethod] = field(default_factory=dict)  # besides those of the table
     first: int | None = None  # rows of the test split
+    access: str | None = None  # None: that of the other inputs, else the most that the model gives
 
     def chosen(self, images: Images) -> Images:
         """Return those of the test images that are among the `first`."""
@@ -96,6 +98,16 @@ class AttackRequest:
         """Whether it asks for the attack that knows the detector."""
         return any(isinstance(one, str) and one.lower().partition("-")[0] == "adaptive" for one in self.attacks or ())
 
+    def budgets_for(self, model: nn.Module, images: Images, known: Sequence[Threat] = ()) -> list[Threat]:
+        """Resolve the budgets, and give them their attacker."""
+        budgets = self.budgets.resolve(model, [replace(budget, attacker=WHITE_BOX) for budget in known])
+        if self.access is None and not any(own.has_steps or own.attacker.only_asks for own in (*budgets, *known)):
+            # Gradients would be of no use here, so a model loses nothing by hiding them.
+            return budgets
+        queries, most = self.settings.get("queries"), most_access(model, images)
+        attacker = choose_attacker(self.access, queries, most, [*budgets, *known])
+        return [replace(budget, attacker=attacker) for budget in budgets]
+
     def plan(
         self, model: nn.Module, images: Images, default: str, known: Sequence[Threat] = ()
     ) -> tuple[list[Attack], list[Threat]]:
@@ -104,22 +116,23 @@ class AttackRequest:
             raise InputError(
                 "The adaptive attack needs a detector to get past. Give `detector`, or use evaluate_guard."
             )
-        budgets = self.budgets.resolve(model, known)
+        budgets, settings = self.budgets_for(model, images, known), self.settings
         for budget in budgets:
             budget.check_fits(images.shape)
+        if (attacker := budgets[0].attacker).only_asks:
+            if self.suite:
+                raise InputError(f"A suite needs gradients, and this attacker gets {attacker}. Leave it out.")
+            settings = {key: value for key, value in settings.items() if key != "queries"}
         attacks = look_up(self.suite, SUITES, "suite")(budgets) if self.suite else []
         named = [name for name in self.attacks or () if name != "none"]
-        if self.attacks is None and not self.suite:
+        if self.attacks is None and attacker.only_asks:
+            attacks += plan_asking(budgets, settings, self._target(model))
+        elif self.attacks is None and not self.suite:
             if any(isinstance(budget, Anything) for budget in budgets):
                 raise InputError("The threat any is for an attack of your own. Name one.")
             # Plain PGD does poorly outside a ball.
-            default = "ensemble" if any(isinstance(own, L0 | Patch | Spatial) for own in budgets) else default
-            named = {"gradients": [default], "scores": ["square"], "labels": []}[
-                access_of(model, images) if any(own.has_steps for own in budgets) else "gradients"
-            ]
-            if not named:
-                log.warning("The model gives only labels, by which no attack of traso's can steer, so none is run.")
-        attacks += plan_attacks(named, budgets, self.settings, self._target(model), self.more)
+            named = ["ensemble" if any(isinstance(own, L0 | Patch | Spatial) for own in budgets) else default]
+        attacks += plan_attacks(named, budgets, settings, self._target(model), self.more)
         if self.suite and not (self.budgets.eps or self.budgets.threats):
             budgets = sorted({one.budget for one in attacks if one.budget.bounded}, key=in_order)
         return attacks, budgets

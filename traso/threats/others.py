@@ -43,7 +43,7 @@ class Union(Threat):
     def of_largest(cls, budgets: list[Threat]) -> Threat:
         """The union of the last budget of each kind, which is that budget itself if there is one kind."""
         first, *others = last = tuple({budget.norm: budget for budget in budgets}.values())
-        return cls(1.0, first.quantize, threats=last) if others else first
+        return cls(1.0, first.quantize, threats=last, attacker=first.attacker) if others else first
 
     @property
     def members(self) -> tuple[Threat, ...]:

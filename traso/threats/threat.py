@@ -3,13 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from traso.errors import InputError
+from traso.threats.attacker import WHITE_BOX, Attacker
 
 # Float32 pixels can lie this far outside a budget that they meet exactly.
 SLACK = 1e-6
@@ -36,6 +37,7 @@ class Threat(ABC):
 
     eps: float  # its size, in the unit of `distance`
     quantize: bool = False  # examples must fit an 8-bit file
+    attacker: Attacker = field(default=WHITE_BOX, kw_only=True)
 
     norm: ClassVar[str]  # its name in options and artifacts
     title: ClassVar[str]  # and for a person
@@ -130,4 +132,5 @@ class Threat(ABC):
         return self.format(self.eps) if self.bounded else "unbounded"
 
     def __str__(self) -> str:
-        return f"{self.title} {self.size_in_words}".strip() + (", 8-bit" if self.quantize else "")
+        name = f"{self.title} {self.size_in_words}".strip()
+        return f"{name}{', 8-bit' if self.quantize else ''}{self.attacker.suffix}"
