@@ -16,7 +16,7 @@ from traso.threats import L0, per_image
 
 _TARGETS = 9
 # Of each round: the entrants that an image keeps, their steps, and the first step as a multiple of the budget.
-_ROUNDS = ((9, 6, 2.0), (3, 16, 1.5), (1, 60, 1.0), (1, 20, 0.2))
+_ROUNDS = ((9, 4, 2.0), (3, 12, 1.5), (1, 44, 1.0), (1, 14, 0.2))
 _TEMPERATURES = (0.0, 0.3, 1.0)
 _BISECTIONS = 8
 # The margin to aim at, as a share of what the whole perturbation gains.
@@ -66,7 +66,7 @@ def _choose_surrogate(task: Task) -> Surrogate:
         surrogate = replace(gradients.surrogate, temperature=heat) if heat else gradients.surrogate
         # Some models cannot run with a softened backward pass.
         with suppress_failure() if heat else nullcontext():
-            entrants = _seek(task, _enter(task, 1), 10, 2.0, surrogate)
+            entrants = _seek(task, _enter(task, 1), 8, 2.0, surrogate)
             sizes[surrogate] = float(entrants.distances.minimum(3 * entrants.sizes).log().mean())
     return min(sizes, key=sizes.__getitem__)
 
