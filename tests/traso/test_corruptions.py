@@ -6,6 +6,7 @@ from sklearn.datasets import load_sample_image
 
 import traso
 from benchmarks.corruptions import figures
+from tests.stand_in import on_a_mac
 from traso.corruptions.blur import _scattered
 from traso.corruptions.corrupt import corrupt, draw_severities
 from traso.corruptions.draws import Draws
@@ -41,7 +42,7 @@ def photograph():
 
 @pytest.fixture(scope="module")
 def few(digits_test):
-    return digits_test[:40].read(), digits_test.labels[:40]
+    return digits_test[:30].read(), digits_test.labels[:30]
 
 
 @pytest.mark.parametrize("kind", CORRUPTIONS)
@@ -74,6 +75,14 @@ def test_another_seed_or_key_gives_other_draws(photograph):
     fixed = {"defocus_blur", "zoom_blur", "brightness", "contrast", "pixelate", "jpeg_compression"}
     assert {kind for kind, (one, other) in made.items() if torch.equal(one, other)} == fixed
     assert {kind for kind, (one, _) in made.items() if torch.equal(*one)} == fixed
+
+
+def test_another_device_makes_the_same_images():
+    images, keys, severities = torch.rand(2, 3, 9, 12), torch.arange(2), torch.full((2,), 5)
+    with on_a_mac():
+        made = {kind: corrupt(images.to("mps"), keys, kind, severities, 0).cpu() for kind in CORRUPTIONS}
+    for kind, there in made.items():
+        assert torch.equal(there, corrupt(images, keys, kind, severities, 0)), kind
 
 
 def test_constants_follow_the_size():
@@ -124,7 +133,7 @@ def test_a_random_severity_is_a_sample_of_all_five_with_or_without_gradients(dig
     assert torch.equal(sampled.predictions, every.predictions.gather(2, sampled.severities.long() - 1))
     assert every.by_severity[1].value > every.by_severity[5].value
     assert every.accuracy.interval[1] < result.clean_accuracy.value
-    assert [rate.total for rate in every.grid["fog"]] == [40] * 5
+    assert [rate.total for rate in every.grid["fog"]] == [30] * 5
 
 
 def test_only_an_attack_or_a_budget_brings_an_attack_and_the_figures_stay_apart(digits_model, few):

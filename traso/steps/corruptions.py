@@ -1,5 +1,6 @@
 """The part of the evaluation step that measures accuracy under the common corruptions."""
 
+import logging
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -14,15 +15,16 @@ from traso.steps.context import Context
 if TYPE_CHECKING:
     from traso.steps.evaluate import EvaluationRequest
 
+log = logging.getLogger(__name__)
+
 
 def plan_corruptions(request: EvaluationRequest) -> EvaluationRequest:
     """Leave the default attack out if corruptions are all that was asked for."""
     if request.corruptions not in (False, True, "all"):
         raise InputError(f"`corruptions` takes True, or 'all' for every severity; got {request.corruptions!r}.")
     of_attacks = (request.attacks, request.suite, request.settings, request.sets, request.baseline, request.more)
-    wants_attack = any(
-        [*of_attacks, request.access, *vars(request.budgets).values(), request.gates.need_reliable_attack]
-    )
+    of_threats = (request.curve, request.access, *vars(request.budgets).values())
+    wants_attack = any([*of_attacks, *of_threats, request.gates.need_reliable_attack])
     return replace(request, attacks=["none"]) if _wants_corruptions(request) and not wants_attack else request
 
 
@@ -31,6 +33,8 @@ def with_corruptions(
 ) -> Evaluation:
     if not _wants_corruptions(request):
         return result
+    if request.baseline:
+        log.warning("Accuracy under corruptions is not compared with the baseline's.")
     if not result.columns:
         context.name_run("under corruptions")
     every = request.corruptions == "all"
