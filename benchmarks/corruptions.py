@@ -1,10 +1,11 @@
 """traso's common corruptions beside the package imagecorruptions-imaug: their images' statistics, and a race.
 
 python -m benchmarks.corruptions statistics --data FOLDER [--count 8] [--kind NAME]
-python -m benchmarks.corruptions race MODEL --data SOURCE [--count 40] [--more 1.15]
+python -m benchmarks.corruptions race MODEL --data SOURCE [--count 40] [--more 1.15] [--own-constants]
 """
 
 import time
+from collections.abc import Callable
 from typing import Annotated
 
 import numpy as np
@@ -57,10 +58,14 @@ def statistics(
 
 
 @app.command()
-def race(model: str, data: Annotated[str, typer.Option()], count: int = 40, more: float = 1.15) -> None:
+def race(
+    model: str, data: Annotated[str, typer.Option()], count: int = 40, more: float = 1.15, own_constants: bool = False
+) -> None:
     """Run the plain loop on `count` images, and traso on `more` times as many, since it tries one severity of five.
 
     Time goes with the inverse square of an interval's width, by which the speed-up is corrected for what is left.
+    The package has only ImageNet's constants. With `own_constants`, its time is also set against the interval that
+    all five severities give with traso's.
     """
     module = traso.load_model(model)
     test, plain = images_for(module, read_dataset(data)), for_peer(module)
@@ -72,20 +77,30 @@ def race(model: str, data: Annotated[str, typer.Option()], count: int = 40, more
         made = (by_peer(clean, kind, severity) for kind in CORRUPTIONS for severity in SEVERITIES)
         return ClusteredRate.of(torch.stack([is_right(plain, own, few.labels) for own in made], 1))
 
-    def ours() -> Rate:
-        found = traso.evaluate(module, images, many.labels, corruptions=True).corruptions
+    def ours(images: Tensor, labels: Tensor, severities: bool | str) -> Rate:
+        found = traso.evaluate(module, images, labels, corruptions=severities).corruptions
         assert found
         return found.accuracy
 
     print_header("", "Images", "Accuracy", "Width of the interval", "CPU time")
-    work = {}
-    for name, run, size in (("traso", ours, len(many)), ("plain loop", loop, len(few))):
-        start = time.process_time()
-        rate = run()
-        seconds, width = time.process_time() - start, rate.interval[1] - rate.interval[0]
-        work[name] = seconds * width**2
-        print_row([name, size, f"{rate.value:.1%}", f"{100 * width:.2f}", f"{seconds:.1f} s"])
-    print(f"\nFor the same interval: {work['plain loop'] / work['traso']:.1f}×")
+    seconds, width = _timed_row("traso", len(many), lambda: ours(images, many.labels, True))
+    peer_seconds, peer_width = _timed_row("plain loop", count, loop)
+    widths = {"the loop's interval": peer_width}
+    if own_constants:
+        _, widths["that of all severities"] = _timed_row(
+            "all severities", count, lambda: ours(clean, few.labels, "all")
+        )
+    for name, wanted in widths.items():
+        print(f"\nFor {name}: {peer_seconds / seconds * (wanted / width) ** 2:.1f}×")
+
+
+def _timed_row(name: str, count: int, run: Callable[[], Rate]) -> tuple[float, float]:
+    """Print a row, and return its CPU time and the width of its interval."""
+    start = time.process_time()
+    rate = run()
+    seconds, width = time.process_time() - start, rate.interval[1] - rate.interval[0]
+    print_row([name, count, f"{rate.value:.1%}", f"{100 * width:.2f}", f"{seconds:.1f} s"])
+    return seconds, width
 
 
 if __name__ == "__main__":
