@@ -12,9 +12,12 @@ def corruption_tables(result: CorruptionResult | None) -> list[Table]:
     by_kind = result.by_kind
     rows = [[kind, *map(_percent, rates), by_kind[kind]] for kind, rates in result.grid.items()]
     rows.append(["mean", *map(_percent, result.by_severity.values()), result.accuracy])
-    tried = "every severity" if result.has_all_severities else "one random severity, so a cell has a fifth of them"
+    count, tried = len(result.labels), "every severity" if result.has_all_severities else "one random severity"
+    in_cell = max(1, count * result.severities.shape[2] // len(SEVERITIES))
+    low, high = Rate(in_cell // 2, in_cell).interval
     caption = (
-        f"Per cent right at severities 1 to 5. Each of the {len(result.labels):,} images met each kind at {tried}. "
+        f"Per cent right at severities 1 to 5. Each of the {count:,} images met each kind at {tried}, so a cell has "
+        f"about {in_cell:,}, and can be off by {50 * (high - low):.0f} points. "
         "These are random changes, and no attack. They are made on the fly, so the figures are not those of the "
         "published files."
     )

@@ -38,7 +38,7 @@ _MOST = 6
 _CAPTIONS = {
     "curve": "An image counts until its nearest example is within ε. The true curve can only be lower.",
     "classes": "Accuracy by class, the least robust first.",
-    "corruptions": "Per cent right. Unless all severities were tried, each cell has about a fifth of the images.",
+    "corruptions": "Per cent right. Unless all severities were tried, a cell has a fifth of the images, and is rough.",
     "training": "Validation accuracy after each epoch. The upright lines are the checkpoints that were kept.",
     "trade-off": "Each epoch's checkpoint on the validation images. PGD-10 can flatter them all.",
     "strategy": "The attack that each epoch ended on.",
