@@ -88,7 +88,7 @@ def attack(
     model: AnyModel,
     images: Source,
     labels: Tensor | None = None,
-    method: Any = "pgd",
+    method: Any = None,
     *,
     eps: float | str | None = None,
     norm: Norm = None,
@@ -106,12 +106,12 @@ def attack(
     Args:
         model, images, eps, norm, threat, quantize, access, seed, options, progress: As for `evaluate`.
         labels: Without them, the attack is on the model's own answers.
-        method, **settings: One attack, and its settings.
+        method, **settings: One attack, and its settings. By default the command's: PGD, given gradients and a ball.
         target: A class to reach, by index or name, or "random".
     """
     model = as_model(model)
-    methods, budget = listed(method) or [], as_budgets(eps, norm, quantize, threat).one(model)
-    if len(methods) != 1:
+    methods, budget = listed(method), as_budgets(eps, norm, quantize, threat).one(model)
+    if methods is not None and len(methods) != 1:
         raise InputError("This function takes one `method`. Call it once for each.")
     request = AttackRequest(methods, Budgets(norm=budget), settings, target=target, access=access)
     streams = attacking.attack(model, as_images(images, labels), request, Context(seed, options, progress))

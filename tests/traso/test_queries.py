@@ -123,7 +123,7 @@ def test_what_needs_more_than_the_access_is_refused(attack, how, words):
 
 def test_figures_of_two_attackers_are_never_put_together():
     how = {"eps": LINEAR.middle_budget("linf"), "access": "scores", "queries": 20}
-    examples = traso.attack(MODEL, *DATA, "square", **how)
+    examples = traso.attack(MODEL, *DATA, **how)
     asked = traso.evaluate(MODEL, *DATA, "none", adversarial=examples)
     assert asked.budget.attacker == Attacker("scores", 20)
     assert torch.equal(asked.columns["square"].queries, examples["queries"])

@@ -45,12 +45,12 @@ class Oracle:
         task = self._task
         rows = torch.arange(len(task), device=task.images.device)
         # The attack may spoil its images, and is not shown the clean logits.
-        shown = vars(task) | {"images": task.images.clone(), "judged": None, "runtime": self.runtime_for(rows)}
+        shown = replace(task, images=task.images.clone(), judged=None, runtime=self.runtime_for(rows))
         settings = {key: value for key, value in settings.items() if key != "queries"}
         if "queries" in settings_of(attack):
             settings["queries"] = self.attacker.queries
         with suppress(_NothingLeftError):
-            return attack(QueryTask(**shown, oracle=self, rows=rows), **settings)
+            return attack(QueryTask(**vars(shown), oracle=self, rows=rows), **settings)
         return task.images
 
     def with_examples(self, found: Tensor) -> Tensor:
