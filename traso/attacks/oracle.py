@@ -65,25 +65,31 @@ class Oracle:
 
     def ask(self, owners: Tensor, queries: Tensor) -> Tensor:
         """The logits of each query, or its label. It is counted against the image whose row is in `owners`."""
-        task, labels = self._task, self._task.labels[owners]
         if queries.requires_grad and torch.is_grad_enabled():
             self.refuse_gradients()
-        sent = _turns(owners) < self.left[owners]
-        if not sent.all():
-            self._idle += not self.left.any()
-            if self._idle > _IDLE_CALLS:
-                raise _NothingLeftError
-            owners, queries = owners[sent], queries[sent]
+        # Most calls are far from any limit, and need no sorting.
+        if not len(owners) or self.left[owners].min() >= len(owners):
+            return self._send(owners, queries)
+        self._idle += not self.left.any()
+        if self._idle > _IDLE_CALLS:
+            raise _NothingLeftError
+        sent, labels = _turns(owners) < self.left[owners], self._task.labels[owners]
+        answers = self._send(owners, queries) if sent.all() else self._send(owners[sent], queries[sent])
+        unasked = labels if answers.ndim == 1 else F.one_hot(labels, answers.shape[1]).to(answers)
+        return unasked.index_put_((sent,), answers)
+
+    def _send(self, owners: Tensor, queries: Tensor) -> Tensor:
+        task, labels = self._task, self._task.labels[owners]
         valid = self._valid(owners, queries.detach().to(task.images))
         logits = task.runtime.logits(valid)
         count = torch.zeros_like(self.used).index_add_(0, owners, torch.ones_like(owners))
         self.used, self.left = self.used + count, self.left - count
         predictions = predict(logits)
-        self._keep_examples(owners, valid, logits, (predictions != labels[sent]).nonzero()[:, 0])
+        self._keep_examples(owners, valid, logits, (predictions != labels).nonzero()[:, 0])
         if self.attacker.access == "scores":
-            return F.one_hot(labels, logits.shape[1]).to(logits).index_put_((sent,), logits)
+            return logits
         # An answer of NaN is a wrong one.
-        return labels.index_put((sent,), predictions.where(predictions >= 0, (labels[sent] + 1) % logits.shape[1]))
+        return predictions.where(predictions >= 0, (labels + 1) % logits.shape[1])
 
     def refuse_gradients(self) -> NoReturn:
         raise InputError(f"The attack takes gradients, and `access` is {self.attacker.access}. Use one that only asks.")
