@@ -19,8 +19,9 @@ from traso.threats.threat import LEVELS
 _PROBE, _TURN, _PULL = 0.3, 1.2, 0.8
 # The start counts as so many queries.
 _HEAD_START = 30
-# Probes have the lowest frequencies: so many at first, and more with each query.
-_FREQUENCIES, _MORE_FREQUENCIES = 40, 0.8
+# Starts are of several bands: from so many of the lowest frequencies up to all. The best one shows which the model is
+# sensitive to, so an image's probes begin with a share of that band, and gain frequencies with each query.
+_BANDS, _NARROWEST, _OF_BAND, _MORE_FREQUENCIES = 4, 24, 0.5, 0.8
 # The share of a probe's power that goes where the image has edges.
 _AT_EDGES = 0.8
 _STARTS, _BISECTIONS, _MOST_PROBES = 12, 4, 32
@@ -32,16 +33,18 @@ def walk(task: QueryTask) -> Tensor:
     """Probe around a point of the boundary. Turn towards the probes that fool, and go inwards if most of them do."""
     clean, eps, weights = task.images, task.budget.eps, _edge_weights(task.images)
     # It is not clipped, so that it remembers how hard a pixel presses against black or white.
-    change, age = _start(task), _HEAD_START
+    (change, bands), age = _start(task), _HEAD_START
+    sizes = clean.new_zeros(len(task))
     while len(open_rows := task.open_rows()):
         count = min(round(math.sqrt(age) / 2), _MOST_PROBES)
-        # All images share the noise, which would otherwise cost as much as a small model.
-        noise = _smooth_noise(task, count, _FREQUENCIES + _MORE_FREQUENCIES * (age - _HEAD_START))
-        sizes = []
-        for rows in open_rows.split(max(1, task.runtime.model.batch_size // count)):
-            change[rows], size = _step(task, rows, change[rows], weights[rows], noise, age)
-            sizes.append(size)
-        if len(near := open_rows[torch.cat(sizes) < _NEAR * eps]):
+        for band in range(_BANDS):
+            if not len(alike := open_rows[bands[open_rows] == band]):
+                continue
+            # These images share the noise, which would otherwise cost as much as a small model.
+            noise = _smooth_noise(task, count, _OF_BAND * _frequencies(clean, band) + _MORE_FREQUENCIES * age)
+            for rows in alike.split(max(1, task.runtime.model.batch_size // count)):
+                change[rows], sizes[rows] = _step(task, rows, change[rows], weights[rows], noise, age)
+        if len(near := open_rows[sizes[open_rows] < _NEAR * eps]):
             task.fools(near, _at_budget(clean[near], change[near], eps))
         age += count
     return _at_budget(clean, change, eps)
@@ -66,14 +69,15 @@ def _step(
     return turned.mul_(per_image(scale)), wanted
 
 
-def _start(task: QueryTask) -> Tensor:
-    """The shortest change that fools, along some random directions. An image goes on until it has one."""
+def _start(task: QueryTask) -> tuple[Tensor, Tensor]:
+    """The shortest change that fools, along some random directions, and its band. An image goes on until it has one."""
     clean, root = task.images, math.sqrt(task.images[0].numel())
     change, best, number = torch.zeros_like(clean), clean.new_full((len(task),), torch.inf), 0
+    bands = torch.zeros_like(task.labels)
     while len(rows := task.open_rows()) and (number < _STARTS or len(rows := rows[best[rows].isinf()])):
-        own = clean[rows]
-        # Later tries keep nothing of the image. Their coarseness varies, since a model may give all noise one class.
-        blots = 0.7 * root * L2.direction(_smooth_noise(task, 1, 12 * 2 ** (number % 7)))
+        own, band = clean[rows], number % _BANDS
+        # Later tries keep nothing of the image.
+        blots = 0.7 * root * L2.direction(_smooth_noise(task, 1, _frequencies(clean, band)))
         far = (blots + (own if number < _STARTS else 0.5)).clamp(0, 1) - own
         direction, high = L2.direction(far), torch.minimum(L2.size(far), 0.9 * best[rows])
         fooled = task.fools(rows, own + per_image(high) * direction)
@@ -83,8 +87,13 @@ def _start(task: QueryTask) -> Tensor:
             middle = (low + high) / 2
             fooled = task.fools(rows, own + per_image(middle) * direction)
             low, high = low.where(fooled, middle), middle.where(fooled, high)
-        change[rows], best[rows], number = per_image(high) * direction, high, number + 1
-    return change
+        change[rows], best[rows], bands[rows] = per_image(high) * direction, high, band
+        number += 1
+    return change, bands
+
+
+def _frequencies(clean: Tensor, band: int) -> float:
+    return _NARROWEST * (clean[0].numel() / _NARROWEST) ** (band / (_BANDS - 1))
 
 
 def _smooth_noise(task: QueryTask, count: int, frequencies: float) -> Tensor:
