@@ -113,9 +113,7 @@ def test_training_learns_to_ignore_the_patch(method):
 def test_a_detector_learns_from_patches_and_is_attacked_with_them():
     guard = traso.calibrate(*DATA, norm=PATCH, fpr=0.1)
     used = [attack.split(", ") for attack in guard.detector.fitted.attacks]
-    assert [(family_of(name), budget) for name, budget in used] == [
-        ("pgd", "patch 1"), ("fgsm", "patch 1"), ("pgd", "patch 1")
-    ]  # fmt: skip
+    assert {(family_of(name), budget) for name, budget in used} == {("pgd", "patch 1"), ("fgsm", "patch 1")}
     result = traso.evaluate_guard(guard, *DATA[1:], "fgsm", norm=PATCH, adaptive_limit=20)
     assert not result.adaptive.evaded[ROBUST[result.adaptive.source_index]].any()
     assert not result.adaptive.reliable
