@@ -56,8 +56,8 @@ MUTANTS = {
     ),
     "traso/threats/balls.py": (
         f"{_ATTACKS} tests/traso/test_attack_contract.py",
-        ("change.clamp(-self.eps, self.eps)", "change.clamp(-self.eps, 1.01 * self.eps)"),
-        ("change.clamp(-self.eps, self.eps)", "change.clamp(-0.9 * self.eps, 0.9 * self.eps)"),
+        ("change.clamp(-eps, eps)", "change.clamp(-eps, 1.01 * eps)"),
+        ("change.clamp(-eps, eps)", "change.clamp(-0.9 * eps, 0.9 * eps)"),
         ("eps * (1 - 3e-6) / size", "eps * 1.001 / size"),
         (".add_(clean).clamp_(0, 1)", ".add_(clean)"),
         (".round().clamp(low, high)", ".round()"),
