@@ -25,7 +25,9 @@ def imported(cli, factory, weights):
     return cli("import-model", spec, "--weights", FOLDER / "models" / weights, *normalisation)
 
 
-@pytest.mark.parametrize(("name", "published"), [("resnet20", 0.9173), ("resnet32", 0.9263)])
+@pytest.mark.parametrize(
+    ("name", "published"), [("resnet20", 0.9173), pytest.param("resnet32", 0.9263, marks=pytest.mark.slow)]
+)
 def test_published_accuracy(cli, data, name, published):
     result = cli("evaluate", *data, "--attack", "none", after=imported(cli, name, f"{name}.th"))
     assert result.metrics["clean_accuracy"] == published
@@ -60,15 +62,16 @@ def test_other_authors_checkpoints(cli, tmp_path, name, images, count, budget, f
     assert metrics["reliable"]
 
 
+@pytest.mark.slow
 def test_the_lower_threshold_catches_strong_attacks(cli, data):
-    attack = ("--eps", 0.1, "--steps", 40, "--step-size", "0.1/30", "--limit", 70)
+    attack = ("--eps", 0.1, "--steps", 40, "--step-size", "0.1/30", "--limit", 120)
     examples = cli("attack", *data, *attack, after=imported(cli, "resnet32", "resnet32.th"))
     dual, single = (
         cli(
             "evaluate",
             "--attack",
             "none",
-            after=cli("calibrate", "--transform", "translate:4", "--method", method, "--limit", 1200, after=examples),
+            after=cli("calibrate", "--transform", "translate:4", "--method", method, "--limit", 2000, after=examples),
         )
         for method in ("dual", "single")
     )

@@ -98,6 +98,7 @@ def test_a_closed_pipe_loses_no_work(cli, closed):
     assert closed == "both" or done.stderr.decode().endswith(f"the pipe is closed. The work is kept: {path}\n")
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_up_midway(cli, arrays):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (3 << 20, 3 << 20))
@@ -117,6 +118,7 @@ def test_too_little_room_is_found_before_the_work(cli, chain, monkeypatch):
 
 
 @pytest.mark.skipif(not Path("/proc/self/fd").is_dir(), reason="open files are counted through /proc")
+@pytest.mark.slow
 def test_more_artifacts_than_file_handles(cli, chain):
     store, evaluation = Store(cli.store), Artifact.open(Path(chain["evaluate"].output))
     shutil.copytree(chain["cli"].store / "artifacts", store.root / "artifacts")

@@ -54,6 +54,7 @@ def test_a_factory_without_a_class_count_trains_on_any(cli, digits, tmp_path):
     assert cli("evaluate", after=trained).metrics["clean_accuracy"] > 0.95
 
 
+@pytest.mark.slow
 def test_rare_classes_are_not_given_up(cli, digits):
     def rare(split, labels):
         return (split == "test") | (labels < 5) | (np.arange(len(labels)) % 12 == 0)

@@ -89,7 +89,7 @@ def test_a_pipe_keeps_its_experiment_and_methods_log_the_same_keys(cli):
     ) == [
         ("train standard at L∞ 8/255, seed 0, small-cnn", "methods", "standard"),
         ("train traso at L∞ 8/255, seed 0, small-cnn", "methods", "traso"),
-        ("evaluate traso small-cnn: L∞ 8/255", "methods", "traso"),
+        ("evaluate traso small-cnn, seed 0: L∞ 8/255", "methods", "traso"),
     ]
     keys = "select key from latest_metrics join runs using (run_uuid) where name like 'train {}%' order by key"
     assert query(cli.store, keys.format("standard")) == query(cli.store, keys.format("traso"))

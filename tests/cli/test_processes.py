@@ -155,6 +155,7 @@ def loss(batch):
 TRAIN = ["train", "--data", "digits", "--epochs", "4", "--search-every", "2", "--weight-averaging", "--awp", "0.01"]
 
 
+@pytest.mark.slow
 def test_killed_training_ends_as_an_unbroken_run_in_the_same_mlflow_run(cli, tmp_path):
     (tmp_path / "mine.py").write_text(STALLING_LOSS)
     arguments = [*TRAIN, "--loss", "mine.py:loss"]

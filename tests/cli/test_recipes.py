@@ -75,6 +75,7 @@ def test_settings_that_cannot_be_met_are_refused(cli, options, words):
     assert cli("train", "--data", "digits", *options).refused(*words)
 
 
+@pytest.mark.slow
 def test_a_floor_is_kept_and_a_lower_one_buys_robustness(cli):
     train = ["train", "--data", "digits", "--eps", 0.3, "--epochs", 12, *QUICK, "--min-clean-accuracy"]
     high, low = (cli(*train, floor) for floor in (0.97, 0.8))
@@ -133,6 +134,7 @@ def test_a_new_head_is_fitted_before_the_first_step(digits, digits_model):
     assert torch.equal(model.network[-1].weight, before)
 
 
+@pytest.mark.slow
 def test_extra_data_helps_with_labels_of_its_own_or_a_models(cli, few, plain):
     def accuracy(*extra):
         return cli("evaluate", "--attack", "fgsm", after=cli(*few, *extra)).metrics["clean_accuracy"]

@@ -81,6 +81,7 @@ def test_its_figures_are_those_of_evaluate(whole, chain):
         assert f"{metrics[key]:.1%}" in summary
 
 
+@pytest.mark.slow
 def test_its_commands_make_the_same_artifacts_again(cli, whole, chain):
     for command in Page(whole[1] / "r.html").commands:
         assert cli(*command).status == 0, command

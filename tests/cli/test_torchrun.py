@@ -53,6 +53,7 @@ def test_two_processes_take_the_steps_of_one(cli, tmp_path):
     assert np.allclose(array(two, "weights/1.weight"), array(one, "weights/1.weight"), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_search_drives_trades_with_batchnorm_in_one_run(cli, tmp_path):
     (tmp_path / "mine.py").write_text(WATCHED_TRADES)
     recipe = ["--data", "digits", "--epochs", 4, "--batch-size", 32, "--lr", 0.05, "--eps", 0.05, "--no-augment"]
@@ -80,6 +81,7 @@ def test_attack_and_evaluate_share_out_their_images(cli, chain):
     assert judged | {"seconds": 0} == cli(*evaluate, after=one).metrics | {"seconds": 0}
 
 
+@pytest.mark.slow
 def test_the_search_shares_out_its_population(cli, chain):
     search = ["optimize-strategy", "--model", chain["train"].output, "--population", 5, "--generations", 2]
     two, one = torchrun(cli, *search, "--no-track"), cli(*search)

@@ -28,6 +28,7 @@ def test_the_rules_refuse_what_windows_does(tmp_path):
 
 
 @needs_proc
+@pytest.mark.slow
 def test_every_step_runs_where_an_open_file_cannot_be_renamed_or_removed(cli, tmp_path):
     def step(*arguments, status=0, **options):
         result = cli(*arguments, **options, track=True)
