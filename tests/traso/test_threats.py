@@ -125,6 +125,7 @@ def test_the_projection_in_l1_spends_what_the_pixel_range_cuts_off():
         ({"threat": "patch:2", "curve": True}, "nearest needs"),
         ({"threat": "l1:2", "eps": 0.1}, "short form"),
         ({"threat": "l1:2,3"}, "one size"),
+        ({"eps": float("inf")}, "finite"),
         ({"threat": "any"}, "your own"),
     ],
 )

@@ -61,6 +61,8 @@ def choose_budgets(
 def ordered_budgets(threats: Sequence[Threat], *, quantize: bool = False) -> list[Threat]:
     """Threats of any kinds, each once, and within a kind the smallest first."""
     budgets = sorted({replace(own, quantize=quantize or own.quantize) for own in threats}, key=in_order)
+    if not all(own.bounded for own in budgets):
+        raise InputError("A budget must be finite. For the smallest perturbations, use `curve`.")
     # A rotation's distance depends on the grid that it is sought on.
     if sum(isinstance(own, Spatial) for own in budgets) > 1:
         raise InputError("One run takes one spatial threat. Run it once for each.")
