@@ -4,7 +4,6 @@ python -m benchmarks.corruptions statistics --data FOLDER [--count 8] [--kind NA
 python -m benchmarks.corruptions race MODEL --data SOURCE [--count 40] [--more 1.15] [--own-constants]
 """
 
-import time
 from collections.abc import Callable
 from typing import Annotated
 
@@ -14,7 +13,7 @@ import typer
 from torch import Tensor
 
 import traso
-from benchmarks.measuring import for_peer, is_right, print_header, print_row
+from benchmarks.measuring import cpu_timed, for_peer, is_right, print_header, print_row
 from traso.corruptions.corrupt import corrupt
 from traso.corruptions.table import CORRUPTIONS, SEVERITIES
 from traso.data.pixels import as_bytes, as_float
@@ -96,9 +95,8 @@ def race(
 
 def _timed_row(name: str, count: int, run: Callable[[], Rate]) -> tuple[float, float]:
     """Print a row, and return its CPU time and the width of its interval."""
-    start = time.process_time()
-    rate = run()
-    seconds, width = time.process_time() - start, rate.interval[1] - rate.interval[0]
+    rate, seconds = cpu_timed(run)
+    width = rate.interval[1] - rate.interval[0]
     print_row([name, count, f"{rate.value:.1%}", f"{100 * width:.2f}", f"{seconds:.1f} s"])
     return seconds, width
 

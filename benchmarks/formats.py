@@ -6,8 +6,8 @@ python -m benchmarks.formats hub NAME --data FOLDER
 
 import io
 import tempfile
-import time
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.jit import _serialization, _trace
 
 import traso
-from benchmarks.measuring import print_header, print_row
+from benchmarks.measuring import cpu_timed, print_header, print_row
 from traso.data.sources import read_dataset
 from traso.models.examination import examine
 from traso.models.formats.onnx_export import as_onnx
@@ -55,9 +55,7 @@ def forms(
     seconds = {}
     for name, own in models.items():
         found = traso.evaluate(own, images, sample.labels, eps=eps)
-        start = time.process_time()
-        traso.attack(own, images, sample.labels, "pgd-10", eps=eps)
-        seconds[name] = time.process_time() - start
+        _, seconds[name] = cpu_timed(partial(traso.attack, own, images, sample.labels, "pgd-10", eps=eps))
         counts = [f"{rate.count} of {rate.total}" for rate in (found.clean_accuracy, found.robust_accuracy) if rate]
         ratio = seconds[name] / seconds["the module"]
         print_row([name, *counts, found.reliable, f"{seconds[name]:.1f} s", f"{ratio:.2f}×"])

@@ -3,6 +3,7 @@
 import io
 import json
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -45,6 +46,13 @@ def timed[T](work: Callable[[], T], repeats: int = 1) -> tuple[T, float]:
         result = work()
         seconds.append(time.perf_counter() - start)
     return result, min(seconds)
+
+
+def cpu_timed[T](work: Callable[[], T]) -> tuple[T, float]:
+    """The result, and the processor's time, which other jobs hardly move. Peers' warnings are left out."""
+    start = time.process_time()
+    with warnings.catch_warnings(action="ignore"):
+        return work(), time.process_time() - start
 
 
 def in_batches(attack: Callable[[Tensor, Tensor], Tensor], images: Tensor, labels: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ python -m benchmarks.queries MODEL --data SOURCE --threat linf:0.2 --threat l2:2
 It needs adversarial-robustness-toolbox. Times are of the processor, with each library's set-up but not its import.
 """
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -18,7 +18,7 @@ import typer
 from torch import Tensor, nn
 
 import traso
-from benchmarks.measuring import PEER_BATCH, for_peer, is_right, load, print_header, print_row
+from benchmarks.measuring import PEER_BATCH, cpu_timed, for_peer, is_right, load, print_header, print_row
 from traso.seeds import seeded
 from traso.threats import Threat, read_threat
 
@@ -72,9 +72,7 @@ def run_peer(race: Race, attack: Callable[[Race, nn.Module], Tensor]) -> Run:
 
     model.register_forward_pre_hook(count)
     with seeded(0):
-        start = time.process_time()
-        found = attack(race, model)
-        seconds = time.process_time() - start
+        found, seconds = cpu_timed(partial(attack, race, model))
     queries = sum(counts) / len(found)
     broken = race.budget.contains(found, race.images) & ~is_right(model, found, race.labels)
     broken |= ~is_right(model, race.budget.project(found, race.images), race.labels)
@@ -83,9 +81,9 @@ def run_peer(race: Race, attack: Callable[[Race, nn.Module], Tensor]) -> Run:
 
 def run_traso(race: Race, limit: int) -> tuple[Run, list[int]]:
     """Also returns the queries of each success, the fewest first."""
-    start = time.process_time()
-    result = traso.evaluate(race.model, race.images, race.labels, threat=race.budget, access="labels", queries=limit)
-    seconds, (column,) = time.process_time() - start, result.columns.values()
+    evaluate = partial(traso.evaluate, race.model, race.images, race.labels, threat=race.budget)
+    result, seconds = cpu_timed(partial(evaluate, access="labels", queries=limit))
+    (column,) = result.columns.values()
     assert column.queries is not None
     needed = sorted(column.queries[result.broken_by(column)].tolist())
     return Run(len(needed), float(column.queries.float().mean()), seconds), needed

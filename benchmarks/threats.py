@@ -7,8 +7,6 @@ They need adv-lib, with an empty module `visdom`, and for patches adversarial-ro
 """
 
 import math
-import time
-import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,17 +17,11 @@ import typer
 from torch import Tensor, nn
 
 import traso
-from benchmarks.measuring import for_peer, is_right, load, print_header, print_row, times
+from benchmarks.measuring import cpu_timed, for_peer, is_right, load, print_header, print_row, times
 from traso.threats import THREATS, read_threat
 
 app = typer.Typer()
 _STEPS = 1000
-
-
-def cpu_timed[T](work: Callable[[], T]) -> tuple[T, float]:
-    start = time.process_time()
-    with warnings.catch_warnings(action="ignore"):
-        return work(), time.process_time() - start
 
 
 def nearest_by_peers(norm: str) -> dict[str, Callable[..., Tensor]]:

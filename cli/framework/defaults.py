@@ -15,7 +15,7 @@ _NEVER = {"model", "strategy", "detector", "adversarial", "baseline"}
 _NEVER |= {"out", "trust", "delete", "dry-run", "overwrite", "help"}
 # Nor may a file that came with someone's project send the user's images away.
 _NEVER.add("upload")
-_OF_MODELS = ("arch", "label-model", "baseline")
+_OF_MODELS = ("arch", "label-model")
 # Options that mean something else to these commands: more images, a setting of the loss, or a single budget.
 _ONLY_IN_SECTION = {"detect": ["data"], "export": ["data"], "train": ["param"], "calibrate": ["eps", "norm"]}
 _SAME_SECTION = {"calibrate-thresholds": "calibrate"}

@@ -135,10 +135,10 @@ class Evaluation:
         nearest = {norm: torch.stack([sizes(own, norm) for own in self.columns.values()]).amin(0) for norm in sought}
         return {norm: own.where(self.correct, 0) for norm, own in nearest.items()}
 
-    def median_of(self, curve: Tensor) -> float | None:
+    def _median_size(self, curve: Tensor) -> float | None:
         """The median over the images that are right. None if half of them have no example."""
-        median = float(curve[self.correct].median()) if self.correct.any() else torch.inf
-        return median if median < torch.inf else None
+        median = median_of(curve[self.correct])
+        return None if median == torch.inf else median
 
     def robust(self, budget: Threat) -> Tensor:
         """Mark the images that are right, and that no example within the budget makes wrong, whatever its attack."""
@@ -164,7 +164,7 @@ class Evaluation:
             found |= self._figures("robust_accuracy", self.robust(self.budget))
             found |= {} if isinstance(self.budget, Union) else {"eps": self.budget.eps}
         for norm, curve in (curves := self.curves).items():
-            found["median_distance" + (f"/{norm}" if len(curves) > 1 else "")] = self.median_of(curve)
+            found["median_distance" + (f"/{norm}" if len(curves) > 1 else "")] = self._median_size(curve)
         if self.columns and len(self.budgets) > 1:
             found |= {f"robust_accuracy/{budget.key}": Rate.of(self.robust(budget)).value for budget in self.budgets}
         found |= self.corruptions.metrics() if self.corruptions else {}
